@@ -1,0 +1,83 @@
+"""Tables that show as text in a terminal and as HTML in a notebook. Every cell is untrusted, and escaped here."""
+
+from __future__ import annotations
+
+import html
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    folded: bool = False  # long, so a notebook shows only the title until it is clicked
+
+    def text(self) -> str:
+        cells = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
+        columns = [(max(len(row[i]) for row in cells), self._is_numeric(i)) for i in range(len(self.header))]
+        lines = [
+            "  ".join(c.rjust(w) if numeric else c.ljust(w) for c, (w, numeric) in zip(row, columns, strict=True))
+            for row in cells
+        ]
+        return "\n".join([printable(self.title), *(f"  {line}".rstrip() for line in lines)])
+
+    def html(self) -> str:
+        sides = ["right" if self._is_numeric(i) else "left" for i in range(len(self.header))]
+
+        def line(tag: str, row: Sequence[object]) -> str:
+            cells = (f'<{tag} style="text-align:{s}">{escaped(c)}</{tag}>' for c, s in zip(row, sides, strict=True))
+            return f"<tr>{''.join(cells)}</tr>"
+
+        body = "".join(line("td", row) for row in self.rows)
+        return (
+            f"<details{'' if self.folded else ' open'}><summary>{escaped(self.title)}</summary>"
+            f'<table style="margin-left:1em"><thead>{line("th", self.header)}</thead><tbody>{body}</tbody></table>'
+            "</details>"
+        )
+
+    def _is_numeric(self, column: int) -> bool:
+        return all(str(row[column])[:1] in "-0123456789" for row in self.rows)
+
+
+class Displayed(ABC):
+    """Something that shows itself as a headline and a few tables."""
+
+    @abstractmethod
+    def _headline(self) -> str: ...
+
+    @abstractmethod
+    def _tables(self) -> list[Table]: ...
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {printable(self._headline())}>"
+
+    def __str__(self) -> str:
+        return "\n\n".join([printable(self._headline()), *(t.text() for t in self._tables() if t.rows)])
+
+    def _repr_html_(self) -> str:
+        tables = "".join(table.html() for table in self._tables() if table.rows)
+        # The classes keep MathJax away from names with dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escaped(self._headline())}</b></p>{tables}</div>'
+
+
+def printable(value: object) -> str:
+    """Control characters spelled out, so that a name cannot drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def escaped(value: object) -> str:
+    return html.escape(printable(value))
+
+
+def in_bytes(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,47 @@
+"""The one exception that input can cause, and the checks that many calls share."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from collections.abc import Collection, Iterable
+
+
+class WorkbenchError(Exception):
+    """Something is wrong with a file, a model, a feed or an option. The message names it and the way out."""
+
+
+def check_choice(kind: str, name: object, choices: Collection[str]) -> None:
+    if isinstance(name, str) and name in choices:
+        return
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean '{close[0]}'?" if close else ""
+    raise WorkbenchError(f"Unknown {kind} {name!r}.{hint} Choose from: {listed(choices)}.")
+
+
+def check_choices(kind: str, names: Iterable[str], choices: Collection[str]) -> list[str]:
+    """One name, or several."""
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    for name in given:
+        check_choice(kind, name, choices)
+    return list(dict.fromkeys(map(str, given)))
+
+
+def check_count(name: str, value: object, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise WorkbenchError(f"{name} must be a whole number from 1 up, not {value!r}.")
+    if most is not None and int(value) > most:
+        raise WorkbenchError(f"{name} is {value}; the limit is {most}.")
+    return int(value)
+
+
+def listed(names: Collection[str], most: int = 12) -> str:
+    shown = ", ".join(f"'{name}'" for name in list(names)[:most]) or "none"
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def missing_extra(package: str, extra: str) -> WorkbenchError:
+    return WorkbenchError(
+        f"This needs {package}, from the '{extra}' extra of onnx-workbench. "
+        f'In the project\'s folder, run: pip install ".[{extra}]"'
+    )

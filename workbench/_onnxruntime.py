@@ -1,0 +1,38 @@
+"""ONNX Runtime, opened the same way wherever it is used: as a fallback, a reference or a peer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+
+from workbench._errors import WorkbenchError
+
+
+class Session:
+    def __init__(self, model: onnx.ModelProto | str, *, threads: int = 1, optimized: bool, spin: bool = True) -> None:
+        # Its official builds report usage over the network unless this is set before the import.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime as ort
+
+        options = ort.SessionOptions()
+        levels = ort.GraphOptimizationLevel
+        options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimized else levels.ORT_DISABLE_ALL
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # its errors arrive as exceptions too
+        if not spin:
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            source = model if isinstance(model, str) else model.SerializeToString()
+            self._session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # its exceptions share no base class
+            raise WorkbenchError(f"ONNX Runtime cannot load the graph: {error}") from error
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
+        except Exception as error:
+            raise WorkbenchError(f"ONNX Runtime failed: {error}") from error

@@ -1,0 +1,3 @@
+"""Models: loading, saving, shapes. Private."""
+
+__all__: list[str] = []

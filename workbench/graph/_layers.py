@@ -1,0 +1,71 @@
+"""Layers: the convolutions and matrix products whose weight is a constant."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.constants._recipe import Recipe
+from workbench.graph._nodes import constant, is_op, name_of, operand, required
+
+LAYER_OPS = ("Conv", "Gemm", "MatMul")
+Kind = Literal["pointwise", "depthwise", "convolution", "matmul"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: ir.Node
+    weight: Recipe
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node)
+
+    @property
+    def kind(self) -> Kind:
+        if not is_op(self.node, "Conv"):
+            return "matmul"
+        group = self.node.attributes.get_int("group", 1)
+        if group > 1 and self.weight.shape[1] == 1:
+            return "depthwise"
+        return "pointwise" if group == 1 and math.prod(self.weight.shape[2:]) == 1 else "convolution"
+
+    @property
+    def output_axis(self) -> int:
+        """The axis of the weight that runs over output channels."""
+        transposed = self.node.attributes.get_int("transB", 0)
+        return 0 if is_op(self.node, "Conv") or transposed else 1
+
+    @property
+    def channels(self) -> int:
+        return self.weight.shape[self.output_axis]
+
+    def matrix(self) -> np.ndarray:
+        """The weight with a row for each output channel."""
+        return as_matrix(self.weight.evaluate(), self.output_axis)
+
+
+def as_matrix(weight: np.ndarray, output_axis: int) -> np.ndarray:
+    return weight.T if output_axis else weight.reshape(len(weight), -1)
+
+
+def as_layer(node: ir.Node | None) -> Layer | None:
+    if node is None or not is_op(node, *LAYER_OPS) or (weight := constant(operand(node, 1))) is None:
+        return None
+    fits = len(weight.shape) >= 3 if is_op(node, "Conv") else len(weight.shape) == 2
+    return Layer(node, weight) if fits and weight.dtype.is_floating_point() and all(weight.shape) else None
+
+
+def layers_of(model: ir.Model) -> list[Layer]:
+    return [layer for node in model.graph.all_nodes() if (layer := as_layer(node))]
+
+
+def why_not_constant(node: ir.Node, index: int) -> str:
+    value = required(node, index)
+    if value.is_initializer():
+        return f"'{value.name}' is also a graph input, so a caller may override it"
+    return f"'{value.name}' is not a constant"

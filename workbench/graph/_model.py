@@ -1,0 +1,112 @@
+"""The workbench's model type."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import onnx
+import onnx_ir as ir
+
+from workbench._display import Displayed, Table, counted, in_bytes
+from workbench._errors import WorkbenchError
+from workbench.graph._nodes import describe_type, is_op, name_of
+
+PROTOBUF_LIMIT = 2**31 - 2**26  # bytes of weights in one message, leaving room for the graph
+Report = TypeVar("Report", bound=Displayed)
+
+
+class Model(Displayed):
+    """An ONNX model. Get one from `wb.load`. No call changes it: passes and pruning return new ones."""
+
+    def __init__(self, model: ir.Model, label: str) -> None:
+        self._ir = model
+        self._label = label
+
+    def to_onnx(self) -> onnx.ModelProto:
+        """A new `onnx.ModelProto` with all the weights in it."""
+        if (size := weight_bytes(self._ir)) > PROTOBUF_LIMIT:
+            raise WorkbenchError(f"{in_bytes(size)} of weights do not fit in one ModelProto. Use wb.save instead.")
+        return serialize(self.to_ir())
+
+    def to_ir(self) -> ir.Model:
+        """A new onnx-ir model, yours to edit. It shares the weights, and `wb.load` takes it back."""
+        return self._ir.clone()
+
+    def _headline(self) -> str:
+        nodes = sum(1 for _ in self._ir.graph.all_nodes())
+        parameters = sum(tensor.size for tensor in _weights(self._ir))
+        return (
+            f"{self._label}: {counted(nodes, 'node')}, {counted(parameters, 'parameter')} "
+            f"({in_bytes(weight_bytes(self._ir))}), opset {self._ir.opset_imports.get('', 'none')}"
+        )
+
+    def _tables(self) -> list[Table]:
+        graph = self._ir.graph
+        interface = [
+            *(("optional input" if v.is_initializer() else "input", v) for v in graph.inputs),
+            *(("output", v) for v in graph.outputs),
+        ]
+        operators = Counter(".".join(filter(None, (node.domain, node.op_type))) for node in graph.all_nodes())
+        largest = sorted(graph.initializers.values(), key=lambda v: -_size(v.const_value))[:10]
+        return [
+            Table("Interface", ["Role", "Name", "Type"], [(r, name_of(v), describe_type(v)) for r, v in interface]),
+            Table("Operators", ["Operator", "Nodes"], operators.most_common()),
+            Table(
+                "Largest weights",
+                ["Name", "Type", "Size"],
+                [(name_of(v), describe_type(v), in_bytes(_size(v.const_value))) for v in largest],
+                folded=True,
+            ),
+        ]
+
+
+@dataclass(frozen=True, repr=False)
+class Result(Displayed, Generic[Report]):
+    """A new model, and the report of how it was made."""
+
+    model: Model
+    report: Report
+
+    def _headline(self) -> str:
+        return self.report._headline()
+
+    def _tables(self) -> list[Table]:
+        return self.report._tables()
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        hint = "Pass its .model." if isinstance(model, Result) else "Open it with wb.load first."
+        raise WorkbenchError(f"Expected a wb.Model, not a {type(model).__name__}. {hint}")
+
+
+def serialize(model: ir.Model) -> onnx.ModelProto:
+    try:
+        return ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        # onnx-ir wraps what a lazy tensor raises, once for each level of the model.
+        if isinstance(cause := root_cause(error), WorkbenchError):
+            raise cause from None
+        raise
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while isinstance(error, ir.serde.SerdeError) and error.__cause__:
+        error = error.__cause__
+    return error
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(_size(tensor) for tensor in _weights(model))
+
+
+def _weights(model: ir.Model) -> list[ir.TensorProtocol]:
+    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    tensors += [node.attributes.get_tensor("value") for node in model.graph.all_nodes() if is_op(node, "Constant")]
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _size(tensor: ir.TensorProtocol | None) -> int:
+    return 0 if tensor is None or tensor.dtype.is_string() else tensor.nbytes

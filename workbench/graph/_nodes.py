@@ -1,0 +1,128 @@
+"""Questions about nodes and values that onnx-ir leaves to its callers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.constants._recipe import Recipe, recipe_of
+
+_RANDOM_OPS = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
+_CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    return item.name or ""
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """An optional input, whether it was left empty or left off."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def required(node: ir.Node, index: int) -> ir.Value:
+    """An input that the operator's schema demands, so loading has checked that it is there."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def constant(value: ir.Value | None) -> Recipe | None:
+    """What the value always holds. An initializer that is also an input is only a default, so it does not count."""
+    if value is None or value.is_graph_input():
+        return None
+    if value.const_value is not None:
+        return recipe_of(value.const_value, value.name)
+    if (node := value.producer()) and is_op(node, "Constant"):
+        for name, content in attributes(node).items():
+            if name == "value":
+                return recipe_of(content, value.name)
+            if name in _CONSTANT_TYPES:
+                return recipe_of(ir.Tensor(np.array(content, _CONSTANT_TYPES[name])), value.name)
+    return None
+
+
+def argument(node: ir.Node, name: str, index: int, default: Any = None) -> Any:
+    """An argument that is an attribute in old opsets and an input in new ones. None if only known at run time."""
+    if name in node.attributes:
+        return np.asarray(node.attributes[name].value)
+    if (value := operand(node, index)) is None:
+        return default
+    return None if (recipe := constant(value)) is None else recipe.evaluate()
+
+
+def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    if value is None or value.shape is None or not isinstance(value.type, ir.TensorType):
+        return None
+    dims = tuple(dim for dim in value.shape if isinstance(dim, int) and dim >= 0)
+    return dims if len(dims) == len(value.shape) else None
+
+
+def rank(value: ir.Value | None) -> int | None:
+    return None if value is None or value.shape is None else len(value.shape)
+
+
+def is_used(value: ir.Value) -> bool:
+    # `uses` copies its list, which would be quadratic for a constant that every layer reads.
+    return value.is_graph_output() or bool(value._uses)
+
+
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """The one node that needs this value. Uses inside subgraphs count."""
+    if value.is_graph_output() or len(value._uses) != 1:
+        return None
+    return value.consumers()[0]
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield attribute.as_graph()
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            yield from attribute.as_graphs()
+
+
+def with_nested(node: ir.Node) -> Iterator[ir.Node]:
+    yield node
+    for graph in subgraphs(node):
+        yield from graph.all_nodes()
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and the values that its subgraphs take from outside."""
+    inner = {graph for nested in with_nested(node) for graph in subgraphs(nested)}
+    values = (value for nested in with_nested(node) for value in nested.inputs if value is not None)
+    return list(dict.fromkeys(value for value in values if value.graph not in inner))
+
+
+def values_of(graph: ir.Graph) -> list[ir.Value]:
+    """The values that this graph defines, not counting its subgraphs."""
+    results = (value for node in graph for value in node.outputs if value.name)
+    return list(dict.fromkeys([*graph.inputs, *graph.initializers.values(), *results]))
+
+
+def describe_type(value: ir.Value) -> str:
+    if not isinstance(value.type, ir.TensorType):
+        return "unknown" if value.type is None else str(value.type)
+    dims = "..." if value.shape is None else ", ".join(str(d).replace("None", "?") for d in value.shape)
+    return f"{'string' if value.type.dtype.is_string() else value.type.dtype.numpy()}[{dims}]"
+
+
+def is_random(node: ir.Node) -> bool:
+    if is_op(node, "Dropout"):
+        training = argument(node, "training_mode", 2, default=False)
+        return training is None or bool(np.any(training))
+    return is_op(node, *_RANDOM_OPS)

@@ -1,0 +1,122 @@
+"""Shape inference that reads no weights and trusts no stale annotation."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+from workbench.constants._recipe import SMALL_BYTES
+from workbench.graph._model import serialize
+from workbench.graph._nodes import constant, name_of, static_shape, subgraphs, values_of
+
+
+@contextlib.contextmanager
+def inferred_shapes(model: ir.Model) -> Iterator[None]:
+    """Infer every shape afresh. On leaving, the outputs get back the shapes that the model declared."""
+    declared = [value.shape for value in model.graph.outputs]
+    infer_shapes(model)
+    yield
+    for value, shape in zip(model.graph.outputs, declared, strict=True):  # by position: a pass may replace them
+        if shape is not None:
+            value.shape = shape
+
+
+def infer_shapes(model: ir.Model) -> None:
+    """Files often carry shapes from before someone made the batch dynamic, so those are dropped first.
+
+    Value names must be unique. What cannot be inferred stays unknown.
+    """
+    results = {v.name: v for node in model.graph.all_nodes() for v in node.outputs if v.name}
+    for value in results.values():
+        value.shape = None
+    for graph in model.graphs():
+        for value in values_of(graph):
+            if recipe := constant(value):
+                value.type, value.shape = ir.TensorType(recipe.dtype), ir.Shape(recipe.shape)
+    symbols = {str(dim) for graph in model.graphs() for value in graph.inputs for dim in value.shape or ()}
+
+    try:
+        inferred = onnx.shape_inference.infer_shapes(_without_weights(model), data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        for node in model.graph.all_nodes():  # one bad node should not cost the others their shapes
+            refine_shapes(node, model.opset_imports)
+        return
+    graphs = [inferred.graph]
+    for proto in graphs:
+        graphs.extend(a.g for node in proto.node for a in node.attribute if a.HasField("g"))
+        for info in (*proto.value_info, *proto.output):
+            if info.name in results:
+                _annotate(results[info.name], info.type, symbols)
+
+
+def refine_shapes(node: ir.Node, opsets: dict[str, int]) -> None:
+    """Infer one node's unknown shapes again, now that more of its inputs may be known."""
+    inputs = [value for value in node.inputs if value is not None]
+    settled = all(static_shape(value) is not None for value in node.outputs)
+    if settled or node.domain or "" not in opsets or any(v.type is None for v in inputs) or any(subgraphs(node)):
+        return
+    types = {name_of(value): ir.serde.serialize_value(value).type for value in inputs}
+    data = {name_of(value): proto for value in inputs if (proto := _small_constant(value)) is not None}
+    try:
+        schema = onnx.defs.get_schema(node.op_type, opsets[""])
+        inferred = onnx.shape_inference.infer_node_outputs(
+            schema, ir.to_proto(node), types, data, opset_imports=[onnx.helper.make_opsetid("", opsets[""])]
+        )
+    except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return
+    for value in node.outputs:
+        if value.name in inferred:
+            _annotate(value, inferred[value.name], None)
+
+
+def _annotate(value: ir.Value, proto: onnx.TypeProto, symbols: set[str] | None) -> None:
+    """Add what `proto` knows to what the value has. Invented symbols are left out: they differ from run to run."""
+    if proto.HasField("tensor_type") and not proto.tensor_type.elem_type:
+        return
+    value.type = value.type or ir.serde.deserialize_type_proto_for_type(proto)
+    shape = ir.serde.deserialize_type_proto_for_shape(proto)
+    if shape is None or not isinstance(value.type, ir.TensorType):
+        return
+    old = value.shape if value.shape is not None and len(value.shape) == len(shape) else [None] * len(shape)
+    value.shape = ir.Shape(
+        [
+            new if (new >= 0 if isinstance(new, int) else symbols is not None and str(new) in symbols) else before
+            for new, before in zip(shape, old, strict=True)
+        ]
+    )
+
+
+def _small_constant(value: ir.Value) -> onnx.TensorProto | None:
+    recipe = constant(value)
+    if recipe is None or recipe.dtype.is_string() or recipe.nbytes > SMALL_BYTES:
+        return None
+    proto = ir.serde.serialize_tensor(ir.Tensor(recipe.evaluate(), recipe.dtype))
+    proto.name = name_of(value)
+    return proto
+
+
+def _without_weights(model: ir.Model) -> onnx.ModelProto:
+    """The model with its large constants, and the defaults that a caller may override, turned into inputs."""
+    skeleton = model.clone()
+    main = skeleton.graph
+    for value in main.inputs:
+        if value.shape is not None:  # some exporters write -1 for a dynamic dimension
+            value.shape = ir.Shape([None if isinstance(dim, int) and dim < 0 else dim for dim in value.shape])
+    for graph in list(skeleton.graphs()):
+        for value in values_of(graph):
+            recipe = constant(value)
+            if value.is_graph_input():
+                graph.initializers.pop(name_of(value), None)
+            elif recipe and not recipe.dtype.is_string() and recipe.nbytes > SMALL_BYTES:
+                if value.is_graph_output():
+                    continue
+                main.inputs.append(stand_in := ir.val(value.name, recipe.dtype, recipe.shape))
+                value.replace_all_uses_with(stand_in)
+                if node := value.producer():
+                    graph.remove(node)
+                else:
+                    graph.initializers.pop(name_of(value))
+    return serialize(skeleton)

@@ -1,0 +1,117 @@
+"""What must hold before a pass looks at a model.
+
+ONNX's own checker is stricter than the runtimes are (it refuses unsorted nodes, and outputs without a shape),
+so only its checks of single nodes and tensors are used.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from workbench._display import in_bytes
+from workbench._errors import WorkbenchError
+from workbench.graph._model import PROTOBUF_LIMIT
+
+
+def check_proto(model: onnx.ModelProto) -> None:
+    if not model.HasField("graph") or not model.graph.output or not model.opset_import or not model.ir_version:
+        raise WorkbenchError("it is truncated, or it is not an ONNX model: the graph, outputs or opset are missing.")
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = model.ir_version
+    context.opset_imports = opsets = {opset.domain: opset.version for opset in model.opset_import}
+
+    for graph in _graphs(model.graph):
+        for tensor in graph.initializer:
+            _check_tensor(tensor)
+        for node in graph.node:
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    _check_tensor(attribute.t)
+            # The checker would look for side files, and for the outer values of subgraphs, and find neither.
+            whole = not any(a.HasField("g") or a.graphs or a.t.data_location for a in node.attribute)
+            if whole and not node.domain and onnx.defs.has(node.op_type, opsets.get("", 0)):
+                try:
+                    onnx.checker.check_node(node, context)
+                except (onnx.checker.ValidationError, UnicodeError) as error:
+                    raise WorkbenchError(f"the {node.op_type} node '{node.name}' is invalid: {error}") from error
+
+
+def check_graph(model: ir.Model, sort: bool) -> None:
+    """Every value is defined before it is read. With `sort`, nodes are put in an order where that holds."""
+    if sort:
+        try:
+            model.graph.sort()
+        except ValueError as error:
+            raise WorkbenchError("the graph has a cycle.") from error
+    defined = {value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())}
+    for node in model.graph.all_nodes():
+        for value in node.inputs:
+            if value is not None and value not in defined:
+                raise WorkbenchError(f"the {node.op_type} node '{node.name}' reads '{value.name}', which is undefined.")
+        defined.update(node.outputs)
+    for graph in model.graphs():
+        for value in graph.outputs:
+            if value not in defined:
+                raise WorkbenchError(f"nothing computes the output '{value.name}'.")
+
+
+def densify(model: onnx.ModelProto) -> None:
+    """Turn sparse tensors into plain ones. onnx-ir drops sparse initializers without an error."""
+    room = PROTOBUF_LIMIT
+    for graph in _graphs(model.graph):
+        constants = [a for node in graph.node for a in node.attribute if a.name == "sparse_value"]
+        for sparse in (*graph.sparse_initializer, *(attribute.sparse_tensor for attribute in constants)):
+            _check_tensor(sparse.values)
+            room -= abs(math.prod(sparse.dims)) * ir.DataType(sparse.values.data_type).numpy().itemsize
+            if room < 0:
+                raise WorkbenchError(f"its sparse tensors expand to more than {in_bytes(PROTOBUF_LIMIT)}.")
+        graph.initializer.extend(_dense(sparse) for sparse in graph.sparse_initializer)
+        del graph.sparse_initializer[:]
+        for attribute in constants:
+            attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    if sparse.values.data_location or sparse.indices.data_location:
+        raise WorkbenchError(f"the sparse tensor '{sparse.values.name}' is in a side file, which is not supported.")
+    try:
+        onnx.checker.check_sparse_tensor(sparse)
+        values, indices = onnx.numpy_helper.to_array(sparse.values), onnx.numpy_helper.to_array(sparse.indices)
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)] = values
+    except (onnx.checker.ValidationError, ValueError, TypeError, IndexError) as error:
+        raise WorkbenchError(f"the sparse tensor '{sparse.values.name}' is invalid: {error}") from error
+    return onnx.numpy_helper.from_array(dense, sparse.values.name)
+
+
+def _check_tensor(tensor: onnx.TensorProto) -> None:
+    if tensor.data_type not in set(ir.DataType) - {ir.DataType.UNDEFINED} or any(dim < 0 for dim in tensor.dims):
+        raise WorkbenchError(f"the tensor '{tensor.name}' has an unknown type or a negative dimension.")
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        return
+    wrapped = ir.serde.TensorProtoTensor(tensor)
+    try:
+        if tensor.data_type == onnx.TensorProto.STRING:
+            complete = len(tensor.string_data) == wrapped.size
+        elif tensor.HasField("raw_data"):
+            complete = len(tensor.raw_data) == wrapped.nbytes
+        else:
+            complete = len(wrapped.tobytes()) == wrapped.nbytes
+    except ValueError:
+        complete = False
+    if not complete:
+        raise WorkbenchError(f"the data of '{tensor.name}' does not match its shape {list(tensor.dims)}.")
+
+
+def _graphs(main: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    graphs = [main]
+    for graph in graphs:
+        yield graph
+        for node in graph.node:
+            for attribute in node.attribute:
+                graphs.extend([attribute.g] if attribute.HasField("g") else attribute.graphs)
