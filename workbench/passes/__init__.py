@@ -1,0 +1,5 @@
+"""Graph rewrites. `wb.optimize` runs them."""
+
+from workbench.passes._pipeline import available
+
+__all__ = ["available"]

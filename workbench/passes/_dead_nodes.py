@@ -1,0 +1,28 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from workbench.graph._nodes import is_used
+from workbench.passes._driver import Outcome, Pass, Rewritten
+from workbench.passes._editor import Editor
+
+
+def remove_dead_node(node: ir.Node, editor: Editor) -> Outcome:
+    """Remove the nodes and weights that no output depends on."""
+    if any(is_used(value) for value in node.outputs):
+        return None
+    editor.remove(node)
+    return Rewritten("nothing reads it")
+
+
+def remove_dead_weights(editor: Editor) -> Iterator[tuple[str, Rewritten]]:
+    for graph in editor.model.graphs():
+        for name, value in list(graph.initializers.items()):
+            if editor.drop_if_unused(value):
+                yield name, Rewritten("nothing reads it")
+
+
+# Going backward, one sweep removes a whole dead chain.
+DEAD_NODES = Pass("dead-nodes", remove_dead_node, backward=True, finish=remove_dead_weights)

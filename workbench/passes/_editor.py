@@ -1,0 +1,97 @@
+"""The edits that rules make. Each keeps the graph valid and its interface unchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import onnx_ir as ir
+
+from workbench.constants._recipe import FoldedTensor, Recipe
+from workbench.graph._names import name_everything
+from workbench.graph._nodes import is_used, name_of, with_nested
+
+
+class Editor:
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self.growth = 0  # bytes that folding has added to the model
+        self.seen: dict[Hashable, ir.Node] = {}  # a rule's notes, for the length of one sweep
+        self._node_names, self._value_names = name_everything(model)
+        self._removed: set[ir.Node] = set()
+
+    @property
+    def opset(self) -> int:
+        return self.model.opset_imports.get("", 0)
+
+    def start_sweep(self) -> None:
+        self.seen.clear()
+        self._removed.clear()
+
+    def holds(self, node: ir.Node) -> bool:
+        return node not in self._removed
+
+    def add_constant(self, beside: ir.Node | ir.Value, name: str, content: Recipe | ir.TensorProtocol) -> ir.Value:
+        """A new initializer. Constants are never edited in place: another node may read them."""
+        assert beside.graph is not None
+        tensor = FoldedTensor(content) if isinstance(content, Recipe) else content
+        value = ir.val(self._value_names.fresh(name), tensor.dtype, tensor.shape.numpy(), const_value=tensor)
+        beside.graph.register_initializer(value)
+        return value
+
+    def set_input(self, node: ir.Node, index: int, value: ir.Value) -> None:
+        if index >= len(node.inputs):
+            node.resize_inputs(index + 1)
+        old = node.inputs[index]
+        node.replace_input_with(index, value)
+        self.drop_if_unused(old)
+
+    def swap_weight(self, old: ir.Value, layers: Sequence[ir.Node], tensor: ir.TensorProtocol) -> None:
+        """Give these layers another weight. It inherits the name, unless some other node still reads the old one."""
+        new = self.add_constant(old, name_of(old), tensor)
+        for node in layers:
+            self.set_input(node, 1, new)
+        if not is_used(old) and old.producer() is None:
+            new.name = old.name
+
+    def remove(self, node: ir.Node) -> None:
+        """Remove a node that nothing reads, and the initializers that only it needed."""
+        assert node.graph is not None
+        for each in list(with_nested(node)):  # nodes in its subgraphs are readers of outer values too
+            self._removed.add(each)
+            for index, value in enumerate(each.inputs):
+                each.replace_input_with(index, None)
+                self.drop_if_unused(value)
+        node.graph.remove(node)
+
+    def drop_if_unused(self, value: ir.Value | None) -> bool:
+        if value is None or not value.is_initializer() or value.is_graph_input() or is_used(value):
+            return False
+        assert value.graph is not None
+        value.graph.initializers.pop(name_of(value))
+        return True
+
+    def can_rename(self, new: ir.Value, old: ir.Value) -> bool:
+        """Whether `new` can take the place and the name of `old` among the graph's outputs."""
+        return new.producer() is not None and new.graph is old.graph and not new.is_graph_output()
+
+    def replace(self, node: ir.Node, *values: ir.Value, keep_names: bool = False) -> None:
+        """Make the readers of the node's outputs read `values`, and remove the node.
+
+        A graph output keeps its name, behind an Identity if need be. With `keep_names` all outputs do.
+        """
+        assert node.graph is not None
+        for old, new in zip(node.outputs, values, strict=False):
+            if old.is_graph_output() and not self.can_rename(new, old):
+                copy = ir.node("Identity", [new], name=self._node_names.fresh(f"{old.name}.output"))
+                copy.outputs[0].name = old.name
+                node.graph.insert_before(node, copy)
+                new = copy.outputs[0]
+            if old.is_graph_output():
+                new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
+                new.metadata_props.update(old.metadata_props)
+            if old.is_graph_output() or (keep_names and old.name):
+                new.name = old.name
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        self.remove(node)
+        for value in values:
+            self.drop_if_unused(value)
