@@ -1,0 +1,3 @@
+"""Making a model smaller. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Weights held in scipy.sparse. Private."""
+
+__all__: list[str] = []
