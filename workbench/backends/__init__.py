@@ -1,0 +1,3 @@
+"""From a graph to stages that run. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,122 @@
+"""`compile`: the passes, and then three steps. Plan from the weights, generate code without them, collect them."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+from tqdm import tqdm
+
+from workbench._errors import WorkbenchError, check_choice, check_count
+from workbench.backends._backend import Backend, Plan
+from workbench.backends._fallback import Fallback
+from workbench.backends._interpreter import Interpreter
+from workbench.backends._partition import Part, partition
+from workbench.constants._recipe import recipe_of
+from workbench.graph._layers import Layer, as_layer
+from workbench.graph._model import Model, check_model
+from workbench.graph._nodes import name_of
+from workbench.graph._shapes import infer_shapes
+from workbench.passes._driver import run_passes
+from workbench.passes._pipeline import COMPILE_PASSES
+from workbench.runtime._feeds import Input, Shapes, settle_shapes
+from workbench.runtime._function import Choice, CompileReport, Function
+
+MOST_THREADS = 256
+
+
+def compile(
+    model: Model,
+    shapes: Shapes | None = None,
+    *,
+    backend: str = "cpu",
+    threads: int = 1,
+    sparse: bool | None = None,
+    isa: str | None = None,
+) -> Function:
+    """Compile `model` for inputs of fixed `shapes`. A symbolic batch that is not given is 1.
+
+    backend: "cpu" for generated code, or "interpreter" for NumPy and scipy.sparse.
+    sparse:  None chooses for each layer by its zeros; True and False force the choice.
+    isa:     the widest instructions that "cpu" may use: "avx512", "avx2" or "baseline".
+    """
+    check_model(model)
+    threads = check_count("threads", threads, MOST_THREADS)
+    if sparse is not None and not isinstance(sparse, bool):
+        raise WorkbenchError(f"sparse must be None, True or False, not {sparse!r}.")
+    engine = _backend(backend, threads, isa)
+    seconds: dict[str, float] = {}
+
+    with _timed(seconds, "passes"):
+        specialized = _specialize(model, shapes)
+        parts, fallbacks = partition(specialized.graph, engine.refusal)
+    with _timed(seconds, "plan"):
+        layers = [layer for part in parts if part.native for node in part.nodes if (layer := as_layer(node))]
+        plan = {layer.name: _choose(layer, engine, sparse) for layer in layers}
+    with _timed(seconds, "generate"):
+        function = _generate(specialized, parts, plan, engine, threads)
+    with _timed(seconds, "collect"):
+        function._collect()
+    function.report = CompileReport(engine.description, threads, plan, fallbacks, seconds)
+    return function
+
+
+def _backend(name: str, threads: int, isa: str | None) -> Backend:
+    check_choice("backend", name, ("cpu", "interpreter"))
+    if name == "interpreter":
+        return Interpreter()
+    from workbench.backends.cpu._backend import Cpu  # loads LLVM
+
+    return Cpu(threads, isa)
+
+
+def _specialize(model: Model, shapes: Shapes | None) -> ir.Model:
+    copy = model.to_ir()
+    settled = settle_shapes(copy.graph, shapes)
+    for value in copy.graph.inputs:
+        if value.name in settled:
+            value.shape = ir.Shape(settled[name_of(value)])
+    if copy.functions:
+        with contextlib.suppress(ValueError, ir.passes.PassError):  # the calls that stay go to ONNX Runtime
+            copy = InlinePass()(copy.clone()).model
+    for value in copy.graph.outputs:
+        if value.producer() is not None:
+            value.shape = None  # so that the inferred shape stays, not the symbolic one
+    run_passes(copy, COMPILE_PASSES)
+    infer_shapes(copy)
+    return copy
+
+
+def _choose(layer: Layer, engine: Backend, sparse: bool | None) -> Choice:
+    weight = layer.weight.evaluate()
+    zeros = 1 - np.count_nonzero(weight != 0) / weight.size
+    if (threshold := engine.break_even(layer)) is None:
+        return Choice(False, zeros, f"there is no sparse kernel for this {layer.kind} layer")
+    if sparse is not None:
+        return Choice(sparse, zeros, f"sparse={sparse} was asked for")
+    return Choice(bool(zeros >= threshold), zeros, f"the sparse kernel wins from {threshold:.0%} zeros")
+
+
+def _generate(model: ir.Model, parts: Sequence[Part], plan: Plan, engine: Backend, threads: int) -> Function:
+    graph = model.graph
+    stages = [
+        engine.generate(part, plan) if part.native else Fallback(part, model, threads)
+        for part in tqdm(parts, desc="Generating code", unit=" parts", delay=2, leave=False, disable=len(parts) < 4)
+    ]
+    given = {
+        name_of(value): recipe_of(value.const_value, value.name)
+        for value in (*graph.inputs, *graph.outputs)
+        if value.const_value is not None
+    }
+    return Function([Input.of(value) for value in graph.inputs], [name_of(v) for v in graph.outputs], stages, given)
+
+
+@contextlib.contextmanager
+def _timed(seconds: dict[str, float], step: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds[step] = time.perf_counter() - start

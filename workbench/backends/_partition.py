@@ -1,0 +1,70 @@
+"""Cutting a graph into the parts that a backend runs and the parts left to ONNX Runtime."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from workbench.constants._operators import PLAIN_TYPES
+from workbench.graph._nodes import name_of, reads
+
+
+@dataclass(frozen=True)
+class Part:
+    nodes: list[ir.Node]
+    native: bool
+    inputs: list[ir.Value]  # computed elsewhere, or fed; constants are not among them
+    outputs: list[ir.Value]
+
+    @property
+    def name(self) -> str:
+        return name_of(self.nodes[0]) + (f" and {len(self.nodes) - 1} more" if len(self.nodes) > 1 else "")
+
+
+def partition(graph: ir.Graph, refusal: Callable[[ir.Node], str | None]) -> tuple[list[Part], dict[str, str]]:
+    """The parts in running order, and the reason for each fallback node."""
+    reasons = {node: reason for node in graph if (reason := refusal(node))}
+    operands = {node: reads(node) for node in graph}
+
+    # Native nodes take even levels and the others odd ones, each as early as its operands allow.
+    level: dict[ir.Node, int] = {}
+    for node in graph:
+        earliest = max((level[p] for value in operands[node] if (p := value.producer())), default=0)
+        level[node] = earliest + (earliest + (node in reasons)) % 2
+
+    # A value that NumPy cannot hold must stay in one session, which then takes all the levels between.
+    swallowed: dict[int, ir.Value] = {}
+    for node in graph:
+        for value in operands[node]:
+            if (producer := value.producer()) and not _can_pass(value):
+                swallowed |= dict.fromkeys(range(level[producer] + 1, level[node] + 1), value)
+    merged = [0]
+    for each in range(1, max(level.values(), default=0) + 1):
+        merged.append(merged[-1] if each in swallowed else each)
+    groups: dict[int, list[ir.Node]] = {}
+    for node in graph:
+        if level[node] in swallowed and node not in reasons:
+            reasons[node] = f"it lies between two nodes that pass '{swallowed[level[node]].name}', of no NumPy type"
+        groups.setdefault(merged[level[node]], []).append(node)
+
+    def enters(value: ir.Value, key: int) -> bool:
+        producer = value.producer()
+        return value.is_graph_input() if producer is None else merged[level[producer]] != key
+
+    inputs = {
+        key: list(dict.fromkeys(value for node in nodes for value in operands[node] if enters(value, key)))
+        for key, nodes in groups.items()
+    }
+    needed = {*graph.outputs, *itertools.chain(*inputs.values())}
+    parts = [
+        Part(nodes, nodes[0] not in reasons, inputs[key], [v for node in nodes for v in node.outputs if v in needed])
+        for key, nodes in sorted(groups.items())
+    ]
+    return parts, {name_of(node): reasons[node] for node in graph if node in reasons}
+
+
+def _can_pass(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.dtype in PLAIN_TYPES

@@ -1,0 +1,63 @@
+"""From LLVM IR to machine code in this process."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterable
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from workbench.backends.cpu._target import Target
+
+_lock = threading.RLock()  # a target machine serves one compilation at a time
+
+
+def object_code(module: ir.Module, target: Target) -> bytes:
+    with _lock:
+        return _shared_machine(target).emit_object(_optimized(module, target))
+
+
+def assembly(module: ir.Module, target: Target) -> str:
+    with _lock:
+        return _shared_machine(target).emit_assembly(_optimized(module, target))
+
+
+class Library:
+    """Object code, linked into executable memory that lives as long as this does."""
+
+    def __init__(self, objects: Iterable[bytes], target: Target) -> None:
+        with _lock:
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
+            for code in objects:
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        address = self._engine.get_function_address(name)
+        assert address, name
+        return address
+
+
+def _optimized(module: ir.Module, target: Target) -> llvm.ModuleRef:
+    machine = _shared_machine(target)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    parsed = llvm.parse_assembly(str(module))
+    parsed.verify()
+    # Kernels arrive unrolled and vectorised. They need only their variables in registers, and tidying.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2)))
+    return parsed
+
+
+def _new_machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, opt=2, jit=True)
+
+
+_shared_machine = functools.cache(_new_machine)

@@ -1,0 +1,120 @@
+"""What all kernels share: their calling convention, their epilogue, and how threads divide their work."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from llvmlite import ir
+
+from workbench.backends.cpu._builder import Builder, Index, Int, Ptr, Vec
+from workbench.backends.cpu._jit import object_code
+from workbench.backends.cpu._layout import LINE, Planes
+from workbench.backends.cpu._target import Target
+
+HEADER = LINE  # floats before a kernel's own constants; the first two are the bounds of the clamp
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel's arguments. Every thread makes the same call, with its own `part`."""
+
+    b: Builder
+    source: Ptr
+    header: Ptr
+    result: Ptr
+    residual: Ptr
+    part: Int
+
+    @property
+    def constants(self) -> Ptr:
+        return self.header + HEADER
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    """All that the code depends on is in the fields, so equal kernels share code. Weights are only data."""
+
+    target: Target
+    threads: int
+    source: Planes
+    result: Planes
+    adds: bool  # the epilogue adds a residual
+    clamps: bool  # and then applies Relu or Clip
+
+    label: ClassVar[str]
+
+    @abstractmethod
+    def emit(self, call: Call) -> None: ...
+
+    def pack(self, matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        """The constants as the code reads them, from a weight with a row for each output channel."""
+        raise NotImplementedError
+
+    def multiply_adds(self, matrix: np.ndarray) -> int:
+        return matrix.size * self.result.pixels
+
+    @property
+    def overreach(self) -> int:
+        """How many floats it may read before and after an operand. The arena has margins for that."""
+        return LINE
+
+    @property
+    def lanes(self) -> int:
+        return min(self.target.lanes, self.result.pitch)
+
+    @property
+    def vectors(self) -> int:
+        """In a plane of the result."""
+        return -(-self.result.pixels // self.lanes)
+
+    @property
+    def splits_pixels(self) -> bool:
+        """On a large map a thread keeps the same pixels, in its own cache, from layer to layer.
+        On a small one the weights are the larger part, so it takes some of the channels."""
+        return self.result.pixels >= 256 * self.threads
+
+    def share(self, call: Call, count: int, split: bool = True) -> tuple[Index, Index]:
+        """This thread's range out of `count` units, or all of them if this is not the axis to `split`."""
+        if not split or self.threads == 1:
+            return 0, count
+        return call.part * count // self.threads, (call.part + 1) * count // self.threads
+
+    @functools.cached_property
+    def symbol(self) -> str:
+        return f"{type(self).__name__}_{hashlib.sha256(repr(self).encode()).hexdigest()[:16]}"
+
+    def module(self) -> ir.Module:
+        module = ir.Module(self.symbol)
+        b = Builder(module, self.symbol, self.target, [Ptr, Ptr, Ptr, Ptr, Int])
+        self.emit(Call(b, *b.arguments))
+        b.finish()
+        return module
+
+
+class Epilogue:
+    """Residual, clamp and store, while the sums are still in registers."""
+
+    def __init__(self, kernel: Kernel, call: Call, lanes: int) -> None:
+        self._call, self._adds = call, kernel.adds
+        self._bounds = (call.header.splat(lanes), (call.header + 1).splat(lanes)) if kernel.clamps else None
+
+    def store(self, total: Vec, offset: Index, count: int | None = None) -> None:
+        if self._adds:
+            total = total + (self._call.residual + offset).load(total.lanes)
+        (self._call.result + offset).store(total.clamp(*self._bounds) if self._bounds else total, count)
+
+
+def in_blocks(matrix: np.ndarray, bias: np.ndarray, rows: int) -> np.ndarray:
+    """[block][bias, then each input][row]. The last block overlaps the one before it, rather than being ragged."""
+    starts = np.minimum(np.arange(0, len(matrix), rows), len(matrix) - rows)
+    return np.column_stack([bias, matrix])[starts[:, None] + np.arange(rows)].swapaxes(1, 2).ravel()
+
+
+@functools.lru_cache(maxsize=1024)
+def compiled(kernel: Kernel) -> bytes:
+    return object_code(kernel.module(), kernel.target)

@@ -1,0 +1,92 @@
+"""Sparse pointwise convolution, and Gemm: each weight that is not zero, times several vectors of pixels."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench.backends.cpu._builder import Index, Var
+from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Kernel
+from workbench.sparse._weight import to_csr
+
+_ROW = 4  # words that describe a row: its first entry, its end, the offset of its output plane, its bias
+T = {"most": 14, "least": 4, "l1": 32 * 1024, "sort": 1}
+
+
+@dataclass(frozen=True)
+class SparsePointwise(Kernel):
+    """The constants are a table of rows, and then entries of two words: the offset of an input plane, and a weight.
+    The code does not depend on where the zeros are, nor on how many there are."""
+
+    label = "sparse"
+
+    @property
+    def width(self) -> int:
+        """Vectors in a tile: few enough that the tile's slice of every input plane stays in the first cache."""
+        fitting = T["l1"] // (4 * self.lanes * self.source.channels)
+        most = min(max(fitting, T["least"] * 16 // self.target.lanes), T["most"], self.target.registers - 3)
+        tiles = -(-self.vectors // most)
+        if self.splits_pixels:
+            tiles += -tiles % self.threads
+        return -(-self.vectors // tiles)
+
+    @property
+    def chains(self) -> int:
+        """Sums for each vector. A narrow tile alternates between two, so that it does not wait for its last FMA."""
+        return 2 if self.width <= 5 else 1
+
+    def multiply_adds(self, matrix: np.ndarray) -> int:
+        return int(np.count_nonzero(matrix != 0)) * self.result.pixels
+
+    def pack(self, matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        csr = to_csr(matrix)
+        counts = np.diff(csr.indptr)
+        lengths = counts + -counts % self.chains
+
+        # Rows of equal length go together, so that the end of the inner loop is predictable.
+        parts = 1 if self.splits_pixels else self.threads
+        bounds = [len(matrix) * part // parts for part in range(parts + 1)]
+        order = np.concatenate(
+            [a + np.argsort(lengths[a:z] * T["sort"], kind="stable") for a, z in itertools.pairwise(bounds)]
+        )
+        ends = np.empty_like(lengths)
+        ends[order] = np.cumsum(lengths[order])
+        starts = ends - lengths
+
+        entries = np.zeros((lengths.sum(), 2), np.int32)
+        places = np.arange(csr.nnz) + np.repeat(starts - csr.indptr[:-1], counts)
+        entries[places] = np.column_stack([csr.indices * self.source.pitch, csr.data.view(np.int32)])
+        rows = np.column_stack([starts, ends, np.arange(len(matrix)) * self.result.pitch, bias.view(np.int32)])
+        return np.concatenate([rows[order].astype(np.int32).ravel(), entries.ravel()]).view(np.float32)
+
+    def emit(self, call: Call) -> None:
+        b = call.b
+        whole, rest = divmod(self.vectors, self.width)
+        start, stop = self.share(call, whole + bool(rest), self.splits_pixels)
+        for tile in b.range(start, b.min(stop, whole)):
+            self._tile(call, tile * (self.width * self.lanes), self.width)
+        if rest:
+            with b.when(b.integer(stop) > whole):
+                self._tile(call, whole * self.width * self.lanes, rest)
+
+    def _tile(self, call: Call, pixel: Index, width: int) -> None:
+        b, lanes = call.b, self.lanes
+        source, entries = call.source + pixel, call.constants + _ROW * self.result.channels
+        epilogue = Epilogue(self, call, lanes)
+
+        for index in b.range(*self.share(call, self.result.channels, not self.splits_pixels)):
+            row = call.constants + index * _ROW
+            initial = [(row + 3).splat(lanes), b.zeros(lanes)][: self.chains]
+            chains = [[Var(value) for _ in range(width)] for value in initial]
+            for e in b.range(row.integer(), (row + 1).integer(), self.chains):
+                for turn, sums in enumerate(chains):
+                    entry = entries + e * 2 + turn * 2
+                    x, weight = source + entry.integer(), (entry + 1).splat(lanes)
+                    for v, total in enumerate(sums):
+                        total.add_product(weight, (x + v * lanes).load(lanes))
+            corner = (row + 2).integer() + pixel
+            for v in range(width):
+                first, *others = (sums[v].get() for sums in chains)
+                epilogue.store(sum(others, first), corner + v * lanes)
