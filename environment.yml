@@ -1,0 +1,21 @@
+# From the project's folder:  conda env create -f environment.yml && conda activate workbench && workbench lab
+name: workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - ipywidgets>=8.1
+  - jupyterlab>=4.2
+  - llvmlite=0.50
+  - matplotlib-base>=3.9
+  - numpy>=2.0
+  - onnx>=1.22
+  - onnxruntime>=1.26=*cpu*
+  - scipy>=1.13
+  - threadpoolctl>=3.5
+  - tqdm>=4.66
+  - pip
+  - pip:
+      # Brings onnx-ir too: conda-forge's is older than the 1.2 that the workbench needs.
+      - -e .

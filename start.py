@@ -1,0 +1,74 @@
+"""Sets the workbench up in .venv, with nothing but Python, and then:
+
+python start.py [lab] [OPTIONS]   opens JupyterLab on the notebooks
+python start.py test [OPTIONS]    runs the linters and the tests; options go to pytest
+python start.py bench [OPTIONS]   measures the speed targets
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+
+NEEDS = {
+    "lab": ["-e", "."],
+    "test": ["-e", ".[dev,openvino,train]", "torch==2.13.0"],
+    "bench": ["-e", ".[openvino]"],
+}
+
+
+def python(*arguments: str) -> None:
+    process = subprocess.Popen([str(PYTHON), *arguments], cwd=ROOT)
+    while process.returncode is None:
+        try:
+            process.wait()
+        except KeyboardInterrupt:  # the child got it too, and JupyterLab asks before it stops
+            continue
+    if process.returncode:
+        sys.exit(process.returncode)
+
+
+def set_up(command: str) -> None:
+    """Installs once, and again whenever pyproject.toml changes."""
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr((ROOT, NEEDS[command])).encode()).hexdigest()
+    stamp = VENV / f"installed-{command}"
+    if stamp.exists() and stamp.read_text() == wanted and PYTHON.exists():
+        return
+    print(f"Installing into {VENV}. The first time takes a few minutes.", flush=True)
+    try:
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    except (OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"Cannot create {VENV}: {error}. On Debian and Ubuntu, install python3-venv.")
+    python("-m", "pip", "install", *NEEDS[command])
+    stamp.write_text(wanted)
+
+
+def main(arguments: list[str]) -> None:
+    command, *options = arguments if arguments and not arguments[0].startswith("-") else ["lab", *arguments]
+    if command not in NEEDS or arguments[:1] in (["-h"], ["--help"]):
+        sys.exit(__doc__)
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"The workbench needs Python 3.11 or later. This is {sys.version.split()[0]}.")
+    set_up(command)
+    if command == "lab":
+        python("-m", "workbench", "lab", *options)
+    elif command == "bench":
+        python("-m", "tests.targets", *options)
+    else:
+        python("-m", "ruff", "check")
+        python("-m", "ruff", "format", "--check")
+        python("-m", "mypy")
+        python("-c", "from importlinter.cli import lint_imports_command; lint_imports_command()")
+        python("-m", "pytest", *options)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

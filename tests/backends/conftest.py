@@ -1,0 +1,39 @@
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+
+from workbench.backends.cpu import _program
+
+
+def guarded(size, at_end=True):
+    """Bytes between two pages that crash the process when touched, flush with one of them."""
+    pages = -(-size // mmap.PAGESIZE) + 2
+    block = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
+    for page in (0, pages - 1):
+        address = ctypes.c_void_p(block.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    inside = block[mmap.PAGESIZE : -mmap.PAGESIZE]
+    return inside[len(inside) - size :] if at_end else inside[:size]
+
+
+def guarded_copy(array, at_end=True):
+    copy = guarded(array.nbytes, at_end).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.fixture(autouse=True, scope="package")
+def hostile_memory():
+    """Arenas and constants lie against a guard page, at either end in turn, and start out full of NaN."""
+    rng = np.random.default_rng(0)
+
+    def allocate(size):
+        block = guarded(size, at_end=rng.random() < 0.5)
+        block[:] = 255
+        return block
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_program, "allocate", allocate)
+        yield

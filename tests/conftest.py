@@ -1,0 +1,32 @@
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import workbench as wb
+from tests.helpers import shared_data
+
+settings.register_profile("quick", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"In CI no test may skip: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def fashion():
+    return wb.load("fashion-mobilenetv2")
+
+
+@pytest.fixture(scope="session")
+def imagenet():
+    if (folder := shared_data("imagenet")) is None:
+        pytest.skip("WORKBENCH_TEST_DATA does not name a folder with imagenet/ in it")
+    return folder

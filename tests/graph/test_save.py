@@ -1,0 +1,98 @@
+import errno
+import os
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+import workbench as wb
+from tests.helpers import assert_same, noise, parse, reference, weights_of
+from workbench.graph import _save
+
+X = {"x": noise(1, 40)}
+
+
+def model(seed=0):
+    text = "g (float[1,40] x) => (float[1,33] y) { t = Neg(w)  a = MatMul(x, t)  y = MatMul(a, v) }"
+    return wb.load(parse(text, w=noise(40, 31, seed=seed), v=noise(31, 33, seed=seed)))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("side_file", [False, True])
+def test_round_trip(tmp_path, side_file):
+    wb.save(wb.optimize(model()).model, tmp_path / "m.onnx", side_file=side_file)
+    assert sorted(contents(tmp_path)) == ["m.onnx", "m.onnx.data"][: 1 + side_file]
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+    assert_same(reference(tmp_path / "m.onnx", X), reference(model(), X))
+    assert_same(weights_of(wb.load(tmp_path / "m.onnx")), {"v": noise(31, 33), "t": -noise(40, 31)}, 0)
+
+
+def test_weights_too_large_for_one_file_go_aside_and_are_aligned(tmp_path, monkeypatch):
+    monkeypatch.setattr(_save, "PROTOBUF_LIMIT", 100)
+    wb.save(model(), tmp_path / "m.onnx")
+    tensors = onnx.load(tmp_path / "m.onnx", load_external_data=False).graph.initializer
+    assert [onnx.external_data_helper.ExternalDataInfo(tensor).offset for tensor in tensors] == [0, 4992]
+
+
+@pytest.mark.parametrize("dtype", [ir.DataType.INT4, ir.DataType.BFLOAT16, ir.DataType.BOOL])
+def test_unusual_types_survive_a_side_file(tmp_path, dtype):
+    weight = (np.arange(3001) % 7).astype(dtype.numpy())
+    wb.save(
+        wb.load(parse("g () => (float[3001] y) { y = Cast<to=1>(w) }", 21, w=weight)),
+        tmp_path / "m.onnx",
+        side_file=True,
+    )
+    assert (tmp_path / "m.onnx.data").stat().st_size > 1024
+    np.testing.assert_array_equal(weights_of(wb.load(tmp_path / "m.onnx"))["w"], weight, strict=True)
+
+
+@pytest.mark.parametrize("existing", [False, True])
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
+@pytest.mark.parametrize(("call", "nth"), [("fsync", 1), ("fsync", 2), ("replace", 1), ("replace", 2), ("replace", 3)])
+def test_a_failed_save_leaves_the_old_files_whole(tmp_path, monkeypatch, existing, failure, call, nth):
+    if existing:
+        wb.save(model(), tmp_path / "m.onnx", side_file=True)
+    elif call == "replace":
+        nth = min(nth, 2)  # there is nothing to set aside
+    before, calls, real = contents(tmp_path), [], getattr(os, call)
+
+    def failing(*arguments):
+        calls.append(arguments)
+        if len(calls) == nth:
+            raise failure
+        return real(*arguments)
+
+    monkeypatch.setattr(os, call, failing)
+    with pytest.raises((wb.WorkbenchError, KeyboardInterrupt)):
+        wb.save(model(seed=1), tmp_path / "m.onnx", side_file=True)
+    assert contents(tmp_path) == before
+
+
+def test_a_file_that_a_live_model_reads_is_not_overwritten(tmp_path):
+    path = tmp_path / "m.onnx"
+    wb.save(model(), path, side_file=True)
+    folded = wb.optimize(wb.load(path)).model
+    with pytest.raises(wb.WorkbenchError, match="still reads its weights"):
+        wb.save(folded, path, side_file=True)
+    wb.save(folded, path)  # the side file is not touched
+    assert_same(reference(folded, X), reference(model(), X))
+
+    del folded
+    wb.save(model(seed=1), path, side_file=True)
+    assert_same(reference(path, X), reference(model(seed=1), X), 0)
+
+
+def test_bad_destinations(tmp_path):
+    for path, cause in ((tmp_path, "is a folder"), (tmp_path / "no" / "m.onnx", "does not exist"), (None, "path")):
+        with pytest.raises(wb.WorkbenchError, match=cause):
+            wb.save(model(), path)
+
+
+def test_permissions_are_kept(tmp_path):
+    (tmp_path / "m.onnx").touch(0o600)
+    wb.save(model(), tmp_path / "m.onnx")
+    assert (tmp_path / "m.onnx").stat().st_mode & 0o777 == 0o600

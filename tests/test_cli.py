@@ -1,0 +1,69 @@
+import json
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+import workbench as wb
+from tests.helpers import DATA, op_types, small_network, weights_of
+from workbench.cli import main
+
+CASE = str(DATA / "cases" / "gemm-alpha-beta-bn.onnxtxt")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(small_network(), "net.onnx")
+    return tmp_path
+
+
+def test_optimize(capsys):
+    assert main(["optimize", CASE, "-o", "out.onnx", "--json"]) == 0
+    assert op_types(wb.load("out.onnx")) == ["Gemm"]
+    assert json.loads(capsys.readouterr().out)["rewrites"][0]["pass_name"] == "fold-batch-norm"
+
+    assert main(["optimize", CASE, "-o", "out.onnx", "--disable", "fold-bias, fold-batch-norm"]) == 0
+    assert "2 -> 2 nodes" in capsys.readouterr().out
+
+
+def test_prune_in_place(capsys):
+    assert main(["prune", "net.onnx", "-o", "net.onnx", "--sparsity", "0.5", "--layers", "expand", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["sparsity"] == 0.5
+    assert (weights_of(wb.load("net.onnx"))["w1"] == 0).mean() == 0.5
+
+
+def test_bench(capsys):
+    assert (
+        main(["bench", "net.onnx", "--shape", "x=2x3x12x12", "--threads", "2", "--seconds", "0.1", "-o", "m.json"]) == 0
+    )
+    out = capsys.readouterr().out
+    for text in ("x 2x3x12x12; 2 threads", "our kernels", "ONNX Runtime", "Quartiles", "Of peak", "depthwise"):
+        assert text in out
+    assert str(wb.measure.Record.load("m.json")) == out.rstrip("\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("optimize gone.onnx -o out.onnx", "gone.onnx': the file does not exist"),
+        ("optimize net.onnx -o out.onnx --passes magic", "Unknown pass 'magic'"),
+        ("optimize net.onnx -o nowhere/out.onnx", "does not exist"),
+        ("prune net.onnx -o out.onnx --sparsity 80", "from 0 to 1"),
+        ("bench net.onnx --shape y=1x2", "Unknown input 'y'"),
+        ("bench net.onnx --seconds nan", "positive number"),
+    ],
+)
+def test_errors(command, cause, capsys, folder):
+    assert main(command.split()) == 1
+    assert cause in capsys.readouterr().err
+    assert [path.name for path in folder.iterdir()] == ["net.onnx"]
+
+
+def test_an_error_has_no_traceback(folder):
+    (folder / "cut.onnx").write_bytes((folder / "net.onnx").read_bytes()[:500])
+    done = subprocess.run([sys.executable, "-m", "workbench", "bench", "cut.onnx"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.startswith("workbench: error:")
+    assert len(done.stderr.splitlines()) == 1

@@ -1,0 +1,34 @@
+import nbformat
+import onnx
+import pytest
+from nbclient import NotebookClient
+
+from tests.helpers import ROOT, noise, parse
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def execute(notebook, folder):
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    state = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"]
+    texts = [widget["state"].get("value", "") for widget in state.values() if widget["model_name"] == "HTMLModel"]
+    assert not any("Error:" in text for text in texts)
+    return shown
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_runs_from_a_fresh_kernel(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    assert not any(cell.get("outputs") for cell in notebook.cells), "Clear the outputs: they hold local paths."
+    assert any("image/png" in data for data in execute(notebook, tmp_path))
+
+
+def test_the_first_runs_on_the_readers_own_file(tmp_path):
+    text = """mine (float[batch,3,height,width] pixels) => (float[batch,4,height,width] masks) {
+        a = Conv<pads=[1,1,1,1]>(pixels, u)  b = Conv(a, v)  c = Erf(b)  masks = Conv(c, w) }"""
+    onnx.save(parse(text, u=noise(8, 3, 3, 3), v=noise(8, 8, 1, 1), w=noise(4, 8, 1, 1)), tmp_path / "mine.onnx")
+    notebook = nbformat.read(NOTEBOOKS[0], 4)
+    (cell,) = (cell for cell in notebook.cells if cell.source.count('MODEL = "fashion-mobilenetv2"'))
+    cell.source = cell.source.replace('MODEL = "fashion-mobilenetv2"', 'MODEL = "mine.onnx"')
+    assert any("mine.onnx: 4 nodes" in data.get("text/html", "") for data in execute(notebook, tmp_path))

@@ -1,0 +1,44 @@
+import ipywidgets
+
+import workbench as wb
+from tests.helpers import HOSTILE, op_types, parse, small_network
+
+
+def find(widget, kind):
+    own = [widget] if isinstance(widget, kind) else []
+    return own + [found for child in getattr(widget, "children", ()) for found in find(child, kind)]
+
+
+def shown(panel):
+    return "".join(html.value for html in find(panel, ipywidgets.HTML))
+
+
+def test_a_checkbox_switches_its_pass():
+    proto = parse("g (float[2] x) => (float[2] y, float[2] z) { a = Identity(x)  y = Abs(a)  z = Identity(x) }")
+    proto.graph.node[2].name = HOSTILE
+    panel = wb.widgets.pass_switches(wb.load(proto))
+    boxes = {box.description: box for box in find(panel, ipywidgets.Checkbox)}
+    assert list(boxes) == list(wb.passes.available())
+    assert op_types(panel.result.model) == ["Abs", "Identity"]
+    assert "&lt;script&gt;" in shown(panel)
+    assert "<script>" not in shown(panel)
+
+    for box in boxes.values():
+        box.value = False
+    assert op_types(panel.result.model) == ["Identity", "Abs", "Identity"]
+    assert "3 -&gt; 3 nodes" in shown(panel)
+
+
+def test_the_slider_prunes():
+    panel = wb.widgets.pruning_slider(wb.load(small_network()), 0.75)
+    assert "75% of the 384 weights" in shown(panel)
+    find(panel, ipywidgets.FloatSlider)[0].value = 0.25
+    assert panel.result.report.sparsity == 0.25
+    assert "25% of the 384 weights" in shown(panel)
+    assert "75% of the" not in shown(panel)
+
+
+def test_an_error_shows_in_the_widget():
+    panel = wb.widgets.pruning_slider(wb.load(parse("g (float[2] x) => (float[2] y) { y = Abs(x) }")))
+    assert "Error: Nothing to prune" in shown(panel)
+    assert panel.result is None

@@ -1,0 +1,36 @@
+"""Opening JupyterLab on the notebooks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from workbench._errors import WorkbenchError
+from workbench._files import bundled, write_bytes
+
+
+def notebook_folder(wanted: Path | None) -> Path:
+    """A checkout's notebooks open in place. Installed ones are copied out, but never over the user's edits."""
+    source = bundled("notebooks")
+    if wanted is None and source.parent != Path(__file__).parent:
+        return source
+    folder = (wanted or Path("workbench-notebooks")).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot make the folder '{folder}': {error.strerror}. Choose one with --dir.") from error
+    for notebook in source.glob("*.ipynb"):
+        if not (folder / notebook.name).exists():
+            write_bytes(folder / notebook.name, notebook.read_bytes())
+    return folder
+
+
+def open_lab(wanted: Path | None, options: Sequence[str]) -> None:
+    """JupyterLab keeps its own defaults: loopback only, behind a token."""
+    from jupyterlab.labapp import LabApp
+
+    folder = notebook_folder(wanted)
+    first = min(notebook.name for notebook in bundled("notebooks").glob("*.ipynb"))
+    as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []  # as in a container
+    LabApp.launch_instance([f"--notebook-dir={folder}", f"--LabApp.default_url=/lab/tree/{first}", *as_root, *options])

@@ -1,0 +1,120 @@
+"""The `workbench` command."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import workbench as wb
+from workbench._display import printable
+from workbench._files import as_path, check_destination
+from workbench._lab import open_lab
+from workbench.graph._model import Result
+
+__all__: list[str] = []
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, others = parser.parse_known_args(argv)
+    if others and arguments.command != "lab":
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    try:
+        if getattr(arguments, "output", None):
+            check_destination(as_path(arguments.output))  # before the work, not after it
+        if arguments.command == "lab":
+            open_lab(arguments.dir, others)
+        else:
+            arguments.run(arguments)
+        sys.stdout.flush()
+    except wb.WorkbenchError as error:
+        print("\n".join(map(printable, f"workbench: error: {error}".splitlines())), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("workbench: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # piped into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _optimize(arguments: argparse.Namespace) -> None:
+    _finish(wb.optimize(wb.load(arguments.model), passes=arguments.passes, disable=arguments.disable), arguments)
+
+
+def _prune(arguments: argparse.Namespace) -> None:
+    options = {"scope": arguments.scope, "layers": arguments.layers, "rescale_rows": arguments.rescale_rows}
+    _finish(wb.prune(wb.load(arguments.model), arguments.sparsity, **options), arguments)
+
+
+def _finish(result: Result[Any], arguments: argparse.Namespace) -> None:
+    wb.save(result.model, arguments.output, side_file=arguments.side_file)
+    print(json.dumps(dataclasses.asdict(result.report), indent=1) if arguments.json else result.report)
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    options = {name: getattr(arguments, name) for name in ("threads", "engines", "seconds", "isa")}
+    record = wb.measure.benchmark(wb.load(arguments.model), dict(arguments.shape), **options)
+    print(record.to_json() if arguments.json else record)
+    if arguments.output:
+        record.save(arguments.output)
+    if any(row["engine"] == "workbench" and not row["agrees"] for row in record.tables["engines"]):
+        raise wb.WorkbenchError("Our outputs differ from the reference, so the timing does not count.")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    match = re.fullmatch(r"(.+)=\s*[(\[]?\s*(\d+(?:\s*[x,]\s*\d+)*)\s*[)\]]?", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like image=1x3x224x224")
+    return match[1], tuple(int(size) for size in re.findall(r"\d+", match[2]))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="workbench", description="A workbench for ML-compiler research.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    names: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
+
+    def command(name: str, run: Any, summary: str, writes_model: bool) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        sub.add_argument("model", help=f"an ONNX file, or one of: {', '.join(wb.zoo.models())}")
+        sub.add_argument("--json", action="store_true", help="print the report as JSON")
+        if writes_model:
+            sub.add_argument("-o", "--output", required=True, help="the ONNX file to write")
+            sub.add_argument("--side-file", action="store_true", help="put the weights in OUTPUT.data")
+        return sub
+
+    summary = "open JupyterLab on the notebooks; other options go to JupyterLab"
+    lab = commands.add_parser("lab", help=summary, description=summary, allow_abbrev=False)
+    lab.add_argument("--dir", type=Path, help="copy the notebooks to this folder, and work there")
+
+    optimize = command("optimize", _optimize, "run graph passes", writes_model=True)
+    optimize.add_argument("--passes", **names, help=f"run only these, of: {', '.join(wb.passes.available())}")
+    optimize.add_argument("--disable", **names, help="leave these out")
+
+    prune = command("prune", _prune, "set the smallest weights to zero", writes_model=True)
+    prune.add_argument("--sparsity", type=float, required=True, help="the share of zeros, from 0 to 1")
+    prune.add_argument("--scope", default="layer", help="layer (the default) or global")
+    prune.add_argument("--layers", **names, help="node names, or pointwise, depthwise, convolution, matmul, all")
+    prune.add_argument("--no-rescale-rows", dest="rescale_rows", action="store_false", help="rank plain magnitudes")
+
+    bench = command("bench", _bench, "time a model beside ONNX Runtime and OpenVINO", writes_model=False)
+    bench.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
+    bench.add_argument("--threads", type=int, default=1)
+    bench.add_argument("--seconds", type=float, default=3.0, help="how long to time for")
+    bench.add_argument("--engines", **names, help="of: workbench, onnxruntime, openvino, numpy, scipy")
+    bench.add_argument("--isa", help="cap our instruction set: avx512, avx2 or baseline")
+    bench.add_argument("-o", "--output", help="save the measurement as JSON")
+    return parser

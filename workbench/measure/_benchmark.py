@@ -1,0 +1,206 @@
+"""Latency beside the peers, for one model or over a range of sparsities."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+from workbench._errors import WorkbenchError, check_choices, check_count, listed
+from workbench.backends._compile import MOST_THREADS, compile
+from workbench.compress._prune import check_sparsity, prune
+from workbench.graph._model import Model
+from workbench.graph._session import open_session
+from workbench.measure._engines import ENGINES, OURS, PEER, Engine, has_openvino, open_engine
+from workbench.measure._inputs import example_feeds, shapes_of
+from workbench.measure._machine import describe_machine
+from workbench.measure._quality import accuracy, compare, drift
+from workbench.measure._record import Record
+from workbench.measure._timing import interleave
+from workbench.runtime._feeds import Feeds, Shapes
+from workbench.runtime._function import Function, Timing
+from workbench.zoo import Dataset
+
+Row = dict[str, Any]
+
+
+def benchmark(
+    model: Model,
+    shapes: Shapes | None = None,
+    *,
+    threads: int = 1,
+    engines: Iterable[str] | None = None,
+    data: Dataset | None = None,
+    seconds: float = 3.0,
+    isa: str | None = None,
+) -> Record:
+    """Time `model` on several engines, interleaved, and check each one's outputs against the reference.
+
+    engines: any of "workbench", "onnxruntime", "openvino", "numpy" and "scipy". By default the first two,
+             and OpenVINO where it is installed.
+    data:    labelled pictures, to score each engine's accuracy and to time it on. Without them it gets noise.
+    seconds: how long to time for, over all engines.
+    """
+    bench = _Bench(model, shapes, threads, engines, data, seconds, isa)
+    opened, rows = bench.race(model)
+    if data is not None:
+        with threadpool_limits(threads):
+            rows = [row | accuracy(opened[row["engine"]], data) for row in rows]
+    tables = {"engines": rows}
+    if isinstance(ours := opened.get(OURS), Function):
+        from workbench.backends.cpu._peak import peak_multiply_adds
+
+        bench.settings["peak_gflops"] = peak = 2e-9 * peak_multiply_adds(threads, isa)
+        tables["layers"] = _layers(ours, bench.feeds, peak, seconds / 6)
+    return bench.record("benchmark", tables)
+
+
+def sweep_sparsity(
+    model: Model,
+    sparsities: Iterable[float] = (0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95),
+    shapes: Shapes | None = None,
+    *,
+    threads: int = 1,
+    engines: Iterable[str] | None = None,
+    data: Dataset | None = None,
+    seconds: float = 1.0,
+) -> Record:
+    """Prune by magnitude to each sparsity, and measure latency as `benchmark` does, with what the pruning cost:
+    accuracy if there is `data`, and always the drift of the outputs from the dense model's."""
+    bench = _Bench(model, shapes, threads, engines, data, seconds, None)
+    if not isinstance(sparsities, Iterable) or not (shares := [check_sparsity(each) for each in sparsities]):
+        raise WorkbenchError(f"sparsities is a list of shares from 0 to 1, not {sparsities!r}.")
+    dense = bench.reference(model)
+    tables: dict[str, list[Row]] = {"engines": [], "quality": []}
+    for sparsity in tqdm(shares, "Sweeping", delay=2, leave=False):
+        pruned = prune(model, sparsity).model
+        opened, rows = bench.race(pruned)
+        ours = opened.get(OURS) or compile(pruned, bench.settings["shapes"])
+        quality = {"drift": drift(ours.run(bench.feeds), dense), **({} if data is None else accuracy(ours, data))}
+        tables["engines"] += [{"sparsity": sparsity, **row} for row in rows]
+        tables["quality"].append({"sparsity": sparsity, **quality})
+    return bench.record("sweep", tables)
+
+
+class _Bench:
+    """The conditions of a measurement, checked once."""
+
+    def __init__(
+        self,
+        model: Model,
+        shapes: Shapes | None,
+        threads: int,
+        engines: Iterable[str] | None,
+        data: Dataset | None,
+        seconds: float,
+        isa: str | None,
+    ) -> None:
+        from workbench.backends.cpu._target import host_target
+
+        self.feeds = example_feeds(model, shapes)
+        if data is not None:
+            if not isinstance(data, Dataset) or not len(data):
+                raise WorkbenchError(f"data must be a wb.zoo.Dataset with pictures in it, not {data!r}.")
+            self.feeds = next(iter(data))
+            if shapes is not None and shapes_of(example_feeds(model, shapes)) != shapes_of(self.feeds):
+                raise WorkbenchError(f"The data comes as {shapes_of(self.feeds)}, so leave shapes= out.")
+        if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
+            raise WorkbenchError(f"seconds must be a positive number, not {seconds!r}.")
+
+        self._optional: list[str] = ["openvino"] if engines is None and has_openvino() else []
+        chosen = [OURS, PEER, *self._optional] if engines is None else engines
+        self._names: list[str] = check_choices("engine", chosen, ENGINES)
+        if not self._names:
+            raise WorkbenchError(f"engines is empty. Choose from: {listed(ENGINES)}.")
+        self._skipped: dict[str, str] = {}
+        self.settings: Row = {
+            "model": model._label,
+            "shapes": shapes_of(self.feeds),
+            "threads": check_count("threads", threads, MOST_THREADS),
+            "isa": host_target(isa).isa,
+            "seconds": float(seconds),
+            "pictures": None if data is None else len(data),
+        }
+
+    def reference(self, model: Model) -> Mapping[str, Any]:
+        return open_session(model, optimized=False).run(self.feeds)
+
+    def race(self, model: Model) -> tuple[dict[str, Engine], list[Row]]:
+        shapes, threads, isa = (self.settings[key] for key in ("shapes", "threads", "isa"))
+        opened, facts, outputs = {}, {}, {}
+        for name in self._names:
+            try:
+                start = time.perf_counter()
+                engine = open_engine(name, model, shapes, threads, isa)
+                facts[name] = {"setup_s": time.perf_counter() - start}
+                outputs[name], opened[name] = engine.run(self.feeds), engine
+            except WorkbenchError as error:
+                if name not in self._optional:
+                    raise
+                self._skipped[name] = str(error)
+        reference = self.reference(model)
+
+        with threadpool_limits(threads):
+            calls = {name: functools.partial(engine.run, self.feeds) for name, engine in opened.items()}
+            rounds = interleave(calls, self.settings["seconds"])
+        return opened, [
+            {
+                "engine": name,
+                **_latency(rounds[name], rounds.get(PEER)),
+                **compare(outputs[name], reference),
+                **facts[name],
+                "fallback_nodes": len(engine.fallback_nodes) if isinstance(engine, Function) else None,
+            }
+            for name, engine in opened.items()
+        ]
+
+    def record(self, kind: str, tables: dict[str, list[Row]]) -> Record:
+        skipped = [{"engine": name, "reason": reason} for name, reason in self._skipped.items()]
+        return Record(kind, describe_machine(), self.settings, tables | {"skipped": skipped})
+
+
+def _latency(rounds: list[np.ndarray], peer: list[np.ndarray] | None) -> Row:
+    times = 1e3 * np.concatenate(rounds)
+    row = dict(zip(("q1_ms", "median_ms", "q3_ms"), np.percentile(times, [25, 50, 75]).tolist(), strict=True))
+    if peer is not None:  # a ratio for each round, since the machine's own speed drifts
+        ratios = [np.median(theirs) / np.median(ours) for ours, theirs in zip(rounds, peer, strict=True)]
+        row |= zip(("speedup_q1", "speedup", "speedup_q3"), np.percentile(ratios, [25, 50, 75]).tolist(), strict=True)
+    return row | {"runs": len(times)}
+
+
+def _layers(function: Function, feeds: Feeds, peak_gflops: float, seconds: float) -> list[Row]:
+    start = time.perf_counter()
+    runs: list[list[Timing]] = []
+    while len(runs) < 3 or time.perf_counter() - start < min(seconds, 0.5):
+        runs.append(function._profile(feeds))
+    times = np.array([[timing.seconds for timing in run] for run in runs])
+    q1, medians, q3 = np.maximum(np.percentile(times, [25, 50, 75], axis=0), 1e-9).reshape(3, -1).tolist()
+
+    rows = []
+    for timing, low, took, high in zip(runs[0], q1, medians, q3, strict=True):
+        choice = function.report.layers.get(timing.name) if timing.multiply_adds else None
+        gflops = 2e-9 * timing.multiply_adds / took
+        rows.append(
+            {
+                "name": timing.name,
+                "kernel": timing.kernel,
+                "zeros": choice.zeros if choice else None,
+                "q1_ms": 1e3 * low,
+                "median_ms": 1e3 * took,
+                "q3_ms": 1e3 * high,
+                "share_of_time": took / sum(medians),
+                "multiply_adds": timing.multiply_adds,
+                "bytes": timing.bytes_touched,
+                "gflops": gflops or None,
+                "share_of_peak": gflops / peak_gflops or None,
+                "gb_per_s": 1e-9 * timing.bytes_touched / took or None,
+            }
+        )
+    return rows

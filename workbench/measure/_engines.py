@@ -1,0 +1,91 @@
+"""The ways to run a model that a benchmark compares."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import onnx_ir as ir
+
+from workbench._errors import WorkbenchError, missing_extra
+from workbench.backends._compile import compile
+from workbench.graph._model import Model
+from workbench.graph._nodes import name_of
+from workbench.graph._session import as_file, open_session
+from workbench.runtime._feeds import Feeds, Shapes
+
+OURS, PEER = "workbench", "onnxruntime"
+ENGINES = {
+    "numpy": "dense NumPy",
+    "scipy": "scipy.sparse",
+    PEER: "ONNX Runtime",
+    "openvino": "OpenVINO",
+    OURS: "our kernels",
+}
+
+
+class Engine(Protocol):
+    def run(self, feeds: Feeds) -> dict[str, Any]: ...
+
+
+def has_openvino() -> bool:
+    return importlib.util.find_spec("openvino") is not None
+
+
+def open_engine(name: str, model: Model, shapes: Shapes, threads: int, isa: str | None) -> Engine:
+    if name == PEER:
+        return open_session(_with_shapes(model, shapes), threads=threads, optimized=True)
+    if name == "openvino":
+        return _OpenVino(_with_shapes(model, shapes), threads)
+    if name == OURS:
+        return compile(model, shapes, threads=threads, isa=isa)
+    return compile(model, shapes, threads=threads, backend="interpreter", sparse=name == "scipy")
+
+
+def _with_shapes(model: Model, shapes: Shapes) -> Model:
+    """Our code is specialised to the shapes, so the peers are told them too."""
+    copy = model.to_ir()
+    for value in copy.graph.inputs:
+        if value.name in shapes:
+            value.shape = ir.Shape(shapes[name_of(value)])
+    return Model(copy, model._label)
+
+
+class _OpenVino:
+    def __init__(self, model: Model, threads: int) -> None:
+        if not has_openvino():
+            raise missing_extra("OpenVINO", "openvino")
+        openvino = _import_openvino()
+        # Left alone, it computes in bfloat16 where the processor can, which is another workload.
+        config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+        # Pinning would stay on the calling thread, and so reach the other engines.
+        config["ENABLE_CPU_PINNING"] = False
+        self._outputs = [name_of(value) for value in model._ir.graph.outputs]
+        try:
+            with as_file(model) as path:
+                self._request = openvino.Core().compile_model(str(path), "CPU", config).create_infer_request()
+        except Exception as error:  # its front end's exceptions share no base class
+            raise WorkbenchError(f"OpenVINO cannot load the graph: {' '.join(str(error).split())[-300:]}") from error
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            results = self._request.infer(dict(feeds), share_inputs=True)
+        except RuntimeError as error:
+            raise WorkbenchError(f"OpenVINO failed: {error}") from error
+        return {name: results[index] for index, name in enumerate(self._outputs)}
+
+
+def _import_openvino() -> Any:
+    """Without its model converter, which reports each import over the network and is not needed to read ONNX."""
+    converter = "openvino.tools.ovc"
+    blocked = converter not in sys.modules
+    if blocked:
+        sys.modules[converter] = None  # type: ignore[assignment]
+    try:
+        import openvino
+    finally:
+        if blocked:
+            del sys.modules[converter]
+    return openvino

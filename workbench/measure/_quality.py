@@ -1,0 +1,72 @@
+"""How right a model's answers are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from workbench._errors import WorkbenchError
+from workbench.measure._engines import Engine
+from workbench.zoo import Dataset
+
+Outputs = Mapping[str, Any]
+
+
+def compare(outputs: Outputs, reference: Outputs) -> dict[str, Any]:
+    """The largest difference, relative to the largest reference value, and whether rounding explains it."""
+    error, agrees = 0.0, True
+    for got, expected in _pairs(outputs, reference):
+        if got.shape != expected.shape:
+            return {"error": None, "agrees": False}
+        if expected.dtype.kind not in "fiub":
+            agrees &= np.array_equal(got, expected)
+            continue
+        tolerance = 1e-2 if expected.dtype == np.float16 else 1e-4
+        got, expected = got.astype(np.float64), expected.astype(np.float64)
+        finite = np.isfinite(expected)
+        if not np.isfinite(got[finite]).all() or not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+            return {"error": None, "agrees": False}
+        largest = np.abs(expected[finite]).max(initial=0) or 1
+        difference = float(np.abs(got[finite] - expected[finite]).max(initial=0) / largest)
+        error, agrees = max(error, difference), agrees and difference <= tolerance
+    return {"error": error, "agrees": bool(agrees)}
+
+
+def drift(outputs: Outputs, reference: Outputs) -> float | None:
+    """The length of the difference, relative to the length of the reference. None where that is undefined."""
+    pairs = [(got, expected) for got, expected in _pairs(outputs, reference) if expected.dtype.kind == "f"]
+    if any(got.shape != expected.shape for got, expected in pairs):
+        return None
+    difference = sum(np.square(got.astype(np.float64) - expected).sum() for got, expected in pairs)
+    length = sum(np.square(expected, dtype=np.float64).sum() for _, expected in pairs)
+    return math.sqrt(difference / length) if length and np.isfinite(difference + length) else None
+
+
+def accuracy(engine: Engine, data: Dataset) -> dict[str, float]:
+    """Top-1 of the first output, with Wilson's 95% interval."""
+    right = 0
+    for feeds, label in zip(tqdm(data, "Scoring", delay=2, leave=False), data.labels, strict=True):
+        name, scores = next(iter(engine.run(feeds).items()))
+        if np.size(scores) != len(data.classes):
+            raise WorkbenchError(
+                f"'{name}' has {np.size(scores)} scores, but the data has {len(data.classes)} classes."
+            )
+        right += int(np.argmax(scores) == label)
+    n, z = len(data), 1.96
+    centre = (right + z * z / 2) / (n + z * z)
+    half = z * math.sqrt(right * (n - right) / n + z * z / 4) / (n + z * z)
+    return {"accuracy": right / n, "accuracy_low": max(centre - half, 0), "accuracy_high": min(centre + half, 1)}
+
+
+def _pairs(outputs: Outputs, reference: Outputs) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    for name, expected in reference.items():
+        if isinstance(expected, list) and len(expected) == len(outputs[name]):  # a sequence
+            yield from zip(map(np.asarray, outputs[name]), map(np.asarray, expected), strict=True)
+        elif isinstance(expected, list):
+            yield np.empty(len(outputs[name])), np.empty(len(expected))
+        else:
+            yield np.asarray(outputs[name]), np.asarray(expected)

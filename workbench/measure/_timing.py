@@ -1,0 +1,46 @@
+"""Timing several functions fairly on a noisy machine."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from tqdm import tqdm
+
+_TURN = 0.03  # seconds that a function is timed for before the next one has its turn
+_FEWEST_ROUNDS = 5
+
+
+def interleave(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, list[np.ndarray]]:
+    """The time of each call, round by round. The functions take short turns, so that noise hits them alike."""
+    names = list(calls)
+    rounds: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    start, count = time.perf_counter(), 0
+    with tqdm(desc="Timing", total=100, bar_format="{l_bar}{bar}|", delay=2, leave=False) as progress:
+        while count < _FEWEST_ROUNDS or time.perf_counter() - start < seconds:
+            for name in names[count % len(names) :] + names[: count % len(names)]:
+                _wait_for_quiet()
+                _repeat(calls[name], _TURN / 3, 2 if count == 0 else 1)  # wakes its threads and fills the caches
+                rounds[name].append(_repeat(calls[name], _TURN, 1))
+            count += 1
+            done = min((time.perf_counter() - start) / seconds, count / _FEWEST_ROUNDS, 1)
+            progress.update(int(100 * done) - progress.n)
+    return rounds
+
+
+def _repeat(call: Callable[[], object], seconds: float, fewest: int) -> np.ndarray:
+    stamps = [time.perf_counter()]
+    while len(stamps) <= fewest or stamps[-1] - stamps[0] < seconds:
+        call()
+        stamps.append(time.perf_counter())
+    return np.diff(stamps)
+
+
+def _wait_for_quiet() -> None:
+    """A runtime's threads spin for a while after a call, and would take cores from the next runtime."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(0.01)  # the kernel counts other threads' time in ticks, so a shorter look would miss them
+        if time.process_time() - used < 0.002:
+            return

@@ -1,0 +1,70 @@
+"""The one plot style. Colours are Okabe and Ito's, which colour-blind readers can tell apart, and no series
+depends on colour alone."""
+
+from __future__ import annotations
+
+import contextlib
+import textwrap
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from workbench._display import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+INK, GREY = "#222222", "#666666"
+
+# An engine has the same colour and marker in every figure.
+ENGINE_STYLES = {
+    "workbench": (BLUE, "o"),
+    "onnxruntime": (RED, "s"),
+    "openvino": (PURPLE, "D"),
+    "numpy": (ORANGE, "^"),
+    "scipy": (GREEN, "v"),
+}
+
+RC: dict[Any, Any] = {
+    "font.size": 10,
+    "text.color": INK,
+    "text.parse_math": False,  # names from a model may hold dollar signs
+    "text.usetex": False,
+    "figure.facecolor": "white",
+    "axes.facecolor": "white",
+    "axes.edgecolor": GREY,
+    "axes.labelcolor": INK,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "axes.axisbelow": True,
+    "grid.color": "#E4E4E4",
+    "xtick.color": INK,
+    "ytick.color": INK,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+}
+
+
+@contextlib.contextmanager
+def figure(title: str, caption: str, height: float) -> Iterator[Figure]:
+    """A figure of a blog's width. The title states the finding, and the caption the conditions."""
+    import matplotlib
+
+    from workbench.plots._figure import StyledFigure
+
+    with matplotlib.rc_context(RC):
+        result = StyledFigure(figsize=(8, height), layout="constrained")
+        result.suptitle(_wrapped(title, 80), x=0.01, ha="left", fontsize=12, fontweight="bold")
+        result.supxlabel(_wrapped(caption, 130), x=0.01, ha="left", fontsize=8, color=GREY)
+        yield result
+
+
+def shortened(name: str, most: int = 26) -> str:
+    """Exporters put what tells names apart at the end."""
+    name = printable(name)
+    return name if len(name) <= most else f"…{name[1 - most :]}"
+
+
+def _wrapped(text: str, width: int) -> str:
+    return textwrap.fill(printable(text), width, max_lines=3)

@@ -1,0 +1,59 @@
+"""What the widgets share: controls above a view that is never passed off as current when it is not."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import io
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import ipywidgets
+
+from workbench._display import escaped
+from workbench._errors import WorkbenchError
+from workbench.graph._model import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Panel(ipywidgets.VBox):
+    result: Result[Any] | None = None  # None while the last choice has failed
+
+    def __init__(self, controls: Sequence[ipywidgets.Widget], layout: ipywidgets.Widget) -> None:
+        self._status, self._view = ipywidgets.HTML(), ipywidgets.HTML()
+        self._view.add_class("jp-RenderedHTMLCommon")  # for JupyterLab's tables, in either theme
+        super().__init__([layout, self._status, self._view])
+        for control in controls:
+            control.observe(self._refresh, "value")
+        self._refresh()
+
+    def _compute(self) -> tuple[Result[Any], str]:
+        """The result of the current choice, and its view as HTML."""
+        raise NotImplementedError
+
+    def _say(self, text: str) -> None:
+        self._status.value = f'<span role="status" class="tex2jax_ignore mathjax_ignore">{escaped(text)}&nbsp;</span>'
+
+    def _refresh(self, _change: object = None) -> None:
+        shown, self.result = self._view.value, None
+        self._say("Working…")
+        self._view.value = f'<div style="opacity:0.3">{shown}</div>'
+        view, status = "", "Stopped. Change a control to try again."
+        try:
+            with contextlib.redirect_stderr(io.StringIO()):  # progress shows in the status line instead
+                self.result, view = self._compute()
+            status = ""
+        except WorkbenchError as error:
+            status = f"Error: {error}"
+        finally:
+            self._view.value = view
+            self._say(status)
+
+
+def image(figure: Figure) -> str:
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=144)
+    source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return f'<img src="{source}" alt="{escaped(figure.get_suptitle())}" style="width:768px;max-width:100%;margin:0">'
