@@ -108,7 +108,9 @@ def _parser() -> argparse.ArgumentParser:
     prune.add_argument("--sparsity", type=float, required=True, help="the share of zeros, from 0 to 1")
     prune.add_argument("--scope", default="layer", help="layer (the default) or global")
     prune.add_argument("--layers", **names, help="node names, or pointwise, depthwise, convolution, matmul, all")
-    prune.add_argument("--no-rescale-rows", dest="rescale_rows", action="store_false", help="rank plain magnitudes")
+    prune.add_argument(
+        "--rescale-rows", action=argparse.BooleanOptionalAction, help="rank each weight within its output channel"
+    )
 
     bench = command("bench", _bench, "time a model beside ONNX Runtime and OpenVINO", writes_model=False)
     bench.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")

@@ -139,6 +139,22 @@ def test_an_empty_batch(backend):
     assert fn.run({"x": noise(0, 3, 12, 12)})["y"].shape == (0, 5)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_weight_that_is_also_an_output(backend):
+    text = """g (float[1,2] x) => (float[1,2] y, float[2,2] w, float[2,2] v) {
+        w = Constant<value = float[2,2] {1, 2, 3, 4}>()  v = Neg(w)  a = MatMul(x, w)  y = MatMul(a, v) }"""
+    proto = parse(text)
+    fn = wb.compile(wb.load(proto), backend=backend)
+    assert list(fn.report.layers) == ["a", "y"]
+    assert_same(fn.run(feeds_for(proto)), reference(proto, feeds_for(proto)))
+
+
+def test_a_huge_batch_needs_only_a_small_arena(fashion):
+    fn = wb.compile(fashion, {"image": (20_000, 3, 64, 64)})
+    assert fn.fallback_nodes == []
+    assert fn._stages[0]._arena.nbytes < 2**23
+
+
 def test_an_unknown_operator_is_named():
     proto = parse("g (float[2] x) => (float[2] y) { y = mine.Magic(x) }")
     proto.opset_import.append(onnx.helper.make_opsetid("mine", 1))

@@ -4,6 +4,8 @@ import re
 import numpy as np
 import onnx
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 import workbench as wb
@@ -85,6 +87,20 @@ def test_every_truncation_is_refused(tmp_path):
 def test_malformed_graph(body, cause):
     with pytest.raises(wb.WorkbenchError, match=cause):
         wb.load(parse(f"g (float[2] x) => (float[2] y) {{ {body} }}"))
+
+
+@given(st.sampled_from(["conv-bn-shared-weight", "if-branches-use-outer-constants", "local-function-two-calls"]), st.data())
+@settings(max_examples=300)
+def test_a_damaged_byte_is_refused_or_harmless(tmp_path, case, data):
+    damaged = bytearray(wb.load(DATA / "cases" / f"{case}.onnxtxt").to_onnx().SerializeToString())
+    damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.sampled_from([0, 1, 7, 128, 255]))
+    (tmp_path / "m.onnx").write_bytes(damaged)
+    try:
+        model = wb.load(tmp_path / "m.onnx")
+    except wb.WorkbenchError:
+        return
+    assert "Interface" in str(model)
+    assert len(wb.optimize(model).model.to_onnx().graph.output) == len(model.to_onnx().graph.output)
 
 
 def test_a_weight_with_too_little_data():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from workbench.constants._operators import PLAIN_TYPES
-from workbench.graph._nodes import name_of, reads
+from workbench.graph._nodes import constant, name_of, reads
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ def partition(graph: ir.Graph, refusal: Callable[[ir.Node], str | None]) -> tupl
         groups.setdefault(merged[level[node]], []).append(node)
 
     def enters(value: ir.Value, key: int) -> bool:
+        if groups[key][0] not in reasons and constant(value):
+            return False  # a backend collects constants itself, even one that a Constant node holds
         producer = value.producer()
         return value.is_graph_input() if producer is None else merged[level[producer]] != key
 

@@ -51,7 +51,7 @@ def prune(
     *,
     scope: str = "layer",
     layers: Iterable[str] | None = None,
-    rescale_rows: bool = True,
+    rescale_rows: bool | None = None,
 ) -> Result[PruneReport]:
     """Set the smallest weights to zero, and leave the others as they are. Expect accuracy to fall steeply.
 
@@ -60,11 +60,13 @@ def prune(
     layers:       node names, or kinds: "pointwise", "depthwise", "convolution", "matmul", "all". By default all
                   convolutions and matrix products with constant weights, except depthwise ones, the first and the last.
     rescale_rows: measure each weight against the others of its output channel. A folded batch normalisation
-                  scales whole channels, and without this the quiet ones are wiped out.
+                  scales whole channels, and without this the quiet ones are wiped out. By default it is on for
+                  "layer", and off for "global", where it would erase the differences between layers.
     """
     check_model(model)
     sparsity = check_sparsity(sparsity)
     check_choice("scope", scope, ("layer", "global"))
+    rescale_rows = scope == "layer" if rescale_rows is None else rescale_rows
 
     copy = model.to_ir()
     sharing: dict[ir.Value, list[Layer]] = {}  # a weight that several layers read is pruned once

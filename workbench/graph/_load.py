@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from workbench._errors import WorkbenchError
 from workbench.constants._file_tensor import FileTensor, SideFile
 from workbench.graph._model import Model, root_cause
-from workbench.graph._validate import check_graph, check_proto, densify
+from workbench.graph._validate import bodies, check_graph, check_proto, check_text, densify
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 
@@ -44,6 +44,8 @@ def load_ir(model: ir.Model) -> Model:
 def _parse(path: Path) -> onnx.ModelProto:
     if path.is_dir():
         raise WorkbenchError("it is a folder. Give the .onnx file inside it.")
+    if not path.is_file():
+        raise WorkbenchError("it is not a regular file.")
     try:
         if path.stat().st_size >= 2**31:
             raise WorkbenchError("an ONNX file holds less than 2 GB. If this is a side file, give the .onnx file.")
@@ -73,6 +75,7 @@ def _from_proto(proto: onnx.ModelProto, label: str, path: Path | None) -> Model:
     for opset in proto.opset_import:
         if opset.domain == "ai.onnx":  # the standard domain's other name
             opset.domain = ""
+    check_text(proto)
     densify(proto)
     check_proto(proto)
     try:
@@ -110,7 +113,7 @@ def _attach_side_files(model: ir.Model, path: Path | None) -> None:
             )
         return FileTensor(files[location], offset, tensor)
 
-    for body in (model.graph, *(function.graph for function in model.functions.values())):
+    for body in bodies(model):
         for graph in (body, *body.subgraphs()):
             for value in graph.initializers.values():
                 if isinstance(value.const_value, ir.ExternalTensor):

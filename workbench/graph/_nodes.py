@@ -118,7 +118,8 @@ def describe_type(value: ir.Value) -> str:
     if not isinstance(value.type, ir.TensorType):
         return "unknown" if value.type is None else str(value.type)
     dims = "..." if value.shape is None else ", ".join(str(d).replace("None", "?") for d in value.shape)
-    return f"{'string' if value.type.dtype.is_string() else value.type.dtype.numpy()}[{dims}]"
+    names = {ir.DataType.FLOAT: "float32", ir.DataType.DOUBLE: "float64"}
+    return f"{names.get(value.type.dtype, value.type.dtype.name.lower())}[{dims}]"
 
 
 def is_random(node: ir.Node) -> bool:

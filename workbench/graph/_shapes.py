@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from workbench.constants._recipe import SMALL_BYTES
 from workbench.graph._model import serialize
-from workbench.graph._nodes import constant, name_of, static_shape, subgraphs, values_of
+from workbench.graph._nodes import constant, name_of, subgraphs, values_of
 
 
 @contextlib.contextmanager
@@ -55,7 +55,7 @@ def infer_shapes(model: ir.Model) -> None:
 def refine_shapes(node: ir.Node, opsets: dict[str, int]) -> None:
     """Infer one node's unknown shapes again, now that more of its inputs may be known."""
     inputs = [value for value in node.inputs if value is not None]
-    settled = all(static_shape(value) is not None for value in node.outputs)
+    settled = all(value.shape is not None and not value.shape.has_unknown_dim() for value in node.outputs)
     if settled or node.domain or "" not in opsets or any(v.type is None for v in inputs) or any(subgraphs(node)):
         return
     types = {name_of(value): ir.serde.serialize_value(value).type for value in inputs}

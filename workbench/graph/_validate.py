@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx
 import onnx_ir as ir
+from google.protobuf.message import Message
 
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
@@ -41,20 +42,53 @@ def check_proto(model: onnx.ModelProto) -> None:
                     raise WorkbenchError(f"the {node.op_type} node '{node.name}' is invalid: {error}") from error
 
 
+def check_text(model: onnx.ModelProto) -> None:
+    """protobuf lets a damaged name through, as bytes where every reader expects a str."""
+    messages: list[Message] = [model]
+    while messages:
+        message = messages.pop()
+        if isinstance(message, onnx.TensorProto):  # listing its fields would copy its data
+            fields = [(name, getattr(message, name)) for name in ("name", "doc_string", "external_data")]
+        else:
+            fields = [(f.name, v) for f, v in message.ListFields() if f.type in (f.TYPE_STRING, f.TYPE_MESSAGE)]
+        for name, content in fields:
+            for item in [content] if isinstance(content, str | bytes | Message) else content:
+                if isinstance(item, bytes):
+                    raise WorkbenchError(f"it is damaged: the {name} {item[:60]!r} is not UTF-8.")
+                if isinstance(item, Message):
+                    messages.append(item)
+
+
 def check_graph(model: ir.Model, sort: bool) -> None:
     """Every value is defined before it is read. With `sort`, nodes are put in an order where that holds."""
-    if sort:
-        try:
-            model.graph.sort()
-        except ValueError as error:
-            raise WorkbenchError("the graph has a cycle.") from error
-    defined = {value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())}
-    for node in model.graph.all_nodes():
+    for value in model.graph.inputs:
+        if not value.name or not value.dtype:
+            raise WorkbenchError(f"the input '{value.name}' lacks a name or a type.")
+    for body in bodies(model):
+        if sort:
+            try:
+                body.sort()
+            except ValueError as error:
+                raise WorkbenchError("the graph has a cycle.") from error
+        _check_body(body)
+
+
+def bodies(model: ir.Model) -> list[ir.Graph]:
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def _check_body(body: ir.Graph) -> None:
+    graphs = [body, *body.subgraphs()]
+    defined = {value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())}
+    for node in body.all_nodes():
         for value in node.inputs:
             if value is not None and value not in defined:
                 raise WorkbenchError(f"the {node.op_type} node '{node.name}' reads '{value.name}', which is undefined.")
+        for name, attribute in node.attributes.items():
+            if attribute.type == ir.AttributeType.UNDEFINED:
+                raise WorkbenchError(f"the attribute '{name}' of the {node.op_type} node '{node.name}' has no type.")
         defined.update(node.outputs)
-    for graph in model.graphs():
+    for graph in graphs:
         for value in graph.outputs:
             if value not in defined:
                 raise WorkbenchError(f"nothing computes the output '{value.name}'.")
@@ -102,7 +136,7 @@ def _check_tensor(tensor: onnx.TensorProto) -> None:
             complete = len(tensor.raw_data) == wrapped.nbytes
         else:
             complete = len(wrapped.tobytes()) == wrapped.nbytes
-    except ValueError:
+    except (ValueError, AssertionError):  # onnx-ir asserts that the data is in the field for its type
         complete = False
     if not complete:
         raise WorkbenchError(f"the data of '{tensor.name}' does not match its shape {list(tensor.dims)}.")

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
-from tqdm import tqdm
 
 from workbench._errors import WorkbenchError, check_choices, check_count, listed
 from workbench.backends._compile import MOST_THREADS, compile
@@ -74,6 +73,8 @@ def sweep_sparsity(
 ) -> Record:
     """Prune by magnitude to each sparsity, and measure latency as `benchmark` does, with what the pruning cost:
     accuracy if there is `data`, and always the drift of the outputs from the dense model's."""
+    from tqdm.auto import tqdm  # a widget in a notebook
+
     bench = _Bench(model, shapes, threads, engines, data, seconds, None)
     if not isinstance(sparsities, Iterable) or not (shares := [check_sparsity(each) for each in sparsities]):
         raise WorkbenchError(f"sparsities is a list of shares from 0 to 1, not {sparsities!r}.")

@@ -81,17 +81,19 @@ class Editor:
         """
         assert node.graph is not None
         for old, new in zip(node.outputs, values, strict=False):
-            if old.is_graph_output() and not self.can_rename(new, old):
-                copy = ir.node("Identity", [new], name=self._node_names.fresh(f"{old.name}.output"))
-                copy.outputs[0].name = old.name
-                node.graph.insert_before(node, copy)
-                new = copy.outputs[0]
+            for reader, index in old.uses():
+                reader.replace_input_with(index, new)
             if old.is_graph_output():
-                new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
+                if not self.can_rename(new, old):
+                    copy = ir.node("Identity", [new], name=self._node_names.fresh(f"{old.name}.output"))
+                    node.graph.insert_before(node, copy)
+                    new = copy.outputs[0]
+                new.name, new.type, new.shape = old.name, old.type or new.type, old.shape
+                new.doc_string = old.doc_string
                 new.metadata_props.update(old.metadata_props)
-            if old.is_graph_output() or (keep_names and old.name):
+                old.replace_all_uses_with(new, replace_graph_outputs=True)
+            elif keep_names and old.name:
                 new.name = old.name
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
         self.remove(node)
         for value in values:
             self.drop_if_unused(value)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from workbench._errors import WorkbenchError
 from workbench.backends._backend import Plan
 from workbench.backends._partition import Part
 from workbench.backends.cpu._kernels.convolution import Convolution
@@ -15,7 +16,7 @@ from workbench.backends.cpu._kernels.depthwise import Depthwise
 from workbench.backends.cpu._kernels.kernel import HEADER, Kernel
 from workbench.backends.cpu._kernels.simple import Copy, Elementwise, GlobalAverage
 from workbench.backends.cpu._kernels.sparse import SparsePointwise
-from workbench.backends.cpu._layout import LINE, Planes
+from workbench.backends.cpu._layout import LINE, MOST_BYTES, Planes
 from workbench.backends.cpu._support import CLAMP_OPS, POOL_OPS, VIEW_OPS, axes_of, is_matrix_product, shape_of
 from workbench.backends.cpu._target import Target
 from workbench.constants._recipe import Recipe, literal
@@ -132,7 +133,10 @@ class Lowering:
         return Operation(name, kernel, self._buffer(value), name)
 
     def _planes(self, value: ir.Value) -> Planes:
-        return Planes.of(shape_of(value), self.images)
+        planes = Planes.of(shape_of(value), self.images)
+        if planes.nbytes > MOST_BYTES:  # only where the batch cannot be cut into groups
+            raise WorkbenchError(f"'{value.name}' would take more than 4 GiB. Compile for a smaller batch.")
+        return planes
 
     def _buffer(self, value: ir.Value) -> str:
         return self._stored_as.get(value, name_of(value))

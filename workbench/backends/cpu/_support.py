@@ -10,7 +10,7 @@ import math
 
 import onnx_ir as ir
 
-from workbench.backends.cpu._layout import Planes
+from workbench.backends.cpu._layout import MOST_BYTES, Planes
 from workbench.graph._layers import LAYER_OPS, Layer, as_layer, why_not_constant
 from workbench.graph._nodes import argument, attributes, constant, is_op, operand, static_shape
 from workbench.graph._window import Axis, window_axes
@@ -19,7 +19,6 @@ VIEW_OPS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 POOL_OPS = ("AveragePool", "GlobalAveragePool", "ReduceMean")
 CLAMP_OPS = ("Clip", "Relu")
 
-_MOST_BYTES = 2**32  # offsets into a tensor are stored in 32 bits
 _MOST_TAPS, _MOST_STRIDE, _MOST_SPAN = 11, 4, 256  # beyond these the unrolled code grows too long
 Shape = tuple[int, ...]
 
@@ -38,8 +37,8 @@ def refusal(node: ir.Node) -> str | None:
             return f"its operand '{value.name}' is a constant"
         if len(shape) < 2 or 0 in shape:
             return "the kernels take tensors with a batch and channels, and none that is empty"
-        if Planes.of(shape).nbytes > _MOST_BYTES:
-            return "the kernels take tensors of up to 4 GiB"
+        if Planes.of(shape, images=1).nbytes > MOST_BYTES:
+            return "the kernels take tensors of up to 4 GiB an image"
 
     source, *others = (shape_of(value) for value in activations)
     result = others[-1]
