@@ -98,7 +98,7 @@ def test_other_nodes_fall_back(backend):
 @pytest.mark.parametrize(
     "body",
     [
-        "s = SequenceConstruct(x, x)  t = SequenceAt(s, zero)  r = Relu(t)  u = SequenceInsert(s, r)  y = SequenceAt(u, two)",
+        "s = SplitToSequence(x)  t = SequenceAt(s, zero)  r = Relu(t)  u = SequenceInsert(s, r)  y = SequenceAt(u, two)",
         "h = Cast<to=16>(x)  t = Cast<to=1>(h)  r = Relu(t)  again = Cast<to=1>(h)  y = Add(r, again)",
         "n = NonZero(x)  f = Cast<to=1>(n)  y = Relu(f)",
         "g = com.microsoft.Gelu(x)  y = Relu(g)",
@@ -152,7 +152,7 @@ def test_a_weight_that_is_also_an_output(backend):
 def test_a_huge_batch_needs_only_a_small_arena(fashion):
     fn = wb.compile(fashion, {"image": (20_000, 3, 64, 64)})
     assert fn.fallback_nodes == []
-    assert fn._stages[0]._arena.nbytes < 2**23
+    assert fn._stages[0]._arena.nbytes < 2**24
 
 
 def test_an_unknown_operator_is_named():

@@ -89,7 +89,7 @@ def test_malformed_graph(body, cause):
         wb.load(parse(f"g (float[2] x) => (float[2] y) {{ {body} }}"))
 
 
-@given(st.sampled_from(["conv-bn-shared-weight", "if-branches-use-outer-constants", "local-function-two-calls"]), st.data())
+@given(st.sampled_from(["fp16-conv-bn", "if-branches-use-outer-constants", "local-function-two-calls"]), st.data())
 @settings(max_examples=300)
 def test_a_damaged_byte_is_refused_or_harmless(tmp_path, case, data):
     damaged = bytearray(wb.load(DATA / "cases" / f"{case}.onnxtxt").to_onnx().SerializeToString())

@@ -67,7 +67,7 @@ def test_disable(fashion):
 
 @pytest.mark.parametrize("option", ["passes", "disable"])
 def test_unknown_pass(fashion, option):
-    with pytest.raises(wb.WorkbenchError, match="Unknown pass 'fold-pads'. Did you mean 'fold-pad'"):
+    with pytest.raises(wb.WorkbenchError, match=r"Unknown pass 'fold-pads'\. Did you mean 'fold-pad'"):
         wb.optimize(fashion, **{option: ["fold-pads"]})
 
 

@@ -8,7 +8,6 @@ from typing import Protocol
 import onnx_ir as ir
 
 from workbench.backends._partition import Part
-from workbench.graph._layers import Layer
 from workbench.runtime._function import Choice, Stage
 
 Plan = Mapping[str, Choice]  # by layer name
@@ -20,8 +19,8 @@ class Backend(Protocol):
     def refusal(self, node: ir.Node) -> str | None:
         """Why it cannot run the node, or None if it can."""
 
-    def break_even(self, layer: Layer) -> float | None:
-        """The share of zeros from which its sparse kernel is the faster one. None if it has none for this layer."""
+    def break_even(self, part: Part) -> Mapping[str, float]:
+        """For each layer that has a sparse kernel, the share of zeros from which that is the faster one."""
 
     def generate(self, part: Part, plan: Plan) -> Stage:
         """Code for the nodes. It reads their shapes and the plan, not their weights."""

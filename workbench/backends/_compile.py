@@ -17,7 +17,7 @@ from workbench.backends._fallback import Fallback
 from workbench.backends._interpreter import Interpreter
 from workbench.backends._partition import Part, partition
 from workbench.constants._recipe import recipe_of
-from workbench.graph._layers import Layer, as_layer
+from workbench.graph._layers import Layer
 from workbench.graph._model import Model, check_model
 from workbench.graph._nodes import name_of
 from workbench.graph._shapes import infer_shapes
@@ -55,8 +55,7 @@ def compile(
         specialized = _specialize(model, shapes)
         parts, fallbacks = partition(specialized.graph, engine.refusal)
     with _timed(seconds, "plan"):
-        layers = [layer for part in parts if part.native for node in part.nodes if (layer := as_layer(node))]
-        plan = {layer.name: _choose(layer, engine, sparse) for layer in layers}
+        plan = _plan(parts, engine, sparse)
     with _timed(seconds, "generate"):
         function = _generate(specialized, parts, plan, engine, threads)
     with _timed(seconds, "collect"):
@@ -91,14 +90,23 @@ def _specialize(model: Model, shapes: Shapes | None) -> ir.Model:
     return copy
 
 
-def _choose(layer: Layer, engine: Backend, sparse: bool | None) -> Choice:
+def _plan(parts: Sequence[Part], engine: Backend, sparse: bool | None) -> Plan:
+    plan: dict[str, Choice] = {}
+    for part in parts:
+        if part.native:
+            thresholds = engine.break_even(part)
+            plan |= {layer.name: _choose(layer, thresholds.get(layer.name), sparse) for layer in part.layers}
+    return plan
+
+
+def _choose(layer: Layer, threshold: float | None, sparse: bool | None) -> Choice:
     weight = layer.weight.evaluate()
-    zeros = 1 - np.count_nonzero(weight != 0) / weight.size
-    if (threshold := engine.break_even(layer)) is None:
+    zeros = int(np.count_nonzero(weight == 0)) / weight.size
+    if threshold is None:
         return Choice(False, zeros, f"there is no sparse kernel for this {layer.kind} layer")
     if sparse is not None:
         return Choice(sparse, zeros, f"sparse={sparse} was asked for")
-    return Choice(bool(zeros >= threshold), zeros, f"the sparse kernel wins from {threshold:.0%} zeros")
+    return Choice(zeros >= threshold, zeros, f"the sparse kernel wins from {threshold:.0%} zeros")
 
 
 def _generate(model: ir.Model, parts: Sequence[Part], plan: Plan, engine: Backend, threads: int) -> Function:

@@ -16,7 +16,7 @@ from workbench.backends._backend import Plan
 from workbench.backends._partition import Part
 from workbench.constants._operators import OPERATORS, PLAIN_TYPES, Array, Operator, accepts, call
 from workbench.constants._recipe import Recipe
-from workbench.graph._layers import Layer, as_layer
+from workbench.graph._layers import as_layer
 from workbench.graph._nodes import attributes, constant, name_of
 from workbench.graph._window import window_axes
 from workbench.runtime._function import Stage
@@ -113,9 +113,9 @@ class Interpreter:
             return f"the interpreter lacks this form of {node.op_type}"
         return None
 
-    def break_even(self, layer: Layer) -> float | None:
+    def break_even(self, part: Part) -> dict[str, float]:
         # scipy.sparse does a multiply-add about a tenth as fast as BLAS does.
-        return 0.9 if layer.node.attributes.get_int("group", 1) == 1 else None
+        return {layer.name: 0.88 for layer in part.layers if layer.node.attributes.get_int("group", 1) == 1}
 
     def generate(self, part: Part, plan: Plan) -> Stage:
         return Interpreted(part, plan)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from workbench.constants._operators import PLAIN_TYPES
+from workbench.graph._layers import Layer, as_layer
 from workbench.graph._nodes import constant, name_of, reads
 
 
@@ -18,6 +19,10 @@ class Part:
     native: bool
     inputs: list[ir.Value]  # computed elsewhere, or fed; constants are not among them
     outputs: list[ir.Value]
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for node in self.nodes if (layer := as_layer(node))]
 
     @property
     def name(self) -> str:

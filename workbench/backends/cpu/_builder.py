@@ -122,6 +122,11 @@ class Ptr(Value):
     def integer(self) -> Int:
         return Int(self.b, self.b.ir.sext(self.b.ir.load(self.raw, typ=I32, align=4), I64))
 
+    def prefetch(self) -> None:
+        """Start fetching this cache line. Any address will do."""
+        read, keep_close, data = (ir.Constant(I32, flag) for flag in (0, 3, 1))
+        self.b.intrinsic("llvm.prefetch.p0", VOID, self.raw, read, keep_close, data)
+
     def store(self, vector: Vec, count: int | None = None) -> None:
         """The first `count` lanes, or all of them."""
         if count is None or count == vector.lanes:

@@ -23,7 +23,7 @@ from workbench.constants._recipe import Recipe, literal
 from workbench.graph._layers import Layer, as_layer, as_matrix
 from workbench.graph._nodes import constant, is_op, name_of, only_reader, operand, required
 
-_GROUP_BYTES = 2**21  # a batch runs in groups of images whose largest activation is about this size
+_GROUP_BYTES = 2**22  # a batch runs in groups of images whose largest activation is at most this size
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class Operation:
         return np.concatenate([header, self.kernel.pack(matrix, bias), margin]), self.kernel.multiply_adds(matrix)
 
 
-def group_size(values: list[ir.Value]) -> int | None:
+def group_size(part: Part) -> int | None:
     """How many images go through all the layers together. None if the values do not share one batch."""
-    shapes = [shape_of(value) for value in values]
+    shapes = [shape_of(value) for value in (*part.inputs, *(node.outputs[0] for node in part.nodes))]
     if len({shape[0] for shape in shapes}) > 1:
         return None
     batch, largest = shapes[0][0], max(4 * int(np.prod(shape[1:])) for shape in shapes)
@@ -73,7 +73,7 @@ class Lowering:
         self._part, self._plan, self._target, self._threads = part, plan, target, threads
         self._members = set(part.nodes)
         self._stored_as: dict[ir.Value, str] = {}  # a view shares the buffer of the value that it looks at
-        self.images = group_size([*part.inputs, *(node.outputs[0] for node in part.nodes)])
+        self.images = group_size(part)
 
     def operations(self) -> list[Operation]:
         chains: dict[ir.Node, list[ir.Node]] = {}

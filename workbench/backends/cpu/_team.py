@@ -18,7 +18,7 @@ from collections.abc import Callable
 import numpy as np
 from llvmlite import ir
 
-from workbench.backends.cpu._builder import I64, POINTER, VOID, Bool, Builder, Index, Int, Ptr, Var
+from workbench.backends.cpu._builder import I64, POINTER, VOID, Bool, Builder, Index, Int, Var
 from workbench.backends.cpu._jit import Library, object_code
 from workbench.backends.cpu._target import Target
 from workbench.runtime._arena import allocate

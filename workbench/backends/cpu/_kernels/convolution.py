@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,20 +71,13 @@ class Convolution(Kernel):
             for line in b.range(*self.share(call, result.images * result.height, self.splits_pixels)):
                 image, y = line // result.height, line % result.height
                 planes = call.source + group * (self.depth * source.pitch) + image * source.area
-                tile = functools.partial(self._tile, call, weights, planes, padding, y)
                 corner = channel * result.pitch + line * result.width
-
-                def finish(sums: list[list[Vec]], x: Index) -> None:
-                    for row, vectors in enumerate(sums):
-                        for v, total in enumerate(vectors):
+                looped: Iterable[Index] = b.range(inner[0], inner[-1] + 1, step) if inner else []
+                for x in itertools.chain(looped, edges):
+                    for row, sums in enumerate(self._tile(call, weights, planes, padding, y, x)):
+                        for v, total in enumerate(sums):
                             count = min(self.lanes, result.width - x - v * self.lanes) if isinstance(x, int) else None
                             epilogue.store(total, corner + x + (row * result.pitch + v * self.lanes), count)
-
-                if inner:
-                    for x in b.range(inner[0], inner[-1] + 1, step):
-                        finish(tile(x), x)
-                for edge in edges:
-                    finish(tile(edge), edge)
 
     def _tile(self, call: Call, weights: Ptr, planes: Ptr, padding: Ptr, y: Int, x: Index) -> list[list[Vec]]:
         """The sums for a block of channels, from column x. Only at an edge is x a plain number."""
@@ -98,28 +92,23 @@ class Convolution(Kernel):
                 line = planes + k * self.source.pitch + at * self.source.width
                 line = b.select((at >= 0) & (at < vertical.extent), line, padding) + x * horizontal.stride
                 w = weights + (k * vertical.taps + i) * (horizontal.taps * rows) + rows
-                load = functools.cache(lambda offset: (line + offset).load(lanes * horizontal.stride))
                 for j, offset in enumerate(horizontal.offsets):
-                    phase = offset % horizontal.stride
-                    inputs = [
-                        load(v * lanes * horizontal.stride + offset - phase).pick(self._picks(x, v, offset))
-                        for v in range(width)
-                    ]
+                    inputs = [self._tap(line, x, v, offset) for v in range(width)]
                     for row in range(rows):
                         weight = (w + j * rows + row).splat(lanes)
                         for total, vector in zip(sums[row], inputs, strict=True):
                             total.add_product(weight, vector)
         return [[total.get() for total in vectors] for vectors in sums]
 
-    def _picks(self, x: Index, v: int, offset: int) -> list[int | None]:
-        """Where a tap finds each lane's pixel among those loaded. None where it falls in the padding."""
-        axis = self.horizontal
-        picks: list[int | None] = [lane * axis.stride + offset % axis.stride for lane in range(self.lanes)]
+    def _tap(self, line: Ptr, x: Index, v: int, offset: int) -> Vec:
+        """The pixels that one tap sees for a vector of outputs. Taps less than a stride apart share their load."""
+        axis, phase = self.horizontal, offset % self.horizontal.stride
+        picks: list[int | None] = [lane * axis.stride + phase for lane in range(self.lanes)]
         if isinstance(x, int):
             for lane, column in enumerate(range(x + v * self.lanes, x + (v + 1) * self.lanes)):
                 if column < axis.outputs and not 0 <= column * axis.stride + offset < axis.extent:
                     picks[lane] = None
-        return picks
+        return (line + (v * self.lanes * axis.stride + offset - phase)).load(self.lanes * axis.stride).pick(picks)
 
     def _is_inner(self, first: int, last: int) -> bool:
         axis = self.horizontal

@@ -8,9 +8,10 @@ import numpy as np
 
 from workbench.backends.cpu._builder import Index, Int, Ptr, Var
 from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Kernel, in_blocks
-from workbench.backends.cpu._layout import power_of_two
+from workbench.backends.cpu._layout import LINE, power_of_two
 
-T = {"panel": 24 * 1024, "big": 256 * 1024}
+_NEAR_BYTES, _FAR_BYTES = 24 * 2**10, 256 * 2**10  # about half of a first-level and of a small second-level cache
+_PREFETCH = 1024  # floats ahead in the weights
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class DensePointwise(Kernel):
 
         # A panel is the run of tiles that stays in cache while every block of channels reads it.
         tile_bytes = 4 * self.source.channels * max(step, 1)
-        panel = T["panel"] // tile_bytes if T["panel"] // tile_bytes >= 4 else max(1, T["big"] // tile_bytes)
+        panel = near if (near := _NEAR_BYTES // tile_bytes) >= 4 else max(1, _FAR_BYTES // tile_bytes)
 
         start, stop = self.share(call, len(tiles), self.splits_pixels)
         for first in b.range(start, stop, panel):
@@ -80,6 +81,9 @@ class DensePointwise(Kernel):
         single_sums = {(group, p): Var((weights + group).load(across)) for group in groups for p in singles}
         for k in b.range(0, self.source.channels):
             x, w = call.source + k * self.source.pitch + pixel, weights + (k + 1) * rows
+            if tile.vectors and self.result.pixels < 256:  # each weight is used briefly, and comes from far away
+                for line in range(0, rows, LINE):
+                    (w + _PREFETCH + line).prefetch()
             inputs = [(x + v * lanes).load(lanes) for v in range(tile.vectors)]
             for row in whole:
                 weight = (w + row).splat(lanes)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.backends.cpu._builder import Index, Ptr, Var, Vec
+from workbench.backends.cpu._builder import Builder, Index, Int, Var, Vec
 from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Kernel
 from workbench.graph._window import Axis
 
-T = {"unroll": 4}
+_UNROLLED = 13  # a plane of up to this many vectors gets straight-line code, with its masks as constants
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,9 @@ class Depthwise(Kernel):
 
     @property
     def fits(self) -> bool:
-        sideways = max(abs(offset) for offset in self._reaching(self.horizontal).values())
-        return self.vertical.keeps_size and self.horizontal.keeps_size and sideways <= self.lanes
+        offsets = self.horizontal.offsets
+        shiftable = 0 in offsets and max(map(abs, offsets)) <= self.lanes
+        return self.vertical.keeps_size and self.horizontal.keeps_size and shiftable
 
     @property
     def overreach(self) -> int:
@@ -40,68 +42,63 @@ class Depthwise(Kernel):
         return np.column_stack([bias, matrix]).ravel()
 
     def emit(self, call: Call) -> None:
-        b, lanes, taps = call.b, self.lanes, self.vertical.taps * self.horizontal.taps
-        rows, columns = self._reaching(self.vertical), self._reaching(self.horizontal)
-        patterns, pattern_of = self._masks()
-        masks, index = b.table(patterns), b.table(pattern_of * patterns[0].size)
-        epilogue = Epilogue(self, call, lanes)
+        masks, epilogue = _EdgeMasks(self, call.b), Epilogue(self, call, self.lanes)
+        for channel in call.b.range(*self.share(call, self.result.channels, not self.splits_pixels)):
+            self._plane(call, channel, masks, epilogue)
 
-        def masks_at(v: Index) -> Ptr:
-            return masks + (
-                int(pattern_of[v + 1]) * patterns[0].size if isinstance(v, int) else (index + v + 1).integer()
-            )
+    def _plane(self, call: Call, channel: Int, masks: _EdgeMasks, epilogue: Epilogue) -> None:
+        b, lanes, rows, columns = call.b, self.lanes, self.vertical.offsets, self.horizontal.offsets
+        plane, taps = channel * self.result.pitch, list(itertools.product(rows, columns))
+        own = call.constants + channel * (1 + len(taps))
+        bias, weights = own.splat(lanes), {tap: (own + 1 + index).splat(lanes) for index, tap in enumerate(taps)}
 
-        def masked(vector: Vec, v_masks: Ptr, slot: int, offset: int) -> Vec:
-            return vector & (v_masks + slot * lanes).load(lanes) if offset else vector
+        def column_sums(v: Index) -> dict[int, Vec]:
+            if isinstance(v, int) and not 0 <= v < self.vectors:
+                return dict.fromkeys(columns, b.zeros(lanes))
+            x, sums = call.source + plane + v * lanes, {0: bias}
+            for dy in rows:
+                line = masks.clear((x + dy * self.source.width).load(lanes), v, dy=dy)
+                for dx in columns:
+                    sums[dx] = sums[dx].add_product(weights[dy, dx], line) if dx in sums else weights[dy, dx] * line
+            return sums
 
-        for channel in b.range(*self.share(call, self.result.channels, not self.splits_pixels)):
-            plane, own = channel * self.result.pitch, call.constants + channel * (taps + 1)
-            bias = own.splat(lanes)
-            weights = {(i, j): (own + 1 + i * self.horizontal.taps + j).splat(lanes) for i in rows for j in columns}
+        start, stop = self.share(call, self.vectors, self.splits_pixels)
+        before = {dx: Var(total) for dx, total in column_sums(start - 1).items()}
+        middle = {dx: Var(total) for dx, total in column_sums(start).items()}
+        unrolled = isinstance(start, int) and self.vectors <= _UNROLLED and len(taps) <= 9
+        for v in range(self.vectors) if unrolled else b.range(start, stop):
+            after, terms = column_sums(v + 1), []
+            for dx in columns:
+                if dx < 0:
+                    shifted = before[dx].get().shuffle(middle[dx].get(), range(lanes + dx, 2 * lanes + dx))
+                else:
+                    shifted = middle[dx].get().shuffle(after[dx], range(dx, lanes + dx))
+                terms.append(masks.clear(shifted, v, dx=dx))
+                before[dx].set(middle[dx].get())
+                middle[dx].set(after[dx])
+            epilogue.store(sum(terms[1:], terms[0]), plane + v * lanes)
 
-            def column_sums(v: Index) -> dict[int, Vec]:
-                if isinstance(v, int) and not 0 <= v < self.vectors:
-                    return dict.fromkeys(columns, b.zeros(lanes))
-                x, here = call.source + plane + v * lanes, masks_at(v)
-                sums = {j: bias for j, dx in columns.items() if dx == 0}
-                for i, dy in rows.items():
-                    line = masked((x + dy * self.source.width).load(lanes), here, i, dy)
-                    for j in columns:
-                        sums[j] = sums[j].add_product(weights[i, j], line) if j in sums else weights[i, j] * line
-                return sums
 
-            start, stop = self.share(call, self.vectors, self.splits_pixels)
-            before = {j: Var(total) for j, total in column_sums(start - 1).items()}
-            middle = {j: Var(total) for j, total in column_sums(start).items()}
-            unrolled = isinstance(start, int) and self.vectors <= T["unroll"]
-            for v in range(self.vectors) if unrolled else b.range(start, stop):
-                after, here = column_sums(v + 1), masks_at(v)
-                terms = [] if 0 in columns.values() else [bias]
-                for j, dx in columns.items():
-                    low, high = (before[j].get(), middle[j].get()) if dx < 0 else (middle[j].get(), after[j])
-                    shift = dx + lanes if dx < 0 else dx
-                    terms.append(
-                        masked(low.shuffle(high, range(shift, shift + lanes)), here, self.vertical.taps + j, dx)
-                    )
-                    before[j].set(middle[j].get())
-                    middle[j].set(after[j])
-                epilogue.store(sum(terms[1:], terms[0]), plane + v * lanes)
+class _EdgeMasks:
+    """For each vector of a plane, and each step up, down or sideways: the lanes that stay on the map.
 
-    @staticmethod
-    def _reaching(axis: Axis) -> dict[int, int]:
-        """Each tap and its offset."""
-        return dict(enumerate(axis.offsets))
+    Few sets of masks are distinct, so the code holds a table of those, and each vector's place in it.
+    """
 
-    def _masks(self) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct sets of masks, [set][tap of either axis][lane], and the set for each vector from -1 on."""
-        pixel = np.arange(-self.lanes, (self.vectors + 1) * self.lanes).reshape(-1, self.lanes)
-        y, x = np.divmod(pixel % self.source.area, self.source.width)
-        inside = [
-            (position + offset >= 0) & (position + offset < axis.extent)
-            for position, axis in ((y, self.vertical), (x, self.horizontal))
-            for offset in axis.offsets
-        ]
-        flags = np.stack(inside, axis=1)
-        packed = np.packbits(flags.reshape(len(flags), -1), axis=1)
-        _, firsts, pattern_of = np.unique(packed.view(f"V{packed.shape[1]}"), return_index=True, return_inverse=True)
-        return -flags[firsts].astype(np.int32), pattern_of.ravel()
+    def __init__(self, kernel: Depthwise, b: Builder) -> None:
+        lanes, source = kernel.lanes, kernel.source
+        self._steps = [(dy, 0) for dy in kernel.vertical.offsets] + [(0, dx) for dx in kernel.horizontal.offsets]
+        pixel = np.arange(-lanes, (kernel.vectors + 1) * lanes).reshape(-1, lanes)  # one vector beyond each end
+        y, x = np.divmod(pixel % source.area, source.width)
+        reached = [(y + dy, x + dx) for dy, dx in self._steps]
+        inside = np.hstack([(y >= 0) & (y < source.height) & (x >= 0) & (x < source.width) for y, x in reached])
+        packed = np.packbits(inside, axis=1)
+        _, firsts, sets = np.unique(packed.view(f"V{packed.shape[1]}"), return_index=True, return_inverse=True)
+        self._places = sets.ravel() * inside.shape[1]
+        self._masks, self._places_table = b.table(-inside[firsts].astype(np.int32)), b.table(self._places)
+
+    def clear(self, vector: Vec, v: Index, dy: int = 0, dx: int = 0) -> Vec:
+        if dy == dx == 0:
+            return vector
+        place = int(self._places[v + 1]) if isinstance(v, int) else (self._places_table + v + 1).integer()
+        return vector & (self._masks + place + self._steps.index((dy, dx)) * vector.lanes).load(vector.lanes)

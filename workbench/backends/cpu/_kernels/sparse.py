@@ -12,7 +12,7 @@ from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Kernel
 from workbench.sparse._weight import to_csr
 
 _ROW = 4  # words that describe a row: its first entry, its end, the offset of its output plane, its bias
-T = {"most": 14, "least": 4, "l1": 32 * 1024, "sort": 1}
+_TILE_BYTES = 32 * 2**10
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,10 @@ class SparsePointwise(Kernel):
 
     @property
     def width(self) -> int:
-        """Vectors in a tile: few enough that the tile's slice of every input plane stays in the first cache."""
-        fitting = T["l1"] // (4 * self.lanes * self.source.channels)
-        most = min(max(fitting, T["least"] * 16 // self.target.lanes), T["most"], self.target.registers - 3)
+        """Vectors in a tile: few enough that its slice of every input plane stays in the first-level cache, but
+        enough to pay for loading each weight and offset."""
+        fitting = _TILE_BYTES // (4 * self.lanes * self.source.channels)
+        most = min(max(fitting, 7), 14, self.target.registers - 3)
         tiles = -(-self.vectors // most)
         if self.splits_pixels:
             tiles += -tiles % self.threads
@@ -48,9 +49,7 @@ class SparsePointwise(Kernel):
         # Rows of equal length go together, so that the end of the inner loop is predictable.
         parts = 1 if self.splits_pixels else self.threads
         bounds = [len(matrix) * part // parts for part in range(parts + 1)]
-        order = np.concatenate(
-            [a + np.argsort(lengths[a:z] * T["sort"], kind="stable") for a, z in itertools.pairwise(bounds)]
-        )
+        order = np.concatenate([a + np.argsort(lengths[a:z], kind="stable") for a, z in itertools.pairwise(bounds)])
         ends = np.empty_like(lengths)
         ends[order] = np.cumsum(lengths[order])
         starts = ends - lengths
