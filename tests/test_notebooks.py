@@ -1,3 +1,5 @@
+import os
+
 import nbformat
 import onnx
 import pytest
@@ -20,7 +22,8 @@ def execute(notebook, folder):
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_runs_from_a_fresh_kernel(path, tmp_path):
     notebook = nbformat.read(path, 4)
-    assert not any(cell.get("outputs") for cell in notebook.cells), "Clear the outputs: they hold local paths."
+    if os.environ.get("CI"):  # in a working copy, the reader may well have run it
+        assert not any(cell.get("outputs") for cell in notebook.cells), "Commit it without outputs."
     assert any("image/png" in data for data in execute(notebook, tmp_path))
 
 

@@ -98,7 +98,7 @@ def test_other_nodes_fall_back(backend):
 @pytest.mark.parametrize(
     "body",
     [
-        "s = SplitToSequence(x)  t = SequenceAt(s, zero)  r = Relu(t)  u = SequenceInsert(s, r)  y = SequenceAt(u, two)",
+        "s = SplitToSequence(x)  t = SequenceAt(s, zero)  r = Relu(t)  u=SequenceInsert(s, r)  y=SequenceAt(u, two)",
         "h = Cast<to=16>(x)  t = Cast<to=1>(h)  r = Relu(t)  again = Cast<to=1>(h)  y = Add(r, again)",
         "n = NonZero(x)  f = Cast<to=1>(n)  y = Relu(f)",
         "g = com.microsoft.Gelu(x)  y = Relu(g)",

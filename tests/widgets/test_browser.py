@@ -51,7 +51,7 @@ def test_checkboxes_and_slider(lab, tmp_path):
         page.goto(f"{lab}/?token={TOKEN}")
         expect(page.get_by_text("| Idle")).to_be_visible()
         page.get_by_role("menuitem", name="Run", exact=True).click()
-        page.get_by_role("menuitem", name="Run All Cells", exact=True).click()
+        page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
         expect(page.get_by_text("Running the compiled function gives")).to_have_count(2)  # the cell, and its output
 
         expect(page.get_by_text("-> 100 nodes").first).to_be_attached()

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
-from tqdm import tqdm
 
 from workbench._errors import WorkbenchError, check_choice, check_count
+from workbench._progress import progress
 from workbench.backends._backend import Backend, Plan
 from workbench.backends._fallback import Fallback
 from workbench.backends._interpreter import Interpreter
@@ -113,7 +113,7 @@ def _generate(model: ir.Model, parts: Sequence[Part], plan: Plan, engine: Backen
     graph = model.graph
     stages = [
         engine.generate(part, plan) if part.native else Fallback(part, model, threads)
-        for part in tqdm(parts, desc="Generating code", unit=" parts", delay=2, leave=False, disable=len(parts) < 4)
+        for part in progress("Generating code", parts, unit=" parts", disable=len(parts) < 4)
     ]
     given = {
         name_of(value): recipe_of(value.const_value, value.name)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-from tqdm import tqdm
 
 from workbench._display import Displayed, Table, counted
 from workbench._errors import WorkbenchError, check_choice
+from workbench._progress import progress
 from workbench.compress._prunable import prunable_layers
 from workbench.graph._layers import Layer
 from workbench.graph._model import Model, Result, check_model
@@ -79,7 +79,7 @@ def prune(
         counts = [round(sparsity * math.prod(layer.weight.shape)) for layer in distinct]
 
     editor, pruned, zeros, total = Editor(copy), [], 0, 0
-    work = tqdm(list(zip(sharing.items(), counts, strict=True)), "Pruning", unit=" layers", delay=2, leave=False)
+    work = progress("Pruning", list(zip(sharing.items(), counts, strict=True)), unit=" layers")
     for (old, readers), count in work:
         weight = readers[0].weight.evaluate().copy()
         weight[_smallest(_scores(readers[0], rescale_rows), count)] = 0

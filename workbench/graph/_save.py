@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import onnx_ir as ir
-from tqdm import tqdm
 
 from workbench._errors import WorkbenchError
 from workbench._files import StrPath, as_path, check_destination, write_files
+from workbench._progress import progress
 from workbench.constants._file_tensor import is_being_read
 from workbench.constants._recipe import SMALL_BYTES
 from workbench.graph._load import TEXT_SUFFIXES
@@ -45,18 +45,18 @@ def save(model: Model, path: StrPath, *, side_file: bool = False) -> None:
 
 def _move_weights(model: ir.Model, file: BinaryIO, path: Path) -> None:
     """Write the large tensors one at a time, and leave references to them in the model."""
-    progress = tqdm(desc="Writing weights", total=weight_bytes(model), unit="B", unit_scale=True, delay=2, leave=False)
+    bar = progress("Writing weights", total=weight_bytes(model), unit="B", unit_scale=True)
 
     def moved(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype.is_string() or tensor.nbytes <= SMALL_BYTES:  # shape inference cannot read a side file
             return tensor
         file.write(bytes(-file.tell() % _ALIGNMENT))
         offset = file.tell()
-        progress.update(file.write(tensor.tobytes()))
+        bar.update(file.write(tensor.tobytes()))
         shape = ir.Shape(tensor.shape.numpy())
         return ir.ExternalTensor(path.name, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or "")
 
-    with progress:
+    with bar:
         for graph in model.graphs():
             for value in graph.initializers.values():
                 if value.const_value is not None:

@@ -6,16 +6,17 @@ import functools
 import math
 import numbers
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from workbench._errors import WorkbenchError, check_choices, check_count, listed
+from workbench._progress import progress
 from workbench.backends._compile import MOST_THREADS, compile
 from workbench.compress._prune import check_sparsity, prune
-from workbench.graph._model import Model
+from workbench.graph._model import Model, weight_bytes
 from workbench.graph._session import open_session
 from workbench.measure._engines import ENGINES, OURS, PEER, Engine, has_openvino, open_engine
 from workbench.measure._inputs import example_feeds, shapes_of
@@ -28,6 +29,7 @@ from workbench.runtime._function import Function, Timing
 from workbench.zoo import Dataset
 
 Row = dict[str, Any]
+_TOGETHER_BYTES = 2**28  # a sweep times as many pruned models together as have this much in weights
 
 
 def benchmark(
@@ -48,7 +50,7 @@ def benchmark(
     seconds: how long to time for, over all engines.
     """
     bench = _Bench(model, shapes, threads, engines, data, seconds, isa)
-    opened, rows = bench.race(model)
+    ((opened, rows),) = bench.race([model])
     if data is not None:
         with threadpool_limits(threads):
             rows = [row | accuracy(opened[row["engine"]], data) for row in rows]
@@ -72,21 +74,23 @@ def sweep_sparsity(
     seconds: float = 1.0,
 ) -> Record:
     """Prune by magnitude to each sparsity, and measure latency as `benchmark` does, with what the pruning cost:
-    accuracy if there is `data`, and always the drift of the outputs from the dense model's."""
-    from tqdm.auto import tqdm  # a widget in a notebook
-
+    accuracy if there is `data`, and always the drift of the outputs from the dense model's.
+    `seconds` is for each sparsity."""
     bench = _Bench(model, shapes, threads, engines, data, seconds, None)
     if not isinstance(sparsities, Iterable) or not (shares := [check_sparsity(each) for each in sparsities]):
         raise WorkbenchError(f"sparsities is a list of shares from 0 to 1, not {sparsities!r}.")
     dense = bench.reference(model)
     tables: dict[str, list[Row]] = {"engines": [], "quality": []}
-    for sparsity in tqdm(shares, "Sweeping", delay=2, leave=False):
-        pruned = prune(model, sparsity).model
-        opened, rows = bench.race(pruned)
-        ours = opened.get(OURS) or compile(pruned, bench.settings["shapes"])
-        quality = {"drift": drift(ours.run(bench.feeds), dense), **({} if data is None else accuracy(ours, data))}
-        tables["engines"] += [{"sparsity": sparsity, **row} for row in rows]
-        tables["quality"].append({"sparsity": sparsity, **quality})
+    # The sparsities take turns too. Otherwise a drift in the machine's speed would look like an effect of pruning.
+    together = max(1, _TOGETHER_BYTES // max(1, weight_bytes(model._ir)))
+    for first in progress("Sweeping", range(0, len(shares), together), disable=len(shares) <= together):
+        group = shares[first : first + together]
+        models = [prune(model, sparsity).model for sparsity in group]
+        for sparsity, pruned, (opened, rows) in zip(group, models, bench.race(models), strict=True):
+            ours = opened.get(OURS) or compile(pruned, bench.settings["shapes"])
+            scores = {} if data is None else accuracy(ours, data)
+            tables["engines"] += [{"sparsity": sparsity, **row} for row in rows]
+            tables["quality"].append({"sparsity": sparsity, "drift": drift(ours.run(bench.feeds), dense), **scores})
     return bench.record("sweep", tables)
 
 
@@ -133,34 +137,40 @@ class _Bench:
     def reference(self, model: Model) -> Mapping[str, Any]:
         return open_session(model, optimized=False).run(self.feeds)
 
-    def race(self, model: Model) -> tuple[dict[str, Engine], list[Row]]:
+    def race(self, models: Sequence[Model]) -> list[tuple[dict[str, Engine], list[Row]]]:
+        """For each model, its engines and a row for each. All of them are timed in one interleaved run."""
+        entries = [self._enter(model) for model in progress("Compiling", models)]
+        calls = {
+            (index, name): functools.partial(engine.run, self.feeds)
+            for index, (opened, _) in enumerate(entries)
+            for name, engine in opened.items()
+        }
+        with threadpool_limits(self.settings["threads"]):
+            rounds = interleave(calls, self.settings["seconds"] * len(models))
+        for index, (_, rows) in enumerate(entries):
+            for row in rows:
+                row |= _latency(rounds[index, row["engine"]], rounds.get((index, PEER)))
+        return entries
+
+    def _enter(self, model: Model) -> tuple[dict[str, Engine], list[Row]]:
+        """Open each engine, and check its outputs."""
         shapes, threads, isa = (self.settings[key] for key in ("shapes", "threads", "isa"))
-        opened, facts, outputs = {}, {}, {}
+        opened, rows, reference = {}, [], self.reference(model)
         for name in self._names:
             try:
                 start = time.perf_counter()
                 engine = open_engine(name, model, shapes, threads, isa)
-                facts[name] = {"setup_s": time.perf_counter() - start}
-                outputs[name], opened[name] = engine.run(self.feeds), engine
+                took = time.perf_counter() - start
+                checked = compare(engine.run(self.feeds), reference)
             except WorkbenchError as error:
                 if name not in self._optional:
                     raise
                 self._skipped[name] = str(error)
-        reference = self.reference(model)
-
-        with threadpool_limits(threads):
-            calls = {name: functools.partial(engine.run, self.feeds) for name, engine in opened.items()}
-            rounds = interleave(calls, self.settings["seconds"])
-        return opened, [
-            {
-                "engine": name,
-                **_latency(rounds[name], rounds.get(PEER)),
-                **compare(outputs[name], reference),
-                **facts[name],
-                "fallback_nodes": len(engine.fallback_nodes) if isinstance(engine, Function) else None,
-            }
-            for name, engine in opened.items()
-        ]
+                continue
+            opened[name] = engine
+            fallbacks = len(engine.fallback_nodes) if isinstance(engine, Function) else None
+            rows.append({"engine": name, **checked, "setup_s": took, "fallback_nodes": fallbacks})
+        return opened, rows
 
     def record(self, kind: str, tables: dict[str, list[Row]]) -> Record:
         skipped = [{"engine": name, "reason": reason} for name, reason in self._skipped.items()]

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from workbench._errors import WorkbenchError
+from workbench._progress import progress
 from workbench.measure._engines import Engine
 from workbench.zoo import Dataset
 
@@ -49,7 +49,7 @@ def drift(outputs: Outputs, reference: Outputs) -> float | None:
 def accuracy(engine: Engine, data: Dataset) -> dict[str, float]:
     """Top-1 of the first output, with Wilson's 95% interval."""
     right = 0
-    for feeds, label in zip(tqdm(data, "Scoring", delay=2, leave=False), data.labels, strict=True):
+    for feeds, label in zip(progress("Scoring", data), data.labels, strict=True):
         name, scores = next(iter(engine.run(feeds).items()))
         if np.size(scores) != len(data.classes):
             raise WorkbenchError(

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import numpy as np
-from tqdm import tqdm
+
+from workbench._progress import progress
 
 _TURN = 0.03  # seconds that a function is timed for before the next one has its turn
 _FEWEST_ROUNDS = 5
+Key = TypeVar("Key")
 
 
-def interleave(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, list[np.ndarray]]:
+def interleave(calls: Mapping[Key, Callable[[], object]], seconds: float) -> dict[Key, list[np.ndarray]]:
     """The time of each call, round by round. The functions take short turns, so that noise hits them alike."""
     names = list(calls)
-    rounds: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    rounds: dict[Key, list[np.ndarray]] = {name: [] for name in names}
     start, count = time.perf_counter(), 0
-    with tqdm(desc="Timing", total=100, bar_format="{l_bar}{bar}|", delay=2, leave=False) as progress:
+    with progress("Timing", total=100, bar_format="{l_bar}{bar}|") as bar:
         while count < _FEWEST_ROUNDS or time.perf_counter() - start < seconds:
             for name in names[count % len(names) :] + names[: count % len(names)]:
                 _wait_for_quiet()
@@ -25,7 +28,7 @@ def interleave(calls: Mapping[str, Callable[[], object]], seconds: float) -> dic
                 rounds[name].append(_repeat(calls[name], _TURN, 1))
             count += 1
             done = min((time.perf_counter() - start) / seconds, count / _FEWEST_ROUNDS, 1)
-            progress.update(int(100 * done) - progress.n)
+            bar.update(int(100 * done) - bar.n)
     return rounds
 
 

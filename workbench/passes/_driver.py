@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
-from tqdm import tqdm
 
+from workbench._progress import progress
 from workbench.graph._model import weight_bytes
 from workbench.graph._nodes import name_of
 from workbench.graph._shapes import inferred_shapes
@@ -55,14 +55,15 @@ def run_passes(model: ir.Model, passes: Sequence[Pass]) -> OptimizeReport:
     rewrites: list[Event] = []
     refusals: list[Event] = []
 
-    with inferred_shapes(model), tqdm(desc="Optimising", unit=" nodes", delay=2, leave=False) as progress:
+    with inferred_shapes(model), progress("Optimising", unit=" nodes") as bar:
         done = None
         while done != len(rewrites):
             done = len(rewrites)
             refusals.clear()  # only the last round's still stand
             for each in passes:
                 start = time.perf_counter()
-                for name, op_type, outcome in _sweep(each, editor, progress):
+                for name, op_type, outcome in _sweep(each, editor):
+                    bar.update()
                     if isinstance(outcome, Rewritten):
                         rewrites.append(Event(each.name, name, op_type, outcome.what))
                     elif isinstance(outcome, Declined):
@@ -83,11 +84,10 @@ def run_passes(model: ir.Model, passes: Sequence[Pass]) -> OptimizeReport:
     )
 
 
-def _sweep(each: Pass, editor: Editor, progress: tqdm) -> Iterable[tuple[str, str, Outcome]]:
+def _sweep(each: Pass, editor: Editor) -> Iterable[tuple[str, str, Outcome]]:
     editor.start_sweep()
     nodes = list(editor.model.graph.all_nodes())
     for node in reversed(nodes) if each.backward else nodes:
-        progress.update()
         if editor.holds(node):
             yield name_of(node), node.op_type, each.rule(node, editor)
     for name, outcome in each.finish(editor) if each.finish else ():

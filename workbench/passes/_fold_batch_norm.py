@@ -12,7 +12,7 @@ from workbench.passes._editor import Editor
 
 
 def fold_batch_norm(node: ir.Node, editor: Editor) -> Outcome:
-    """Fold a batch normalisation into the weight and bias of the Conv, Gemm or MatMul before it.
+    """Fold a batch normalisation into the Conv, Gemm or MatMul before it.
 
     With s = gain / sqrt(variance + epsilon):  norm(W x + b) = (s W) x + (b - mean) s + shift.
     """

@@ -13,7 +13,10 @@ from workbench.passes._editor import Editor
 
 
 def fold_bias(node: ir.Node, editor: Editor) -> Outcome:
-    """Fold the Add of a per-channel constant into the bias of a Conv or Gemm. A 2-D MatMul becomes a Gemm."""
+    """Fold the Add of a per-channel constant into the bias of a Conv or Gemm.
+
+    A two-dimensional MatMul becomes a Gemm.
+    """
     if not is_op(node, "Add"):
         return None
     for side in (0, 1):

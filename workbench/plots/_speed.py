@@ -41,9 +41,9 @@ def sweep(record: Record) -> Figure:
     rows = sorted(_table(record, "sweep", "engines"), key=lambda row: row["sparsity"])
     quality = sorted(record.tables["quality"], key=lambda row: row["sparsity"])
     first, last = quality[0], quality[-1]
-    title = f"At {last['sparsity']:.0%} zeros: {_finding([r for r in rows if r['sparsity'] == last['sparsity']])}"
+    title = f"{_finding([r for r in rows if r['sparsity'] == last['sparsity']])} at {last['sparsity']:.0%} zeros"
     if "accuracy" in last:
-        title += f", and accuracy goes from {first['accuracy']:.0%} to {last['accuracy']:.0%}"
+        title += f"; accuracy goes from {first['accuracy']:.0%} to {last['accuracy']:.0%}"
 
     with figure(title, _caption(record, "Pruned by magnitude. Lines: median. Bands: quartiles"), 4.2) as fig:
         speed, cost = fig.subplots(1, 2, sharex=True, width_ratios=[3, 2])

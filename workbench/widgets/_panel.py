@@ -42,7 +42,7 @@ class Panel(ipywidgets.VBox):
         self._view.value = f'<div style="opacity:0.3">{shown}</div>'
         view, status = "", "Stopped. Change a control to try again."
         try:
-            with contextlib.redirect_stderr(io.StringIO()):  # progress shows in the status line instead
+            with contextlib.redirect_stdout(io.StringIO()):  # progress shows in the status line instead
                 self.result, view = self._compute()
             status = ""
         except WorkbenchError as error:

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from workbench._errors import WorkbenchError
+from workbench._progress import progress
 from workbench.backends._partition import Part
 from workbench.backends.cpu._jit import Library
 from workbench.backends.cpu._kernels.kernel import compiled
@@ -35,7 +35,7 @@ class Program(Stage):
         self._outputs = [name_of(value) for value in part.outputs]
         self._operations, self._team = operations, team
 
-        kernels = tqdm(dict.fromkeys(op.kernel for op in operations), "Compiling kernels", delay=2, leave=False)
+        kernels = progress("Compiling kernels", dict.fromkeys(op.kernel for op in operations))
         self._library = Library([compiled(kernel) for kernel in kernels], team.target)
 
         offsets, size = _plan_memory(operations)
