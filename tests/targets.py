@@ -47,7 +47,8 @@ def main():
             ]
             speedup = f"{ours['speedup']:.2f}x ({ours['speedup_q1']:.2f}-{ours['speedup_q3']:.2f})"
             cells = [f"{sparsity:.0%}", threads, *times, speedup, f"{target}x{'' if met else ' MISSED'}"]
-            print("", *cells, f"{ours['error']:.0e}", f"{ours['setup_s']:.1f}", "", sep=" | ", flush=True)
+            cells += [f"{ours['error']:.0e}", f"{ours['setup_s']:.1f}"]
+            print(f"| {' | '.join(map(str, cells))} |", flush=True)
     print(record.machine, record.settings["isa"])
     return 1 if missed else 0
 

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -59,6 +60,14 @@ def test_errors(command, cause, capsys, folder):
     assert main(command.split()) == 1
     assert cause in capsys.readouterr().err
     assert [path.name for path in folder.iterdir()] == ["net.onnx"]
+
+
+def test_names_that_the_terminal_cannot_show():
+    proto = small_network()
+    proto.graph.node[1].name = "卷积"
+    onnx.save(proto, "net.onnx")
+    command = [sys.executable, "-m", "workbench", "prune", "net.onnx", "-o", "out.onnx", "--sparsity=0.5"]
+    assert rb"\u5377" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
 def test_an_error_has_no_traceback(folder):

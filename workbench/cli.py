@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import io
 import json
 import os
 import re
@@ -22,6 +23,8 @@ __all__: list[str] = []
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's names need not fit the terminal's encoding
     parser = _parser()
     arguments, others = parser.parse_known_args(argv)
     if others and arguments.command != "lab":

@@ -89,6 +89,12 @@ def test_an_operator_with_several_outputs_folds():
     assert op_types(optimized(parse(text, w=noise(4))).model) == ["Mul", "Add"]
 
 
+def test_an_operator_with_an_omitted_output_folds():
+    text = """g (float[1] x) => (float[1,1,2] y) { "", h = RNN<hidden_size=2>(s, w, r)  y = Add(x, h) }"""
+    result = optimized(parse(text, s=noise(1, 1, 3), w=noise(1, 2, 3), r=noise(1, 2, 2)))
+    assert (op_types(result.model), list(weights_of(result.model))) == (["Add"], ["h"])
+
+
 def test_a_fold_that_fails_is_declined():
     text = "g (float[1] x) => (float[1] y) { a = Gather(w, far)  y = Add(x, a) }"
     result = wb.optimize(wb.load(parse(text, w=noise(4), far=[9])))

@@ -45,9 +45,11 @@ class Record(Displayed):
             raise WorkbenchError(f"'{path}' is not a measurement: it is not valid JSON ({error}).") from error
         if not isinstance(data, dict) or data.get("format") != FORMAT:
             raise WorkbenchError(f"'{path}' is not a measurement: its \"format\" is not '{FORMAT}'.")
-        if data.get("version") != VERSION:
+        if not isinstance(data.get("version"), int | float):
+            raise WorkbenchError(f"The measurement '{path}' is damaged: its version is not a number.")
+        if data["version"] != VERSION:
             raise WorkbenchError(
-                f"'{path}' has format version {data.get('version')!r}, and this release reads {VERSION}. "
+                f"'{path}' has format version {data['version']}, and this release reads {VERSION}. "
                 "Upgrade onnx-workbench."
             )
         try:

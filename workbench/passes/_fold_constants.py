@@ -16,7 +16,6 @@ from workbench.graph._nodes import (
     constant,
     is_op,
     is_random,
-    name_of,
     only_reader,
     required,
     static_shape,
@@ -121,7 +120,8 @@ def _fold_shape(node: ir.Node, editor: Editor) -> Outcome:
 
 
 def _replace(node: ir.Node, results: Sequence[Recipe | ir.TensorProtocol], editor: Editor) -> Rewritten:
-    values = [editor.add_constant(node, name_of(v), result) for v, result in zip(node.outputs, results, strict=True)]
+    names = [value.name or "omitted" for value in node.outputs]  # an omitted output's constant is dropped again
+    values = [editor.add_constant(node, name, result) for name, result in zip(names, results, strict=True)]
     editor.replace(node, *values, keep_names=True)
     return Rewritten("folded into a constant")
 

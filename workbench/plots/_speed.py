@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench._errors import WorkbenchError
+from workbench._errors import WorkbenchError, check_choice
 from workbench.measure._engines import ENGINES, OURS
 from workbench.measure._record import Record
 from workbench.measure._summary import conditions
@@ -90,6 +90,8 @@ def _table(record: Record, kind: str, name: str) -> Rows:
         raise WorkbenchError(f"This figure draws a record from {source}, not {record!r}.")
     if not record.tables.get(name):
         raise WorkbenchError(f"The record has no {name}. Measure with the engine '{OURS}' among the others.")
+    for row in record.tables.get("engines", ()):
+        check_choice("engine", row["engine"], ENGINES)
     return record.tables[name]
 
 
