@@ -3,6 +3,7 @@ import re
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -33,6 +34,11 @@ def test_every_source_gives_the_same_model(split):
     expected = reference(small_network(), X)
     for source in (split, str(split), small_network(), wb.load(split).to_ir()):
         assert_same(reference(wb.load(source), X), expected, 0)
+
+
+def test_an_onnx_ir_model_takes_its_side_file_along(split, tmp_path):
+    wb.save(wb.load(ir.load(split)), tmp_path / "elsewhere.onnx")
+    assert_same(reference(tmp_path / "elsewhere.onnx", X), reference(small_network(), X), 0)
 
 
 def test_a_model_is_independent_of_its_source_and_its_copies():

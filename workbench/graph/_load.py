@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 
@@ -35,10 +36,10 @@ def load_proto(proto: onnx.ModelProto) -> Model:
 
 def load_ir(model: ir.Model) -> Model:
     try:
-        check_graph(model, sort=False)
+        check_graph(model, sort=False)  # before cloning, which needs it to hold
+        return _adopt(model.clone(), model.graph.name or "model", None)
     except WorkbenchError as error:
         raise WorkbenchError(f"Cannot load the model: {error}") from error.__cause__
-    return Model(model.clone(), model.graph.name or "model")
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -82,36 +83,41 @@ def _from_proto(proto: onnx.ModelProto, label: str, path: Path | None) -> Model:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
         raise WorkbenchError(f"the graph is malformed: {root_cause(error)}") from error
+    check_graph(model, sort=True)
+    return _adopt(model, label, path)
+
+
+def _adopt(model: ir.Model, label: str, path: Path | None) -> Model:
     if model.ir_version < 4:
         # That version had to list every weight as an input too. Runtimes treat them as constants.
         inputs = [value for value in model.graph.inputs if not value.is_initializer()]
         model.graph.inputs.clear()
         model.graph.inputs.extend(inputs)
         model.ir_version = 4
-    check_graph(model, sort=True)
     _attach_side_files(model, path)
     return Model(model, label)
 
 
 def _attach_side_files(model: ir.Model, path: Path | None) -> None:
-    files: dict[str, SideFile] = {}
+    open_side_file = functools.cache(_side_file)
 
     def attach(tensor: ir.ExternalTensor) -> FileTensor:
         location, offset = os.fspath(tensor.location), tensor.offset or 0
-        if path is None:
+        # A model that onnx-ir loaded knows only its folder.
+        owner = path or (Path(tensor.base_dir, "model").absolute() if tensor.base_dir else None)
+        if owner is None:
             raise WorkbenchError(f"'{tensor.name}' is in the side file '{location}'. Load the model by its path.")
-        if location not in files:
-            files[location] = _side_file(path, location)
+        file = open_side_file(owner, location)
         if offset < 0 or tensor.length not in (None, tensor.nbytes):
             raise WorkbenchError(
                 f"'{tensor.name}' needs {tensor.nbytes} bytes, but claims {tensor.length} at offset {offset} "
                 f"of the side file '{location}'."
             )
-        if (end := offset + tensor.nbytes) > (size := files[location].status.st_size):
+        if (end := offset + tensor.nbytes) > (size := file.status.st_size):
             raise WorkbenchError(
                 f"the side file '{location}' is too short: it has {size} bytes, and '{tensor.name}' ends at {end}."
             )
-        return FileTensor(files[location], offset, tensor)
+        return FileTensor(file, offset, tensor)
 
     for body in bodies(model):
         for graph in (body, *body.subgraphs()):

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from workbench.graph._nodes import argument, is_random, is_used, operand, static_shape
+from workbench.graph._nodes import argument, constant, is_random, is_used, operand, static_shape
 from workbench.passes._driver import Declined, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 
@@ -20,6 +20,8 @@ def remove_identity(node: ir.Node, editor: Editor) -> Outcome:
     if any(is_used(value) for value in others):
         return Declined("its mask is needed")
     if result.is_graph_output() and not editor.can_rename(source, result):
+        if constant(source):
+            return None  # that is how a constant becomes an output
         return Declined(f"'{source.name}' and the output '{result.name}' must both keep their names")
     editor.replace(node, source)
     return Rewritten("it changes nothing")
