@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -89,7 +91,7 @@ def test_other_nodes_fall_back(backend):
     proto = parse(text, w=noise(4, 3, 1, 1), v=noise(4, 4, 1, 1))
     fn = wb.compile(wb.load(proto), backend=backend)
     assert fn.fallback_nodes == ["soft", "sine"]
-    assert "no" in fn.report.fallbacks["soft"]
+    assert re.search("no (kernel for )?Softmax", fn.report.fallbacks["soft"])
     assert len(fn._stages) == 3
     assert_same(fn.run(feeds_for(proto)), reference(proto, feeds_for(proto)))
 

@@ -20,7 +20,7 @@ from workbench.constants._recipe import recipe_of
 from workbench.graph._layers import Layer
 from workbench.graph._model import Model, check_model
 from workbench.graph._nodes import name_of
-from workbench.graph._shapes import infer_shapes
+from workbench.graph._shapes import infer_shapes, with_input_shapes
 from workbench.passes._driver import run_passes
 from workbench.passes._pipeline import COMPILE_PASSES
 from workbench.runtime._feeds import Input, Shapes, settle_shapes
@@ -74,19 +74,12 @@ def _backend(name: str, threads: int, isa: str | None) -> Backend:
 
 
 def _specialize(model: Model, shapes: Shapes | None) -> ir.Model:
-    copy = model.to_ir()
-    settled = settle_shapes(copy.graph, shapes)
-    for value in copy.graph.inputs:
-        if value.name in settled:
-            value.shape = ir.Shape(settled[name_of(value)])
+    copy = with_input_shapes(model, settle_shapes(model._ir.graph, shapes))._ir
     if copy.functions:
         with contextlib.suppress(ValueError, ir.passes.PassError):  # the calls that stay go to ONNX Runtime
             copy = InlinePass()(copy.clone()).model
-    for value in copy.graph.outputs:
-        if value.producer() is not None:
-            value.shape = None  # so that the inferred shape stays, not the symbolic one
     run_passes(copy, COMPILE_PASSES)
-    infer_shapes(copy)
+    infer_shapes(copy)  # the passes give the outputs back their symbolic shapes
     return copy
 
 

@@ -82,7 +82,7 @@ def prune(
     work = progress("Pruning", list(zip(sharing.items(), counts, strict=True)), unit=" layers")
     for (old, readers), count in work:
         weight = readers[0].weight.evaluate().copy()
-        weight[_smallest(_scores(readers[0], rescale_rows), count)] = 0
+        weight[_smallest(_scores(readers[0], weight, rescale_rows), count)] = 0
         tensor = SparseWeight(weight)
         editor.swap_weight(old, [layer.node for layer in readers], tensor)
         pruned += [PrunedLayer(r.name, r.kind, weight.size, weight.size - tensor.matrix.nnz) for r in readers]
@@ -96,8 +96,7 @@ def check_sparsity(sparsity: object) -> float:
     return float(sparsity)
 
 
-def _scores(layer: Layer, rescale_rows: bool) -> np.ndarray:
-    weight = layer.weight.evaluate()
+def _scores(layer: Layer, weight: np.ndarray, rescale_rows: bool) -> np.ndarray:
     scores = np.abs(weight.astype(np.float64 if weight.itemsize == 8 else np.float32))
     if not np.isfinite(scores).all():
         name = name_of(required(layer.node, 1))
@@ -121,7 +120,7 @@ def _smallest(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 def _global_counts(layers: Sequence[Layer], sparsity: float, rescale_rows: bool) -> list[int]:
-    scores = [_scores(layer, rescale_rows).ravel() for layer in layers]
+    scores = [_scores(layer, layer.weight.evaluate(), rescale_rows).ravel() for layer in layers]
     ends = np.cumsum([len(each) for each in scores])
     mask = _smallest(np.concatenate(scores), round(sparsity * int(ends[-1])))
     return [int(np.count_nonzero(part)) for part in np.split(mask, ends[:-1])]

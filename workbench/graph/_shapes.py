@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 
 from workbench.constants._recipe import SMALL_BYTES
-from workbench.graph._model import serialize
+from workbench.graph._model import Model, serialize
 from workbench.graph._nodes import constant, name_of, subgraphs, values_of
+
+
+def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Model:
+    copy = model.to_ir()
+    for value in copy.graph.inputs:
+        if value.name in shapes:
+            value.shape = ir.Shape(shapes[name_of(value)])
+    return Model(copy, model._label)
 
 
 @contextlib.contextmanager

@@ -113,8 +113,8 @@ class _Bench:
         if data is not None:
             if not isinstance(data, Dataset) or not len(data):
                 raise WorkbenchError(f"data must be a wb.zoo.Dataset with pictures in it, not {data!r}.")
-            self.feeds = next(iter(data))
-            if shapes is not None and shapes_of(example_feeds(model, shapes)) != shapes_of(self.feeds):
+            asked, self.feeds = shapes_of(self.feeds), next(iter(data))
+            if shapes is not None and asked != shapes_of(self.feeds):
                 raise WorkbenchError(f"The data comes as {shapes_of(self.feeds)}, so leave shapes= out.")
         if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
             raise WorkbenchError(f"seconds must be a positive number, not {seconds!r}.")
@@ -194,7 +194,7 @@ def _layers(function: Function, feeds: Feeds, peak_gflops: float, seconds: float
     times = np.array([[timing.seconds for timing in run] for run in runs])
     q1, medians, q3 = np.maximum(np.percentile(times, [25, 50, 75], axis=0), 1e-9).reshape(3, -1).tolist()
 
-    rows = []
+    rows, total = [], sum(medians)
     for timing, low, took, high in zip(runs[0], q1, medians, q3, strict=True):
         choice = function.report.layers.get(timing.name) if timing.multiply_adds else None
         gflops = 2e-9 * timing.multiply_adds / took
@@ -206,7 +206,7 @@ def _layers(function: Function, feeds: Feeds, peak_gflops: float, seconds: float
                 "q1_ms": 1e3 * low,
                 "median_ms": 1e3 * took,
                 "q3_ms": 1e3 * high,
-                "share_of_time": took / sum(medians),
+                "share_of_time": took / total,
                 "multiply_adds": timing.multiply_adds,
                 "bytes": timing.bytes_touched,
                 "gflops": gflops or None,

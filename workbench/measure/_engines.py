@@ -7,13 +7,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-import onnx_ir as ir
-
 from workbench._errors import WorkbenchError, missing_extra
 from workbench.backends._compile import compile
 from workbench.graph._model import Model
 from workbench.graph._nodes import name_of
 from workbench.graph._session import as_file, open_session
+from workbench.graph._shapes import with_input_shapes
 from workbench.runtime._feeds import Feeds, Shapes
 
 OURS, PEER = "workbench", "onnxruntime"
@@ -35,22 +34,14 @@ def has_openvino() -> bool:
 
 
 def open_engine(name: str, model: Model, shapes: Shapes, threads: int, isa: str | None) -> Engine:
+    # Our code is specialised to the shapes, so the peers are told them too.
     if name == PEER:
-        return open_session(_with_shapes(model, shapes), threads=threads, optimized=True)
+        return open_session(with_input_shapes(model, shapes), threads=threads, optimized=True)
     if name == "openvino":
-        return _OpenVino(_with_shapes(model, shapes), threads)
+        return _OpenVino(with_input_shapes(model, shapes), threads)
     if name == OURS:
         return compile(model, shapes, threads=threads, isa=isa)
     return compile(model, shapes, threads=threads, backend="interpreter", sparse=name == "scipy")
-
-
-def _with_shapes(model: Model, shapes: Shapes) -> Model:
-    """Our code is specialised to the shapes, so the peers are told them too."""
-    copy = model.to_ir()
-    for value in copy.graph.inputs:
-        if value.name in shapes:
-            value.shape = ir.Shape(shapes[name_of(value)])
-    return Model(copy, model._label)
 
 
 class _OpenVino:

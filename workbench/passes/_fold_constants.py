@@ -11,6 +11,7 @@ from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
 from workbench.constants._operators import PLAIN_TYPES
 from workbench.constants._recipe import GeneralOperator, Recipe, Source, Step, literal, stays_lazy
+from workbench.graph._layers import why_not_constant
 from workbench.graph._nodes import (
     attributes,
     constant,
@@ -79,9 +80,9 @@ class FoldConstant:
 
 
 def _obstacle(node: ir.Node) -> str | None:
-    for value in node.inputs:
+    for index, value in enumerate(node.inputs):
         if value is not None and value.is_graph_input():
-            return f"'{value.name}' is also a graph input, so a caller may override it"
+            return why_not_constant(node, index)
     if is_random(node):
         return "it is random"
     if is_op(node, *_QUANTISATION_OPS):

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from typing import Any
 
@@ -12,7 +13,7 @@ from workbench.graph._session import open_session
 from workbench.measure._inputs import example_feeds
 from workbench.measure._quality import compare
 from workbench.passes._pipeline import available, optimize
-from workbench.runtime._feeds import Shapes
+from workbench.runtime._feeds import Feeds, Shapes
 from workbench.widgets._panel import Panel
 
 
@@ -39,10 +40,15 @@ class PassSwitches(Panel):
             f'<div style="display:flex;flex-wrap:wrap;gap:2em">{columns}</div></div>'
         )
 
+    @functools.cached_property
+    def _original(self) -> tuple[Feeds, dict[str, Any]]:
+        feeds = example_feeds(self._model, self._shapes)
+        return feeds, open_session(self._model, optimized=False).run(feeds)
+
     def _error(self, optimized: Model) -> str:
         try:
-            feeds = example_feeds(self._model, self._shapes)
-            old, new = (open_session(model, optimized=False).run(feeds) for model in (self._model, optimized))
+            feeds, old = self._original
+            new = open_session(optimized, optimized=False).run(feeds)
         except WorkbenchError as error:
             return f"The outputs were not compared. {error}"
         difference = compare(new, old)["error"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from tqdm.auto import tqdm
 
 from workbench._errors import WorkbenchError
+from workbench._files import write_files
 from workbench.zoo._fashion import preprocess
 
 
@@ -63,10 +65,9 @@ def train(
             cycle.step()
             progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
 
-        staged = checkpoint.with_suffix(".partial")
         state = {"network": network.state_dict(), "optimizer": optimizer.state_dict(), "cycle": cycle.state_dict()}
-        torch.save(state | {"schedule": asdict(schedule), "finished": epoch + 1}, staged)
-        staged.replace(checkpoint)
+        state |= {"schedule": asdict(schedule), "finished": epoch + 1}
+        write_files({checkpoint: functools.partial(torch.save, state)})
     network.eval()
 
 

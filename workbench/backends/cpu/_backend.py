@@ -15,7 +15,7 @@ from workbench.backends.cpu._team import Team
 from workbench.runtime._function import Stage
 
 # By the vectors in a plane: the more of them share each weight and offset, the sooner skipping zeros pays.
-# These are where the two kernels crossed on MobileNetV2's layers, with AVX-512 on Zen 5.
+# These are roughly where the two kernels crossed on MobileNetV2's layers, with AVX-512 on Zen 5.
 _BREAK_EVEN = ((32, 0.48), (8, 0.58), (1, 0.73), (0, 0.84))
 
 

@@ -46,16 +46,20 @@ class Program(Stage):
         # If the groups do not divide the batch, the last one overlaps the one before it.
         batch = next(iter(self._shapes.values()))[0]
         firsts = [min(first, batch - images) for first in range(0, batch, images)] if images else [0]
-        self._steps = np.array([[self._step(op, offsets, first) for op in operations] for first in firsts], STEP)
+        self._steps = np.tile(np.array([self._step(op, offsets) for op in operations], STEP), (len(firsts), 1))
 
-    def _step(self, op: Operation, offsets: Mapping[str, int], first_image: int) -> tuple[Any, ...]:
+        # Groups differ only in the part of a caller's array that they copy.
+        base_of = {name: 2 + index for index, name in enumerate(self._shapes)}
+        for index, op in enumerate(operations):
+            if isinstance(op.kernel, Copy):
+                image_bytes = 4 * op.kernel.source.channels * op.kernel.source.area
+                outside = self._steps["source" if op.kernel.inward else "result"]
+                outside[:, index] = [(base_of[op.result], first * image_bytes) for first in firsts]
+
+    def _step(self, op: Operation, offsets: Mapping[str, int]) -> tuple[Any, ...]:
         source, result, residual = (
             (_ARENA, offsets.get(name or "", 0)) for name in (op.source, op.result, op.residual)
         )
-        if isinstance(op.kernel, Copy):
-            image_bytes = 4 * op.kernel.source.channels * op.kernel.source.area
-            outside = (2 + list(self._shapes).index(op.result), first_image * image_bytes)
-            source, result = (outside, result) if op.kernel.inward else (source, outside)
         return self._library.address(op.kernel.symbol), source, (_CONSTANTS, 0), result, residual
 
     def collect(self) -> None:

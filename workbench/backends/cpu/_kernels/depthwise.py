@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.backends.cpu._builder import Builder, Index, Int, Var, Vec
-from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Kernel
+from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Kernel, in_blocks
 from workbench.graph._window import Axis
 
 _UNROLLED = 13  # a plane of up to this many vectors gets straight-line code, with its masks as constants
@@ -39,7 +39,7 @@ class Depthwise(Kernel):
         return self.vertical.span * self.source.width + 2 * self.lanes
 
     def pack(self, matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        return np.column_stack([bias, matrix]).ravel()
+        return in_blocks(matrix, bias, rows=1)
 
     def emit(self, call: Call) -> None:
         masks, epilogue = _EdgeMasks(self, call.b), Epilogue(self, call, self.lanes)
