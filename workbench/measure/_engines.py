@@ -51,8 +51,6 @@ class _OpenVino:
         openvino = _import_openvino()
         # Left alone, it computes in bfloat16 where the processor can, which is another workload.
         config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-        # Pinning would stay on the calling thread, and so reach the other engines.
-        config["ENABLE_CPU_PINNING"] = False
         self._outputs = [name_of(value) for value in model._ir.graph.outputs]
         try:
             with as_file(model) as path:
