@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 
 class WorkbenchError(Exception):
     """Something is wrong with a file, a model, a feed or an option. The message names it and the way out."""
+
+
+@contextlib.contextmanager
+def bad_arguments(action: str) -> Iterator[None]:
+    """For a block that does nothing but look at a caller's arguments."""
+    try:
+        yield
+    except (ValueError, TypeError, IndexError, OverflowError) as error:
+        raise WorkbenchError(f"Cannot {action}: {error}.") from error
 
 
 def check_choice(kind: str, name: object, choices: Collection[str]) -> None:

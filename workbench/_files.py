@@ -40,15 +40,20 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_files(writers: Mapping[Path, Callable[[BinaryIO], object]]) -> None:
-    """Write every file or none. Each is staged beside its destination, and then they are renamed in order."""
+    """Write every file or none. Each is staged beside its destination, and then they are renamed in order.
+
+    Only where they replace something does it wait for the disk: a power cut must not cost the old files as well.
+    """
     staged = {path: _temporary(path) for path in writers}
+    replacing = any(map(os.path.lexists, writers))
     try:
         for path, write in writers.items():
             check_destination(path)
             with staged[path].open("xb") as file:
                 write(file)
                 file.flush()
-                os.fsync(file.fileno())
+                if replacing:
+                    os.fsync(file.fileno())
             if path.exists():
                 shutil.copymode(path, staged[path])
         _swap_in(staged)

@@ -50,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _optimize(arguments: argparse.Namespace) -> None:
-    _finish(wb.optimize(wb.load(arguments.model), passes=arguments.passes, disable=arguments.disable), arguments)
+    options = {name: getattr(arguments, name) for name in ("passes", "disable", "constants", "stickify")}
+    _finish(wb.optimize(wb.load(arguments.model), **options), arguments)
 
 
 def _prune(arguments: argparse.Namespace) -> None:
@@ -60,7 +61,13 @@ def _prune(arguments: argparse.Namespace) -> None:
 
 def _finish(result: Result[Any], arguments: argparse.Namespace) -> None:
     wb.save(result.model, arguments.output, side_file=arguments.side_file)
-    print(json.dumps(dataclasses.asdict(result.report), indent=1) if arguments.json else result.report)
+    print(json.dumps(result.report, default=_public_fields, indent=1) if arguments.json else result.report)
+
+
+def _public_fields(record: Any) -> dict[str, Any]:
+    properties = [name for name, member in vars(type(record)).items() if isinstance(member, property)]
+    names = [*(field.name for field in dataclasses.fields(record)), *properties]
+    return {name: getattr(record, name) for name in names if not name.startswith("_")}
 
 
 def _bench(arguments: argparse.Namespace) -> None:
@@ -104,8 +111,11 @@ def _parser() -> argparse.ArgumentParser:
     lab.add_argument("--dir", type=Path, help="copy the notebooks to this folder, and work there")
 
     optimize = command("optimize", _optimize, "run graph passes", writes_model=True)
-    optimize.add_argument("--passes", **names, help=f"run only these, of: {', '.join(wb.passes.available())}")
+    passes = ", ".join(wb.passes.available(optional=True))
+    optimize.add_argument("--passes", **names, help=f"run only these, of: {passes}")
     optimize.add_argument("--disable", **names, help="leave these out")
+    optimize.add_argument("--constants", default="lazy", help="lazy (the default), deferred or eager")
+    optimize.add_argument("--stickify", action="store_true", help="lower to the NNPA accelerator's storage format")
 
     prune = command("prune", _prune, "set the smallest weights to zero", writes_model=True)
     prune.add_argument("--sparsity", type=float, required=True, help="the share of zeros, from 0 to 1")

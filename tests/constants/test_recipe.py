@@ -19,7 +19,7 @@ def test_a_recipe_replays_on_other_weights():
     first, other = folded.numpy(), weights(10)
     expected = np.sin(other["w"]) * (other["gain"] / np.sqrt(other["var"] + 1e-5)).reshape(4, 1, 1, 1)
     assert sorted(folded.recipe.sources()) == ["gain", "var", "w"]
-    np.testing.assert_allclose(folded.recipe.evaluate(other), expected, rtol=1e-5)
+    np.testing.assert_allclose(folded.recipe.replay(other).evaluate(), expected, rtol=1e-5)
     np.testing.assert_array_equal(folded.numpy(), first)
 
 

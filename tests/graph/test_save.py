@@ -50,14 +50,15 @@ def test_unusual_types_survive_a_side_file(tmp_path, dtype):
     np.testing.assert_array_equal(weights_of(wb.load(tmp_path / "m.onnx"))["w"], weight, strict=True)
 
 
-@pytest.mark.parametrize("existing", [False, True])
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
-@pytest.mark.parametrize(("call", "nth"), [("fsync", 1), ("fsync", 2), ("replace", 1), ("replace", 2), ("replace", 3)])
+@pytest.mark.parametrize(
+    ("existing", "call", "nth"),
+    [(True, "fsync", 1), (True, "fsync", 2), (True, "replace", 3)]
+    + [(existing, "replace", nth) for existing in (False, True) for nth in (1, 2)],
+)
 def test_a_failed_save_leaves_the_old_files_whole(tmp_path, monkeypatch, existing, failure, call, nth):
     if existing:
         wb.save(model(), tmp_path / "m.onnx", side_file=True)
-    elif call == "replace":
-        nth = min(nth, 2)  # there is nothing to set aside
     before, calls, real = contents(tmp_path), [], getattr(os, call)
 
     def failing(*arguments):
@@ -72,18 +73,28 @@ def test_a_failed_save_leaves_the_old_files_whole(tmp_path, monkeypatch, existin
     assert contents(tmp_path) == before
 
 
-def test_a_file_that_a_live_model_reads_is_not_overwritten(tmp_path):
+@pytest.mark.parametrize("side_file", [False, True])
+def test_saving_over_the_source_is_right(tmp_path, side_file):
     path = tmp_path / "m.onnx"
-    wb.save(model(), path, side_file=True)
-    folded = wb.optimize(wb.load(path)).model
-    with pytest.raises(wb.WorkbenchError, match="still reads its weights"):
-        wb.save(folded, path, side_file=True)
-    wb.save(folded, path)  # the side file is not touched
-    assert_same(reference(folded, X), reference(model(), X))
+    wb.save(model(), path, side_file=side_file)
+    source = wb.load(path)
+    folded = wb.optimize(source).model
+    for _ in range(2):  # the second time, what it reads has lost its name
+        wb.save(folded, path, side_file=side_file)
+        assert_same(reference(path, X), reference(model(), X))
+    assert_same(weights_of(source), weights_of(model()), 0)
 
-    del folded
-    wb.save(model(seed=1), path, side_file=True)
-    assert_same(reference(path, X), reference(model(seed=1), X), 0)
+
+def test_another_live_models_side_file_is_not_overwritten(tmp_path):
+    wb.save(model(), tmp_path / "m.onnx", side_file=True)
+    other = wb.load((tmp_path / "m.onnx").rename(tmp_path / "other.onnx"))
+    with pytest.raises(wb.WorkbenchError, match="still reads its weights"):
+        wb.save(model(seed=1), tmp_path / "m.onnx", side_file=True)
+    assert_same(reference(other, X), reference(model(), X))
+
+    del other
+    wb.save(model(seed=1), tmp_path / "m.onnx", side_file=True)
+    assert_same(reference(tmp_path / "m.onnx", X), reference(model(seed=1), X), 0)
 
 
 def test_bad_destinations(tmp_path):

@@ -16,7 +16,7 @@ from workbench.backends._backend import Backend, Plan
 from workbench.backends._fallback import Fallback
 from workbench.backends._interpreter import Interpreter
 from workbench.backends._partition import Part, partition
-from workbench.constants._recipe import recipe_of
+from workbench.constants._tensors import recipe_of
 from workbench.graph._layers import Layer
 from workbench.graph._model import Model, check_model
 from workbench.graph._nodes import name_of

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from workbench.constants._operators import PLAIN_TYPES
+from workbench.constants._elementwise import PLAIN_TYPES
 from workbench.graph._layers import Layer, as_layer
 from workbench.graph._nodes import constant, name_of, reads
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import get_args
 
 import onnx_ir as ir
@@ -11,8 +12,8 @@ from workbench._errors import WorkbenchError, check_choices
 from workbench.graph._layers import LAYER_OPS, Kind, Layer, layers_of, why_not_constant
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import constant, is_op, required
-from workbench.passes._driver import Pass, run_passes
-from workbench.passes._fold_constants import FOLD_WEIGHTS
+from workbench.passes._driver import run_passes
+from workbench.passes._fold_constants import FOLD_WEIGHTS, fold_weights
 
 
 def prunable_layers(model: ir.Model, wanted: Iterable[str] | None) -> list[Layer]:
@@ -51,4 +52,4 @@ def fold_computed_weights(model: ir.Model) -> None:
             feeding.add(node)
             needed.update(value for value in node.inputs if value is not None)
     if feeding:
-        run_passes(model, [Pass("fold-weights", lambda n, e: FOLD_WEIGHTS.rule(n, e) if n in feeding else None)])
+        run_passes(model, [replace(FOLD_WEIGHTS, rule=lambda n, e: fold_weights(n, e) if n in feeding else None)])

@@ -1,3 +1,3 @@
-"""Constants that are read or computed when they are needed. Private."""
+"""Constants that are read or computed when they are needed. Its public names are in `workbench`."""
 
 __all__: list[str] = []

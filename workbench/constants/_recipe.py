@@ -1,78 +1,69 @@
-"""A folded constant is a recipe over named source weights.
+"""A lazy constant is a recipe: steps over named source weights.
 
-Nothing is computed until it is read, and the same recipe can be replayed on another model's weights.
+Nothing is computed until it is read. A step says which box of each operand it `needs` for a box of its result, and
+`compute`s the one from the others; `_stream.py` does the rest. A recipe can be replayed on another model's weights.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import bisect
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from workbench._onnxruntime import Session
-from workbench.constants._operators import OPERATORS, PLAIN_TYPES, accepts, call
+from workbench.constants._box import Box, Shape, along, cover, extents, flat_span, index
+from workbench.constants._elementwise import Array, apply
+from workbench.constants._storage import InMemory, Storage, count_bytes
+from workbench.constants._stream import read_all
 
 # Results up to this size are remembered. They are shapes and axes, which passes read again and again.
 SMALL_BYTES = 1024
+
+Needs = Sequence[tuple["Recipe", Box]]
 
 
 @dataclass(eq=False, repr=False)
 class Recipe:
     dtype: ir.DataType
-    shape: tuple[int, ...]
+    shape: Shape
+    operands: Sequence[Recipe] = ()
+    stored: Storage | None = field(default=None, kw_only=True)  # the value, where it is kept
 
     @property
     def nbytes(self) -> int:
-        return (int(np.prod(self.shape, dtype=object)) * self.dtype.bitwidth + 7) // 8
+        return count_bytes(self.dtype, math.prod(self.shape))
 
-    def evaluate(self, weights: Mapping[str, np.ndarray] | None = None) -> np.ndarray:
-        """The value, from the weights that the recipe was built on or from `weights`, by name."""
-        steps = list(self._walk(stop_at_known=weights is None))
-        last_reader = {operand: step for step in steps for operand in step._operands()}
-        arrays: dict[Recipe, np.ndarray] = {}
-        for step in steps:
-            arrays[step] = step._compute(arrays, weights)
-            for operand in step._operands():
-                if last_reader[operand] is step:
-                    arrays.pop(operand, None)
-        return arrays[self]
+    @property
+    def label(self) -> str:
+        return type(self).__name__
 
-    def sources(self) -> list[str]:
-        """The names of the weights that it reads."""
-        return [r.name for r in self._walk(stop_at_known=False) if isinstance(r, Source) and r.name is not None]
+    @property
+    def same_bytes(self) -> Recipe:
+        """The earliest step whose elements are these, in this order."""
+        return self
 
-    def __add__(self, other: Recipe) -> Recipe:
-        return self._broadcast("Add", other)
+    def needs(self, box: Box) -> Needs:
+        raise NotImplementedError
 
-    def __sub__(self, other: Recipe) -> Recipe:
-        return self._broadcast("Sub", other)
+    def compute(self, box: Box, arrays: Sequence[Array]) -> Array:
+        raise NotImplementedError
 
-    def __mul__(self, other: Recipe) -> Recipe:
-        return self._broadcast("Mul", other)
+    def evaluate(self) -> Array:
+        """The whole value. It may share memory with a source, so it is not to be changed."""
+        array = read_all(self)
+        if self.stored is None and array.nbytes <= SMALL_BYTES:
+            self.stored = InMemory(ir.Tensor(array.copy(), self.dtype))  # a view would keep its base alive
+        return array
 
-    def __truediv__(self, other: Recipe) -> Recipe:
-        return self._broadcast("Div", other)
-
-    def sqrt(self) -> Recipe:
-        return Step(self.dtype, self.shape, "Sqrt", [self])
-
-    def cast(self, dtype: ir.DataType) -> Recipe:
-        return self if dtype == self.dtype else Step(dtype, self.shape, "Cast", [self], {"to": int(dtype)})
-
-    def reshape(self, *shape: int) -> Recipe:
-        return self if shape == self.shape else Step(self.dtype, shape, "Reshape", [self, literal(shape, np.int64)])
-
-    def expand(self, *shape: int) -> Recipe:
-        return self if shape == self.shape else Step(self.dtype, shape, "Expand", [self, literal(shape, np.int64)])
-
-    def _broadcast(self, op_type: str, other: Recipe) -> Recipe:
-        return Step(self.dtype, np.broadcast_shapes(self.shape, other.shape), op_type, [self, other])
-
-    def _walk(self, stop_at_known: bool) -> Iterator[Recipe]:
-        """Operands before their readers. No recursion: a chain can be as long as the graph."""
+    def walk(self, stop: Callable[[Recipe], object] = lambda _: False) -> Iterator[Recipe]:
+        """Operands before their readers, but not those of a `stop`. No recursion: a chain can be very long."""
         seen: set[Recipe] = set()
         stack = [(self, False)]
         while stack:
@@ -82,92 +73,217 @@ class Recipe:
             elif recipe not in seen:
                 seen.add(recipe)
                 stack.append((recipe, True))
-                if not (stop_at_known and isinstance(recipe, Step) and recipe.known is not None):
-                    stack.extend((operand, False) for operand in reversed(recipe._operands()))
+                if not stop(recipe):
+                    stack.extend((operand, False) for operand in reversed(recipe.operands))
 
-    def _operands(self) -> list[Recipe]:
-        return []
+    def sources(self) -> list[str]:
+        """The names of the weights that it reads."""
+        return [r.name for r in self.walk() if isinstance(r, Source) and r.name is not None]
 
-    def _compute(self, arrays: Mapping[Recipe, np.ndarray], weights: Mapping[str, np.ndarray] | None) -> np.ndarray:
-        raise NotImplementedError
+    def replay(self, weights: Mapping[str, Array]) -> Recipe:
+        """The same steps on other weights, by name."""
+        again: dict[Recipe, Recipe] = {}
+        for step in self.walk():
+            again[step] = step._on([again[operand] for operand in step.operands], weights)
+        return again[self]
+
+    def _on(self, operands: Sequence[Recipe], weights: Mapping[str, Array]) -> Recipe:
+        return replace(self, operands=operands, stored=None)
+
+    def __add__(self, other: Recipe) -> Recipe:
+        return elementwise("Add", [self, other])
+
+    def __sub__(self, other: Recipe) -> Recipe:
+        return elementwise("Sub", [self, other])
+
+    def __mul__(self, other: Recipe) -> Recipe:
+        return elementwise("Mul", [self, other])
+
+    def __truediv__(self, other: Recipe) -> Recipe:
+        return elementwise("Div", [self, other])
+
+    def sqrt(self) -> Recipe:
+        return elementwise("Sqrt", [self])
+
+    def cast(self, dtype: ir.DataType) -> Recipe:
+        return self if dtype == self.dtype else elementwise("Cast", [self], {"to": int(dtype)}, dtype)
+
+    # These raise ValueError for arguments that do not fit, and add no step where none is needed.
+
+    def reshape(self, *shape: int) -> Recipe:
+        if math.prod(shape) != math.prod(self.shape):
+            raise ValueError(f"{list(self.shape)} cannot be reshaped to {list(shape)}")
+        flat = self.same_bytes
+        return flat if shape == flat.shape else Reshape(self.dtype, shape, [flat])
+
+    def expand(self, *shape: int) -> Recipe:
+        if broadcast(self.shape, shape) != shape:
+            raise ValueError(f"{list(self.shape)} cannot be expanded to {list(shape)}")
+        return self if shape == self.shape else Expand(self.dtype, shape, [self])
+
+    def transpose(self, *perm: int) -> Recipe:
+        if sorted(perm) != list(range(len(self.shape))):
+            raise ValueError(f"{list(perm)} is no order of {len(self.shape)} axes")
+        shape = tuple(self.shape[axis] for axis in perm)
+        return self if list(perm) == sorted(perm) else Transpose(self.dtype, shape, [self], perm=perm)
+
+    def slice(self, axis: int, taken: range) -> Recipe:
+        shape = (*self.shape[:axis], len(taken), *self.shape[axis + 1 :])
+        everything = taken == range(self.shape[axis])
+        return self if everything else Slice(self.dtype, shape, [self], axis=axis, taken=taken)
+
+    def pad(self, axis: int, before: int, after: int, fill: Recipe) -> Recipe:
+        sides = [fill.expand(*self.shape[:axis], n, *self.shape[axis + 1 :]) for n in (before, after)]
+        return concat([sides[0], self, sides[1]], axis)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Source(Recipe):
     """A weight of the model or, without a name, a number that a pass brought in."""
 
-    tensor: ir.TensorProtocol
-    name: str | None
+    name: str | None = None
 
-    def _compute(self, arrays: Mapping[Recipe, np.ndarray], weights: Mapping[str, np.ndarray] | None) -> np.ndarray:
-        return self.tensor.numpy() if weights is None or self.name is None else weights[self.name]
+    @property
+    def label(self) -> str:
+        return self.name or "constant"
+
+    def _on(self, operands: Sequence[Recipe], weights: Mapping[str, Array]) -> Recipe:
+        return self if self.name is None else replace(self, stored=InMemory(ir.Tensor(weights[self.name])))
 
 
-@dataclass(eq=False, repr=False)
-class Step(Recipe):
-    """One output of an ONNX operator applied to other recipes."""
+class Expand(Recipe):
+    def needs(self, box: Box) -> Needs:
+        def own(shape: Shape) -> Box:
+            spans = box[len(box) - len(shape) :]
+            return tuple(range(1) if n == 1 else span for n, span in zip(shape, spans, strict=True))
 
+        return [(operand, own(operand.shape)) for operand in self.operands]
+
+    def compute(self, box: Box, arrays: Sequence[Array]) -> Array:
+        return np.broadcast_to(arrays[0], extents(box))
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Elementwise(Expand):
     op_type: str
-    operands: Sequence[Recipe | None]
-    attributes: Mapping[str, Any] = field(default_factory=dict)
-    general: GeneralOperator | None = None  # for an operator that NumPy's table lacks
-    output: int = 0
-    known: np.ndarray | None = None  # the value on the original weights, where it is kept
+    attributes: Mapping[str, Any]
 
-    def _operands(self) -> list[Recipe]:
-        return [operand for operand in self.operands if operand is not None]
+    @property
+    def label(self) -> str:
+        return self.op_type
 
-    def _compute(self, arrays: Mapping[Recipe, np.ndarray], weights: Mapping[str, np.ndarray] | None) -> np.ndarray:
-        if weights is None and self.known is not None:
-            return self.known
-        inputs = [None if operand is None else arrays[operand] for operand in self.operands]
-        if self.general:
-            return self.general(inputs)[self.output]
-        result = call(OPERATORS[self.op_type], inputs, self.attributes)
-        # onnx-ir trusts a lazy tensor's declaration, and would save a mismatch as garbage.
-        assert (result.dtype, result.shape) == (self.dtype.numpy(), self.shape), self.op_type
-        if weights is None and result.nbytes <= SMALL_BYTES:
-            self.known = result.copy()  # a view would keep all that it looks at alive
-        return result
+    def compute(self, box: Box, arrays: Sequence[Array]) -> Array:
+        return apply(self.op_type, arrays, self.attributes, self.dtype)
 
 
-@dataclass(frozen=True)
-class GeneralOperator:
-    """Any standard operator, evaluated by ONNX Runtime so that it rounds as execution would."""
+@dataclass(eq=False, repr=False, kw_only=True)
+class Transpose(Recipe):
+    perm: Sequence[int]
 
-    op_type: str
-    attributes: Sequence[ir.Attr]
-    outputs: int
-    opset: int
+    def needs(self, box: Box) -> Needs:
+        return [(self.operands[0], tuple(box[self.perm.index(axis)] for axis in range(len(box))))]
 
-    def __call__(self, arrays: Sequence[np.ndarray | None]) -> list[np.ndarray]:
-        feeds = {f"in{i}": np.asarray(array, order="C") for i, array in enumerate(arrays) if array is not None}
-        inputs = {name: ir.val(name, ir.DataType.from_numpy(a.dtype), a.shape) for name, a in feeds.items()}
-        outputs = [ir.val(f"out{i}") for i in range(self.outputs)]
-        operands = [inputs.get(f"in{i}") for i in range(len(arrays))]
-        node = ir.Node("", self.op_type, operands, self.attributes, outputs=outputs)
-        graph = ir.Graph(list(inputs.values()), outputs, nodes=[node], opset_imports={"": self.opset}, name="fold")
-        return list(Session(ir.to_proto(ir.Model(graph, ir_version=10)), optimized=False).run(feeds).values())
+    def compute(self, box: Box, arrays: Sequence[Array]) -> Array:
+        return arrays[0].transpose(self.perm)
 
 
-class FoldedTensor(ir.LazyTensor):
-    """A recipe in the place of a tensor."""
+@dataclass(eq=False, repr=False, kw_only=True)
+class Slice(Recipe):
+    axis: int
+    taken: range  # with any step, backward too
 
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(lambda: ir.Tensor(recipe.evaluate(), recipe.dtype), recipe.dtype, ir.Shape(recipe.shape))
-        self.recipe = recipe
+    def needs(self, box: Box) -> Needs:
+        ends = self.taken[box[self.axis][0]], self.taken[box[self.axis][-1]]
+        return [(self.operands[0], along(box, self.axis, range(min(ends), max(ends) + 1)))]
+
+    def compute(self, box: Box, arrays: Sequence[Array]) -> Array:
+        return arrays[0][(slice(None),) * self.axis + (slice(None, None, self.taken.step),)]
 
 
-def recipe_of(tensor: ir.TensorProtocol, name: str | None) -> Recipe:
-    if isinstance(tensor, FoldedTensor):
-        return tensor.recipe
-    return Source(tensor.dtype, tuple(tensor.shape.numpy()), tensor, name)
+@dataclass(eq=False, repr=False, kw_only=True)
+class Concat(Recipe):
+    axis: int
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(part.shape[self.axis] for part in self.operands)]
+
+    def needs(self, box: Box) -> Needs:
+        span, starts = box[self.axis], self._starts
+        needs = []
+        for i in range(bisect.bisect_right(starts, span.start) - 1, bisect.bisect_left(starts, span.stop)):
+            own = range(max(span.start, starts[i]) - starts[i], min(span.stop, starts[i + 1]) - starts[i])
+            needs.append((self.operands[i], along(box, self.axis, own)))
+        return needs
+
+    def compute(self, box: Box, arrays: Sequence[Array]) -> Array:
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, self.axis)
+
+
+class Reshape(Recipe):
+    """The axes on both sides fall into groups of equal size, such as (12, 64) and (768). In each group, a box is
+    cut out of the stretch of elements from its first to its last."""
+
+    @property
+    def same_bytes(self) -> Recipe:
+        return self.operands[0]
+
+    @functools.cached_property
+    def _groups(self) -> list[tuple[slice, Shape]]:
+        """Which axes of the result are in each group, and the sizes of the operand's."""
+        shapes = self.shape, self.operands[0].shape
+        before = [list(itertools.accumulate(shape, operator.mul, initial=1)) for shape in shapes]
+        cuts = [(before[0].index(n), before[1].index(n)) for n in sorted(set(before[0]) & set(before[1]))]
+        cuts.append((len(shapes[0]), len(shapes[1])))
+        return [(slice(a, b), shapes[1][c:d]) for (a, c), (b, d) in itertools.pairwise(cuts)]
+
+    def needs(self, box: Box) -> Needs:
+        covers = [cover(flat_span(box[axes], self.shape[axes]), sizes) for axes, sizes in self._groups]
+        return [(self.operands[0], sum(covers, ()))]
+
+    def compute(self, box: Box, arrays: Sequence[Array]) -> Array:
+        held: Box = ()  # a stretch of each group, read from the operand
+        wanted: Box = ()  # the part of each that makes whole rows of the result
+        rows: Box = ()
+        for axes, sizes in self._groups:
+            span = flat_span(box[axes], self.shape[axes])
+            rows += (own := cover(span, self.shape[axes]))
+            held += (flat_span(cover(span, sizes), sizes),)
+            wanted += (flat_span(own, self.shape[axes]),)
+        return arrays[0].reshape(extents(held))[index(wanted, held)].reshape(extents(rows))[index(box, rows)]
+
+
+def elementwise(
+    op_type: str,
+    operands: Sequence[Recipe],
+    attributes: Mapping[str, Any] | None = None,
+    dtype: ir.DataType | None = None,
+) -> Recipe:
+    shape = broadcast(*(operand.shape for operand in operands))
+    return Elementwise(dtype or operands[0].dtype, shape, operands, op_type=op_type, attributes=attributes or {})
+
+
+def concat(parts: Sequence[Recipe], axis: int) -> Recipe:
+    first = parts[0]
+    if len({(len(part.shape), part.shape[:axis], part.shape[axis + 1 :], part.dtype) for part in parts}) > 1:
+        raise ValueError(f"its parts differ in type, or in more than axis {axis}")
+    parts = [part for part in parts if part.shape[axis]] or [first]
+    shape = (*first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :])
+    return parts[0] if len(parts) == 1 else Concat(first.dtype, shape, parts, axis=axis)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """NumPy's own function refuses shapes that no array could have."""
+    sizes = [set(dims) - {1} or {1} for dims in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(choices) > 1 for choices in sizes):
+        raise ValueError(f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+    return tuple(choices.pop() for choices in reversed(sizes))
+
+
+def from_array(array: Array) -> Recipe:
+    tensor = ir.Tensor(array)
+    return Source(tensor.dtype, array.shape, stored=InMemory(tensor))
 
 
 def literal(value: Any, dtype: Any = np.float64) -> Recipe:
-    return recipe_of(ir.Tensor(np.array(value, dtype)), None)
-
-
-def stays_lazy(op_type: str, operands: Sequence[Recipe | None], attributes: Mapping[str, Any]) -> bool:
-    plain = all(operand is None or operand.dtype in PLAIN_TYPES for operand in operands)
-    return plain and op_type in OPERATORS and accepts(OPERATORS[op_type], operands, attributes)
+    return from_array(np.array(value, dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections import Counter
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -11,7 +12,11 @@ import onnx_ir as ir
 
 from workbench._display import Displayed, Table, counted, in_bytes
 from workbench._errors import WorkbenchError
-from workbench.graph._nodes import describe_type, is_op, name_of
+from workbench.constants._constant import Constant
+from workbench.graph._nodes import constant, describe_type, name_of, values_of
+from workbench.graph._serialize import serialize
+from workbench.graph._tensors import tensors_of
+from workbench.graph._text import text_of
 
 PROTOBUF_LIMIT = 2**31 - 2**26  # bytes of weights in one message, leaving room for the graph
 Report = TypeVar("Report", bound=Displayed)
@@ -34,9 +39,21 @@ class Model(Displayed):
         """A new onnx-ir model, yours to edit. It shares the weights, and `wb.load` takes it back."""
         return self._ir.clone()
 
+    def to_text(self, elide_above: int | None = 1024) -> str:
+        """ONNX's text form. A constant of more than `elide_above` bytes is left out, and is not read."""
+        if elide_above is not None and (not isinstance(elide_above, numbers.Integral) or elide_above < 0):
+            raise WorkbenchError(f"elide_above must be None or a number of bytes, not {elide_above!r}.")
+        return "".join(text_of(self.to_ir(), elide_above))
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        """The main graph's constants by name, unread."""
+        recipes = {name_of(value): constant(value) for value in values_of(self._ir.graph)}
+        return {name: Constant(recipe) for name, recipe in recipes.items() if recipe and not recipe.dtype.is_string()}
+
     def _headline(self) -> str:
         nodes = sum(1 for _ in self._ir.graph.all_nodes())
-        parameters = sum(tensor.size for tensor in _weights(self._ir))
+        parameters = sum(tensor.size for tensor in tensors_of(self._ir))
         return (
             f"{self._label}: {counted(nodes, 'node')}, {counted(parameters, 'parameter')} "
             f"({in_bytes(weight_bytes(self._ir))}), opset {self._ir.opset_imports.get('', 'none')}"
@@ -82,30 +99,8 @@ def check_model(model: object) -> None:
         raise WorkbenchError(f"Expected a wb.Model, not a {type(model).__name__}. {hint}")
 
 
-def serialize(model: ir.Model) -> onnx.ModelProto:
-    try:
-        return ir.serde.serialize_model(model)
-    except ir.serde.SerdeError as error:
-        # onnx-ir wraps what a lazy tensor raises, once for each level of the model.
-        if isinstance(cause := root_cause(error), WorkbenchError):
-            raise cause from None
-        raise
-
-
-def root_cause(error: BaseException) -> BaseException:
-    while isinstance(error, ir.serde.SerdeError) and error.__cause__:
-        error = error.__cause__
-    return error
-
-
 def weight_bytes(model: ir.Model) -> int:
-    return sum(_size(tensor) for tensor in _weights(model))
-
-
-def _weights(model: ir.Model) -> list[ir.TensorProtocol]:
-    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    tensors += [node.attributes.get_tensor("value") for node in model.graph.all_nodes() if is_op(node, "Constant")]
-    return [tensor for tensor in tensors if tensor is not None]
+    return sum(_size(tensor) for tensor in tensors_of(model))
 
 
 def _size(tensor: ir.TensorProtocol | None) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from workbench.constants._recipe import Recipe, recipe_of
+from workbench.constants._recipe import Recipe
+from workbench.constants._tensors import recipe_of
 
 _RANDOM_OPS = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
@@ -44,12 +45,18 @@ def constant(value: ir.Value | None) -> Recipe | None:
         return None
     if value.const_value is not None:
         return recipe_of(value.const_value, value.name)
-    if (node := value.producer()) and is_op(node, "Constant"):
-        for name, content in attributes(node).items():
-            if name == "value":
-                return recipe_of(content, value.name)
-            if name in _CONSTANT_TYPES:
-                return recipe_of(ir.Tensor(np.array(content, _CONSTANT_TYPES[name])), value.name)
+    node = value.producer()
+    tensor = constant_tensor(node) if node and is_op(node, "Constant") else None
+    return None if tensor is None else recipe_of(tensor, value.name)
+
+
+def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
+    """What a Constant node holds."""
+    for name, content in attributes(node).items():
+        if name == "value":
+            return content
+        if name in _CONSTANT_TYPES:
+            return ir.Tensor(np.array(content, _CONSTANT_TYPES[name]))
     return None
 
 
@@ -73,9 +80,14 @@ def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
 
-def is_used(value: ir.Value) -> bool:
+def count_uses(value: ir.Value) -> int:
+    """Being an output of the graph is a use too."""
     # `uses` copies its list, which would be quadratic for a constant that every layer reads.
-    return value.is_graph_output() or bool(value._uses)
+    return value.is_graph_output() + len(value._uses)
+
+
+def is_used(value: ir.Value) -> bool:
+    return count_uses(value) > 0
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:

@@ -1,66 +1,107 @@
-"""Saving a model as standard ONNX, all or nothing."""
+"""Saving a model as standard ONNX, all or nothing, and a chunk at a time."""
 
 from __future__ import annotations
 
+import functools
+import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx_ir as ir
 
+from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
 from workbench._files import StrPath, as_path, check_destination, write_files
 from workbench._progress import progress
-from workbench.constants._file_tensor import is_being_read
-from workbench.constants._recipe import SMALL_BYTES
-from workbench.graph._load import TEXT_SUFFIXES
-from workbench.graph._model import PROTOBUF_LIMIT, Model, check_model, serialize, weight_bytes
-from workbench.graph._nodes import is_op
+from workbench.constants._file import readers_of
+from workbench.constants._stream import write
+from workbench.constants._tensors import RecipeTensor, recipe_of
+from workbench.graph._binary import pieces_of
+from workbench.graph._model import PROTOBUF_LIMIT, Model, check_model, weight_bytes
+from workbench.graph._tensors import is_large, reference_to, replace_tensors, tensors_of
+from workbench.graph._text import TEXT_SUFFIXES, text_of
+from workbench.graph._wire import Piece, length_of
 
 _ALIGNMENT = 64  # so that a runtime that maps the side file gets aligned arrays
+_MOST_TEXT_BYTES = 2**28  # of weights. A byte takes up to five characters, and a file must stay under 2 GB
 
 
 def save(model: Model, path: StrPath, *, side_file: bool = False) -> None:
     """Write `model` as standard ONNX. If that fails, the files that were there before stay as they were.
 
-    The weights go to `<path>.data` when `side_file` is set, or when they would not fit in one ONNX file.
+    The weights go to `<path>.data` when `side_file` is set, when they would not fit in one ONNX file, or when their
+    stickification was deferred. A path that ends in .onnxtxt gets the text form, with every weight in it.
     """
     check_model(model)
     path = as_path(path)
     check_destination(path)
+    copy, size = model.to_ir(), weight_bytes(model._ir)
+    contents: dict[Path, list[Piece]] = {}
     if path.suffix.lower() in TEXT_SUFFIXES:
-        raise WorkbenchError(f"Cannot write '{path}': models are saved in binary form. Use the suffix .onnx.")
-    copy = model.to_ir()
-    data = path.with_name(f"{path.name}.data")
-    writers = {path: lambda file: file.write(serialize(copy).SerializeToString(deterministic=True))}
-    if side_file or weight_bytes(copy) > PROTOBUF_LIMIT:
-        writers = {data: lambda file: _move_weights(copy, file, data), **writers}
-    for destination in writers:
-        if is_being_read(destination):
+        if side_file or size > _MOST_TEXT_BYTES:
             raise WorkbenchError(
-                f"Cannot write '{destination}': a loaded model still reads its weights from that file. "
-                "Save under another name."
+                f"Cannot write '{path}': the text form has no side file, and holds up to 256 MiB of weights. "
+                "Use the suffix .onnx, or to_text() to leave the weights out."
             )
+        writers: dict[Path, Callable[[BinaryIO], object]] = {path: lambda file: _write_text(text_of(copy, None), file)}
+    else:
+        deferred = any(isinstance(tensor, RecipeTensor) and tensor.needs_side_file for tensor in tensors_of(copy))
+        if side_file or deferred or size > PROTOBUF_LIMIT:
+            data = path.with_name(f"{path.name}.data")
+            contents[data] = _move_weights(copy, data.name)
+        contents[path] = pieces_of(copy)
+        if length_of(contents[path]) >= 2**31:
+            raise WorkbenchError(f"Cannot write '{path}': an ONNX file holds less than 2 GB. Use a side file.")
+        writers = {each: functools.partial(_write_pieces, pieces) for each, pieces in contents.items()}
+    if size > (free := shutil.disk_usage(path.parent).free):
+        raise WorkbenchError(
+            f"Cannot write '{path}': it takes {in_bytes(size)}, and the disk has {in_bytes(free)} free."
+        )
+    for destination in writers:
+        _protect_readers(destination, path)
     write_files(writers)
 
 
-def _move_weights(model: ir.Model, file: BinaryIO, path: Path) -> None:
-    """Write the large tensors one at a time, and leave references to them in the model."""
-    bar = progress("Writing weights", total=weight_bytes(model), unit="B", unit_scale=True)
+def _move_weights(model: ir.Model, location: str) -> list[Piece]:
+    """The content of the side file. The model is left with references to it."""
+    pieces: list[Piece] = []
+    end = 0
 
     def moved(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if tensor.dtype.is_string() or tensor.nbytes <= SMALL_BYTES:  # shape inference cannot read a side file
+        nonlocal end
+        if not is_large(tensor):
             return tensor
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-        offset = file.tell()
-        bar.update(file.write(tensor.tobytes()))
-        shape = ir.Shape(tensor.shape.numpy())
-        return ir.ExternalTensor(path.name, offset, tensor.nbytes, tensor.dtype, shape=shape, name=tensor.name or "")
+        gap = -end % _ALIGNMENT
+        pieces.extend([bytes(gap), recipe_of(tensor)])
+        end += gap + tensor.nbytes
+        return reference_to(tensor, location, end - tensor.nbytes)
 
-    with bar:
-        for graph in model.graphs():
-            for value in graph.initializers.values():
-                if value.const_value is not None:
-                    value.const_value = moved(value.const_value)
-            for node in graph:
-                if is_op(node, "Constant") and (tensor := node.attributes.get_tensor("value")) is not None:
-                    node.attributes["value"] = ir.AttrTensor("value", moved(tensor))
+    replace_tensors(model, moved)
+    return pieces
+
+
+def _protect_readers(destination: Path, model_path: Path) -> None:
+    """A model may be saved over itself: live constants then keep the old files open, and go on reading those."""
+    for file in readers_of(destination):
+        if file.owner.resolve() != model_path.resolve():
+            raise WorkbenchError(
+                f"Cannot write '{destination}': the loaded model '{file.owner}' still reads its weights from that "
+                "file. Save under another name."
+            )
+        file.hold()
+
+
+def _write_pieces(pieces: list[Piece], file: BinaryIO) -> None:
+    with progress("Writing", total=length_of(pieces), unit="B", unit_scale=True) as bar:
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                bar.update(file.write(piece))
+            else:
+                write(piece, file, bar.update)
+
+
+def _write_text(pieces: Iterable[str], file: BinaryIO) -> None:
+    with progress("Writing", unit="B", unit_scale=True) as bar:
+        for piece in pieces:
+            bar.update(file.write(piece.encode()))

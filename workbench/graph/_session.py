@@ -7,12 +7,19 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from workbench._errors import WorkbenchError
 from workbench._onnxruntime import Session
 from workbench.graph._model import PROTOBUF_LIMIT, Model, weight_bytes
 from workbench.graph._save import save
+from workbench.graph._sticks import is_ours
 
 
 def open_session(model: Model, *, threads: int = 1, optimized: bool, spin: bool = True) -> Session:
+    if any(map(is_ours, model._ir.graph)):
+        raise WorkbenchError(
+            "A stickified graph is in an accelerator's storage format, which ONNX Runtime cannot run. "
+            'Use wb.compile(model, backend="interpreter").'
+        )
     if weight_bytes(model._ir) <= PROTOBUF_LIMIT:
         return Session(model.to_onnx(), threads=threads, optimized=optimized, spin=spin)
     with as_file(model) as path:

@@ -9,8 +9,11 @@ import onnx
 import onnx_ir as ir
 
 from workbench.constants._recipe import SMALL_BYTES
-from workbench.graph._model import Model, serialize
+from workbench.graph._model import Model
 from workbench.graph._nodes import constant, name_of, subgraphs, values_of
+from workbench.graph._serialize import serialize
+from workbench.graph._sticks import to_standard_operators
+from workbench.graph._tensors import hollow_out, is_large
 
 
 def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Model:
@@ -110,6 +113,7 @@ def _without_weights(model: ir.Model) -> onnx.ModelProto:
     """The model with its large constants, and the defaults that a caller may override, turned into inputs."""
     skeleton = model.clone()
     main = skeleton.graph
+    to_standard_operators(main)
     for value in main.inputs:
         if value.shape is not None:  # some exporters write -1 for a dynamic dimension
             value.shape = ir.Shape([None if isinstance(dim, int) and dim < 0 else dim for dim in value.shape])
@@ -127,4 +131,5 @@ def _without_weights(model: ir.Model) -> onnx.ModelProto:
                     graph.remove(node)
                 else:
                     graph.initializers.pop(name_of(value))
+    hollow_out(skeleton, is_large)  # those that are left: outputs, attributes, and constants in functions
     return serialize(skeleton)

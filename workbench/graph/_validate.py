@@ -17,6 +17,7 @@ from google.protobuf.message import Message
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
 from workbench.graph._model import PROTOBUF_LIMIT
+from workbench.graph._tensors import bodies
 
 
 def check_proto(model: onnx.ModelProto) -> None:
@@ -71,10 +72,6 @@ def check_graph(model: ir.Model, sort: bool) -> None:
             except ValueError as error:
                 raise WorkbenchError("the graph has a cycle.") from error
         _check_body(body)
-
-
-def bodies(model: ir.Model) -> list[ir.Graph]:
-    return [model.graph, *(function.graph for function in model.functions.values())]
 
 
 def _check_body(body: ir.Graph) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from workbench.graph._nodes import is_used
-from workbench.passes._driver import Outcome, Pass, Rewritten
+from workbench.passes._driver import Finding, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 
 
@@ -17,11 +17,11 @@ def remove_dead_node(node: ir.Node, editor: Editor) -> Outcome:
     return Rewritten("nothing reads it")
 
 
-def remove_dead_weights(editor: Editor) -> Iterator[tuple[str, Rewritten]]:
+def remove_dead_weights(editor: Editor) -> Iterator[Finding]:
     for graph in editor.model.graphs():
         for name, value in list(graph.initializers.items()):
             if editor.drop_if_unused(value):
-                yield name, Rewritten("nothing reads it")
+                yield name, "initializer", Rewritten("nothing reads it")
 
 
 # Going backward, one sweep removes a whole dead chain.

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from workbench._progress import progress
+from workbench.constants._pool import Pool
 from workbench.graph._model import weight_bytes
 from workbench.graph._nodes import name_of
 from workbench.graph._shapes import inferred_shapes
+from workbench.graph._tensors import tensors_of
 from workbench.passes._editor import Editor
-from workbench.passes._report import Event, OptimizeReport, PassSummary
+from workbench.passes._report import Event, OptimizeReport, PassRun, PassSummary
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Declined:
 
 
 Outcome = Rewritten | Declined | None  # None is "not my pattern"
+Finding = tuple[str, str, Outcome]  # with the name and the kind of what it concerns
 Rule = Callable[[ir.Node, Editor], Outcome]
 
 
@@ -38,45 +41,63 @@ class Pass:
     """A rule that sees every node, subgraphs included. It makes all its checks before its first edit."""
 
     name: str
-    rule: Rule
+    rule: Rule | None
     backward: bool = False
-    finish: Callable[[Editor], Iterable[tuple[str, Rewritten]]] | None = None  # for what belongs to no node
+    finish: Callable[[Editor], Iterable[Finding]] | None = None  # for what belongs to no single node
+    stage: int = 0  # it joins in once the passes of earlier stages have nothing left to do
 
     @property
     def summary(self) -> str:
-        return (inspect.getdoc(self.rule) or "").partition("\n")[0]
+        return (inspect.getdoc(self.rule or self.finish) or "").partition("\n")[0]
 
 
-def run_passes(model: ir.Model, passes: Sequence[Pass]) -> OptimizeReport:
-    """Rewrite `model` in place. Every rule shrinks the graph, so the rounds come to an end."""
+def run_passes(
+    model: ir.Model, passes: Sequence[Pass], pool: Pool | None = None, watch: Callable[[PassRun], object] | None = None
+) -> OptimizeReport:
+    """Rewrite `model` in place. Every rule shrinks or lowers the graph, so the rounds come to an end.
+
+    `watch` hears of each run of a pass as it ends.
+    """
     nodes_before, bytes_before = _count_nodes(model), weight_bytes(model)
-    editor = Editor(model)
-    seconds = dict.fromkeys(passes, 0.0)
+    editor = Editor(model, pool)
+    editor.pool.collect(tensors_of(model))
+    runs: list[PassRun] = []
     rewrites: list[Event] = []
     refusals: list[Event] = []
 
-    with inferred_shapes(model), progress("Optimising", unit=" nodes") as bar:
-        done = None
-        while done != len(rewrites):
-            done = len(rewrites)
-            refusals.clear()  # only the last round's still stand
-            for each in passes:
-                start = time.perf_counter()
-                for name, op_type, outcome in _sweep(each, editor):
-                    bar.update()
-                    if isinstance(outcome, Rewritten):
-                        rewrites.append(Event(each.name, name, op_type, outcome.what))
-                    elif isinstance(outcome, Declined):
-                        refusals.append(Event(each.name, name, op_type, outcome.reason))
-                seconds[each] += time.perf_counter() - start
+    def run(each: Pass) -> None:
+        start, earlier = time.perf_counter(), len(rewrites)
+        for name, op_type, outcome in _sweep(each, editor):
+            bar.update()
+            if isinstance(outcome, Rewritten):
+                rewrites.append(Event(each.name, name, op_type, outcome.what))
+            elif isinstance(outcome, Declined):
+                refusals.append(Event(each.name, name, op_type, outcome.reason))
+        runs.append(PassRun(each.name, len(rewrites) - earlier, time.perf_counter() - start, editor.pool.usage))
+        if watch:
+            watch(runs[-1])
 
-    def count(events: list[Event], each: Pass) -> int:
-        return sum(event.pass_name == each.name for event in events)
+    with inferred_shapes(model), progress("Optimising", unit=" nodes") as bar:
+        for stage in sorted({each.stage for each in passes}):
+            done = None
+            while done != len(rewrites):
+                done = len(rewrites)
+                refusals.clear()  # only the last round's still stand
+                for each in passes:
+                    if each.stage <= stage:
+                        run(each)
+
+    def summary(name: str) -> PassSummary:
+        own = [each for each in runs if each.name == name]
+        declined = sum(event.pass_name == name for event in refusals)
+        return PassSummary(name, sum(each.rewrites for each in own), declined, sum(each.seconds for each in own))
 
     return OptimizeReport(
-        passes=tuple(PassSummary(p.name, count(rewrites, p), count(refusals, p), seconds[p]) for p in seconds),
+        passes=tuple(summary(each.name) for each in passes),
+        runs=tuple(runs),
         rewrites=tuple(rewrites),
         refusals=tuple(refusals),
+        stickified=tuple(editor.stickified),
         nodes_before=nodes_before,
         nodes_after=_count_nodes(model),
         bytes_before=bytes_before,
@@ -84,14 +105,15 @@ def run_passes(model: ir.Model, passes: Sequence[Pass]) -> OptimizeReport:
     )
 
 
-def _sweep(each: Pass, editor: Editor) -> Iterable[tuple[str, str, Outcome]]:
+def _sweep(each: Pass, editor: Editor) -> Iterable[Finding]:
     editor.start_sweep()
-    nodes = list(editor.model.graph.all_nodes())
-    for node in reversed(nodes) if each.backward else nodes:
-        if editor.holds(node):
-            yield name_of(node), node.op_type, each.rule(node, editor)
-    for name, outcome in each.finish(editor) if each.finish else ():
-        yield name, "initializer", outcome
+    if each.rule:
+        nodes = list(editor.model.graph.all_nodes())
+        for node in reversed(nodes) if each.backward else nodes:
+            if editor.holds(node):
+                yield name_of(node), node.op_type, each.rule(node, editor)
+    if each.finish:
+        yield from each.finish(editor)
 
 
 def _count_nodes(model: ir.Model) -> int:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
-from workbench.constants._recipe import FoldedTensor, Recipe
+from workbench.constants._pool import Pool
+from workbench.constants._recipe import Recipe
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import is_used, name_of, with_nested
+from workbench.passes._report import StickifiedConstant
 
 
 class Editor:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, pool: Pool | None = None) -> None:
         self.model = model
+        self.pool = pool or Pool()
+        self.stickified: list[StickifiedConstant] = []
         self.growth = 0  # bytes that folding has added to the model
-        self.seen: dict[Hashable, ir.Node] = {}  # a rule's notes, for the length of one sweep
+        self.seen: dict[Hashable, Any] = {}  # a rule's notes, for the length of one sweep
         self._node_names, self._value_names = name_everything(model)
         self._removed: set[ir.Node] = set()
 
@@ -33,10 +38,26 @@ class Editor:
     def add_constant(self, beside: ir.Node | ir.Value, name: str, content: Recipe | ir.TensorProtocol) -> ir.Value:
         """A new initializer. Constants are never edited in place: another node may read them."""
         assert beside.graph is not None
-        tensor = FoldedTensor(content) if isinstance(content, Recipe) else content
+        tensor = self.pool.add(content)
         value = ir.val(self._value_names.fresh(name), tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         beside.graph.register_initializer(value)
         return value
+
+    def add_node(
+        self,
+        before: ir.Node,
+        name: str,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        attributes: Mapping[str, Any],
+        domain: str = "",
+    ) -> ir.Value:
+        """A new node, and its one result."""
+        assert before.graph is not None
+        result = ir.val(self._value_names.fresh(name))
+        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=[result], name=self._node_names.fresh(name))
+        before.graph.insert_before(before, node)
+        return result
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value) -> None:
         if index >= len(node.inputs):
@@ -85,9 +106,7 @@ class Editor:
                 reader.replace_input_with(index, new)
             if old.is_graph_output():
                 if not self.can_rename(new, old):
-                    copy = ir.node("Identity", [new], name=self._node_names.fresh(f"{old.name}.output"))
-                    node.graph.insert_before(node, copy)
-                    new = copy.outputs[0]
+                    new = self.add_node(node, f"{old.name}.output", "Identity", [new], {})
                 new.name, new.type, new.shape = old.name, old.type or new.type, old.shape
                 new.doc_string = old.doc_string
                 new.metadata_props.update(old.metadata_props)

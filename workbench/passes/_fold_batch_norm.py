@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.constants._recipe import literal
+from workbench.constants._stream import chunks
 from workbench.graph._layers import LAYER_OPS, why_not_constant
 from workbench.graph._nodes import constant, is_op, required
 from workbench.passes._affine import WIDE, absorb, absorbing_layer, bias_of
@@ -39,7 +40,8 @@ def fold_batch_norm(node: ir.Node, editor: Editor) -> Outcome:
     weight = layer.weight.cast(WIDE) * scale.reshape(*along_outputs)
     bias = (bias_of(layer) - mean) * scale + shift
     half = ir.DataType.FLOAT16
-    if layer.weight.dtype == half and not all(np.isfinite(r.cast(half).evaluate()).all() for r in (weight, bias)):
+    halved = (chunk for recipe in (weight, bias) for _, chunk in chunks(recipe.cast(half)))
+    if layer.weight.dtype == half and not all(np.isfinite(chunk).all() for chunk in halved):
         return Declined("the folded constants would overflow float16")
     absorb(layer, node, editor, bias, weight)
     return Rewritten(f"folded into '{layer.name}'")

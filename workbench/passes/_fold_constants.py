@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,22 +9,28 @@ import onnx_ir as ir
 
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
-from workbench.constants._operators import PLAIN_TYPES
-from workbench.constants._recipe import GeneralOperator, Recipe, Source, Step, literal, stays_lazy
+from workbench.constants._elementwise import PLAIN_TYPES
+from workbench.constants._general import Evaluated, GeneralOperator
+from workbench.constants._lazy_operators import lazy_results
+from workbench.constants._recipe import Recipe, literal
 from workbench.graph._layers import why_not_constant
 from workbench.graph._nodes import (
     attributes,
     constant,
+    constant_tensor,
     is_op,
     is_random,
+    name_of,
     only_reader,
     required,
     static_shape,
     subgraphs,
 )
 from workbench.graph._shapes import refine_shapes
-from workbench.passes._driver import Declined, Outcome, Pass, Rewritten
+from workbench.passes._driver import Declined, Finding, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
+from workbench.passes._fold_groups import affordable, groups
+from workbench.passes._static_dims import dims_read_by, follow
 
 _QUANTISATION_OPS = ("DequantizeLinear", "QuantizeLinear", "DynamicQuantizeLinear")
 _FREE_BYTES = 64  # a result this small takes less room than the node that computes it
@@ -32,14 +38,16 @@ _FREE_BYTES = 64  # a result this small takes less room than the node that compu
 
 @dataclass(frozen=True)
 class FoldConstant:
-    """Replace what depends only on constants, or on static shapes, by a constant.
+    """Replace what depends only on constants, or on static dimensions, by a constant.
 
     Declines random operators, quantisation, and folds that would grow the model: by more than `node_growth`
-    bytes each, or `total_growth` together. All that is decided from shapes, before anything is computed.
+    bytes each, or `total_growth` together. An operator with no lazy form is evaluated, if its operands and results
+    take at most `evaluated_bytes`. All that is decided from shapes, before anything is computed.
     """
 
     node_growth: int = 64 * 2**10
     total_growth: int = 2**20
+    evaluated_bytes: int = 64 * 2**20
 
     def __call__(self, node: ir.Node, editor: Editor) -> Outcome:
         if node.domain or any(subgraphs(node)):
@@ -48,38 +56,89 @@ class FoldConstant:
         if is_op(node, "Constant", "Identity") and node.outputs[0].is_graph_output():
             return None  # as folded as an output gets
         if is_op(node, "Constant"):
-            recipe = constant(node.outputs[0])
-            return _replace(node, [recipe.tensor], editor) if isinstance(recipe, Source) else None
+            tensor = constant_tensor(node)
+            return None if tensor is None else _replace(node, [tensor], editor)
         if is_op(node, "Shape", "Size"):
             return _fold_shape(node, editor)
+        if (dims := follow(node, _partial_shapes(editor))) is not None:
+            return _fold_if_known(node, dims, editor)
 
-        operands = [constant(value) for value in node.inputs]
+        waiting = _waiting(editor)
+        operands = [constant(value) or (waiting.get(value) if value else None) for value in node.inputs]
         if any(value is not None and not value.is_initializer() and recipe is None
                for value, recipe in zip(node.inputs, operands, strict=True)):  # fmt: skip
             return None
-        if reason := _obstacle(node):
-            return Declined(reason)
-        results = [Recipe(v.dtype, shape) for v in node.outputs if v.dtype and (shape := static_shape(v)) is not None]
-        if len(results) != len(node.outputs):
-            return Declined("the size of its result is unknown until it runs")
-        if any(r is not None and r.dtype.is_string() for r in (*operands, *results)):
-            return Declined("it works on strings")
-
-        freed = sum(r.nbytes for v, r in zip(node.inputs, operands, strict=True) if v and r and only_reader(v))
-        growth = sum(result.nbytes for result in results) - freed - _FREE_BYTES
-        if growth > self.node_growth:
-            return Declined(f"it would grow the model by {in_bytes(growth)}")
-        if growth > 0 and editor.growth + growth > self.total_growth:
-            return Declined(f"folding has already grown the model by {in_bytes(editor.growth)}")
         try:
-            steps = _as_steps(node, operands, results, editor.opset)
-        except WorkbenchError as error:
+            return self._fold(node, operands, editor)
+        except (WorkbenchError, ValueError) as error:
             return Declined(str(error))
+
+    def fold_groups(self, editor: Editor) -> Iterator[Finding]:
+        """The waiting nodes that do not grow the model if they fold together."""
+        nodes = dict.fromkeys(node for value in _waiting(editor) if (node := value.producer()))
+        for group in groups(list(nodes)):
+            count, growth = affordable(group, max(min(self.node_growth, self.total_growth - editor.growth), 0))
+            editor.growth += max(growth, 0)
+            for node in group[:count]:
+                steps = _lazy(node, [constant(value) for value in node.inputs])
+                assert steps is not None
+                yield name_of(node), node.op_type, _replace(node, steps, editor)
+
+    def _fold(self, node: ir.Node, operands: list[Recipe | None], editor: Editor) -> Outcome:
+        if reason := _obstacle(node, operands):
+            return Declined(reason)
+        waiting, steps = _waiting(editor), _lazy(node, operands)
+        follows_waiting = any(value in waiting for value in node.inputs)
+        freed = sum(r.nbytes for v, r in zip(node.inputs, operands, strict=True) if v and r and only_reader(v))
+        growth = sum(result.nbytes for result in _declared(node)) - freed - _FREE_BYTES
+        if follows_waiting or growth > self.node_growth or (growth > 0 and editor.growth + growth > self.total_growth):
+            if steps:
+                waiting.update(zip(node.outputs, steps, strict=True))
+            if follows_waiting:
+                return None
+            if growth > self.node_growth:
+                return Declined(f"it would grow the model by {in_bytes(growth)}")
+            return Declined(f"folding has already grown the model by {in_bytes(editor.growth)}")
+        steps = steps or self._evaluated(node, operands, editor)
         editor.growth += max(growth, 0)
         return _replace(node, steps, editor)
 
+    def _evaluated(self, node: ir.Node, operands: list[Recipe | None], editor: Editor) -> list[Recipe]:
+        """Such an operator can fail on its values, so it runs now, while declining is still possible."""
+        given, results = [operand for operand in operands if operand], _declared(node)
+        if any(recipe.dtype not in PLAIN_TYPES for recipe in (*given, *results)):
+            raise ValueError("it has no lazy form, and works on a type that NumPy lacks")
+        if (size := sum(recipe.nbytes for recipe in (*given, *results))) > self.evaluated_bytes:
+            raise ValueError(
+                f"it has no lazy form, and evaluating it takes {in_bytes(size)}; "
+                f"the limit is {in_bytes(self.evaluated_bytes)}"
+            )
+        present = [operand is not None for operand in operands]
+        operator = GeneralOperator(node.op_type, tuple(node.attributes.values()), present, len(results), editor.opset)
+        return [
+            Evaluated(result.dtype, array.shape, given, stored=editor.pool.keep(array), operator=operator, output=index)
+            for index, (result, array) in enumerate(zip(results, operator(given), strict=True))
+        ]
 
-def _obstacle(node: ir.Node) -> str | None:
+
+def _waiting(editor: Editor) -> dict[ir.Value, Recipe]:
+    """Results that could be folded lazily, but for their growth or that of an operand."""
+    return editor.seen.setdefault("waiting", {})
+
+
+def _partial_shapes(editor: Editor) -> dict[ir.Value, np.ndarray]:
+    return editor.seen.setdefault("partial shapes", {})
+
+
+def _declared(node: ir.Node) -> list[Recipe]:
+    return [Recipe(v.dtype, shape) for v in node.outputs if v.dtype and (shape := static_shape(v)) is not None]
+
+
+def _lazy(node: ir.Node, operands: list[Recipe | None]) -> list[Recipe] | None:
+    return lazy_results(node.op_type, operands, attributes(node), _declared(node))
+
+
+def _obstacle(node: ir.Node, operands: list[Recipe | None]) -> str | None:
     for index, value in enumerate(node.inputs):
         if value is not None and value.is_graph_input():
             return why_not_constant(node, index)
@@ -87,37 +146,32 @@ def _obstacle(node: ir.Node) -> str | None:
         return "it is random"
     if is_op(node, *_QUANTISATION_OPS):
         return "it would undo quantisation"
+    if not node.outputs or len(results := _declared(node)) != len(node.outputs):
+        return "the size of its result is unknown until it runs"
+    if any(recipe and recipe.dtype.is_string() for recipe in (*operands, *results)):
+        return "it works on strings"
     return None
 
 
-def _as_steps(node: ir.Node, operands: list[Recipe | None], results: list[Recipe], opset: int) -> list[Recipe]:
-    if results[0].dtype in PLAIN_TYPES and stays_lazy(node.op_type, operands, attributes(node)):
-        if is_op(node, "Reshape") and operands[0] and operands[0].nbytes != results[0].nbytes:
-            raise WorkbenchError("its target shape does not fit its input")  # inference lets this through
-        return [Step(results[0].dtype, results[0].shape, node.op_type, operands, attributes(node))]
-    if any(r is not None and r.dtype not in PLAIN_TYPES for r in (*operands, *results)):
-        raise WorkbenchError("it works on a type that NumPy lacks")
-
-    # Any other operator can fail on its values, so it runs now, while declining is still possible.
-    general = GeneralOperator(node.op_type, tuple(node.attributes.values()), len(results), opset)
-    arrays = general([None if operand is None else operand.evaluate() for operand in operands])
-    return [
-        Step(result.dtype, array.shape, node.op_type, operands, general=general, output=index, known=array)
-        for index, (result, array) in enumerate(zip(results, arrays, strict=True))
-    ]
-
-
 def _fold_shape(node: ir.Node, editor: Editor) -> Outcome:
-    source = required(node, 0)
-    if source.shape is None:
+    if (dims := dims_read_by(node)) is None:
         return None
-    dims = source.shape.dims[node.attributes.get_int("start") : node.attributes.get_int("end")]
-    known = [dim for dim in dims if isinstance(dim, int) and dim >= 0]
+    name, known = required(node, 0).name, [dim for dim in dims if dim is not None]
     if len(known) != len(dims):
-        return Declined(f"the shape of '{source.name}' is not static")
+        if is_op(node, "Shape"):
+            _partial_shapes(editor)[node.outputs[0]] = np.array(dims, float)
+        return Declined(f"the shape of '{name}' is not static")
     if math.prod(known) >= 2**63:
-        return Declined(f"'{source.name}' has too many elements to count")
+        return Declined(f"'{name}' has too many elements to count")
     return _replace(node, [literal(known if is_op(node, "Shape") else math.prod(known), np.int64)], editor)
+
+
+def _fold_if_known(node: ir.Node, dims: np.ndarray, editor: Editor) -> Outcome:
+    result = node.outputs[0]
+    if np.isnan(dims).any() or result.dtype is None:
+        _partial_shapes(editor)[result] = dims
+        return None
+    return _replace(node, [literal(dims, result.dtype.numpy())], editor)
 
 
 def _replace(node: ir.Node, results: Sequence[Recipe | ir.TensorProtocol], editor: Editor) -> Rewritten:
@@ -127,6 +181,9 @@ def _replace(node: ir.Node, results: Sequence[Recipe | ir.TensorProtocol], edito
     return Rewritten("folded into a constant")
 
 
-FOLD_CONSTANTS = Pass("fold-constants", FoldConstant())
+fold_constants = FoldConstant()
 # For callers that need the weights as constants and do not mind the size: float16 storage, shared transposes.
-FOLD_WEIGHTS = Pass("fold-constants", FoldConstant(node_growth=2**28, total_growth=2**31))
+fold_weights = FoldConstant(node_growth=2**28, total_growth=2**31, evaluated_bytes=2**31)
+
+FOLD_CONSTANTS = Pass("fold-constants", fold_constants, finish=fold_constants.fold_groups)
+FOLD_WEIGHTS = Pass("fold-constants", fold_weights, finish=fold_weights.fold_groups)

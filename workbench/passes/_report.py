@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 
-from workbench._display import Displayed, Table, in_bytes
+from workbench._display import Displayed, Table, counted, in_bytes
+from workbench.constants._pool import PoolUsage
+from workbench.constants._sticks import Clamps
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,38 @@ class PassSummary:
     seconds: float
 
 
+@dataclass(frozen=True)
+class PassRun:
+    """One sweep of a pass over the graph, and the pool after it."""
+
+    name: str
+    rewrites: int
+    seconds: float
+    pool: PoolUsage
+
+
+@dataclass(frozen=True)
+class StickifiedConstant:
+    name: str
+    layout: str
+    shape: tuple[int, ...]
+    nbytes: int
+    padding_bytes: int
+    _clamps: Clamps = field(repr=False, compare=False)
+
+    @property
+    def clamped(self) -> int:
+        """How many of its values were beyond DLFloat16's range. It is read now, if nothing has read it yet."""
+        return self._clamps.count()
+
+
 @dataclass(frozen=True, repr=False)
 class OptimizeReport(Displayed):
     passes: tuple[PassSummary, ...]
+    runs: tuple[PassRun, ...]
     rewrites: tuple[Event, ...]  # in the order they were made
     refusals: tuple[Event, ...]  # those that still stand in the final graph
+    stickified: tuple[StickifiedConstant, ...]
     nodes_before: int
     nodes_after: int
     bytes_before: int
@@ -38,13 +67,31 @@ class OptimizeReport(Displayed):
     def _headline(self) -> str:
         return (
             f"{self.nodes_before:,} -> {self.nodes_after:,} nodes, "
-            f"{in_bytes(self.bytes_before)} -> {in_bytes(self.bytes_after)} of weights"
+            f"{in_bytes(self.bytes_before)} -> {in_bytes(self.bytes_after)} of weights{self._stick_summary()}"
         )
+
+    def _stick_summary(self) -> str:
+        if not (sticks := self.stickified):
+            return ""
+        padding = sum(each.padding_bytes for each in sticks) / (sum(each.nbytes for each in sticks) or 1)
+        if all(each._clamps.known for each in sticks):
+            clamps = f"{counted(sum(each.clamped for each in sticks), 'value')} clamped"
+        else:
+            clamps = "clamped values are counted when they are saved"  # showing a report reads no weights
+        return f"; {counted(len(sticks), 'constant')} stickified, with {padding:.1%} padding; {clamps}"
 
     def _tables(self) -> list[Table]:
         passes = [(p.name, p.rewrites, p.refusals, f"{p.seconds * 1e3:.1f}") for p in self.passes]
         declined = [astuple(event) for event in self.refusals]
+        pool = [
+            (run.name, run.pool.constants, in_bytes(run.pool.total_bytes), in_bytes(run.pool.live_bytes))
+            for run in self.runs
+            if run.rewrites
+        ]
+        clamped = [(each.name, each.clamped) for each in self.stickified if each._clamps.known and each.clamped]
         return [
             Table("Passes", ["Pass", "Rewrites", "Declined", "ms"], passes),
             Table("Declined", ["Pass", "Node", "Operator", "Why"], declined, folded=len(declined) > 8),
+            Table("The pool", ["After", "Constants", "If dense", "In memory"], pool, folded=True),
+            Table("Clamped", ["Constant", "Values"], clamped, folded=len(clamped) > 8),
         ]

@@ -1,0 +1,40 @@
+"""Between recipes and onnx-ir's tensors."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from workbench.constants._recipe import Recipe, Source
+from workbench.constants._storage import InMemory, Storage
+
+
+class RecipeTensor(ir.LazyTensor):
+    """A recipe in the place of a tensor."""
+
+    needs_side_file = False
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(lambda: ir.Tensor(recipe.evaluate(), recipe.dtype), recipe.dtype, ir.Shape(recipe.shape))
+        self.recipe = recipe
+
+
+class StoredTensor(RecipeTensor):
+    """A weight of the model that is not in memory."""
+
+    def __init__(self, storage: Storage, dtype: ir.DataType, shape: tuple[int, ...]) -> None:
+        super().__init__(Source(dtype, shape, stored=storage))
+
+
+def recipe_of(tensor: ir.TensorProtocol, name: str | None = None) -> Recipe:
+    """`name` is that of the value that holds the tensor."""
+    if isinstance(tensor, RecipeTensor) and not isinstance(tensor, StoredTensor):
+        return tensor.recipe
+    storage = tensor.recipe.stored if isinstance(tensor, StoredTensor) else InMemory(tensor)
+    return Source(tensor.dtype, tuple(tensor.shape.numpy()), stored=storage, name=name)
+
+
+def labelled_as(original: ir.TensorProtocol, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """`tensor`, which is new, with the name and the notes of the one that it stands for."""
+    tensor.name, tensor.doc_string = original.name, original.doc_string
+    tensor.metadata_props.update(original.metadata_props)
+    return tensor

@@ -1,0 +1,125 @@
+"""Cutting a recipe into boxes that each fit in a fixed amount of memory, and computing one.
+
+The result is halved again and again, along whichever axis costs least to read and to write. So a transposed weight
+goes in tiles, and neither file is gone through more than once.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.constants._box import Box, count_runs, extents, halves, hull, index, size, whole
+from workbench.constants._storage import Reader, Storage
+
+if TYPE_CHECKING:
+    from workbench.constants._recipe import Needs, Recipe
+
+CHUNK_BYTES = 2**24  # for all the steps' arrays that are alive at once
+_READ_COST, _WRITE_COST = 2**13, 2**16  # of one call, in bytes that could be computed instead
+_MOST_REPEATED = 1.25  # how much more work two halves may be than the whole
+
+
+@dataclass
+class _Plan:
+    """How one box of the result is computed. A step with several readers computes the hull of what they need."""
+
+    box: Box
+    steps: dict[Recipe, tuple[Box, Needs]] = field(default_factory=dict)  # operands first
+    last_reader: dict[Recipe, Recipe] = field(default_factory=dict)
+    waste: Counter[Recipe] = field(default_factory=Counter)  # elements that a step handles beyond those asked of it
+    work: int = 0  # bytes read or computed
+    peak: int = 0  # bytes alive at once
+    reads: int = 0
+
+    def done_after(self, step: Recipe) -> set[Recipe]:
+        """The results that no later step reads."""
+        operands = (operand for operand, _ in self.steps[step][1])
+        return {operand for operand in operands if operand in self.steps and self.last_reader[operand] is step}
+
+
+class Tiler:
+    def __init__(self, recipe: Recipe, spilled: Mapping[Recipe, Storage]) -> None:
+        self.recipe, self._spilled = recipe, spilled
+        self._steps = [step for step in recipe.walk(stop=self._storage) if not self._storage(step)]
+        self._reader: Callable[[Storage], Reader] = functools.cache(lambda storage: storage.reader())
+
+    def cut(self, in_order: bool) -> list[Box] | Recipe:
+        """Boxes that make up the result or else, where halving only repeats work, the step that is to blame."""
+        shape = self.recipe.shape
+        boxes, stack = [], [] if 0 in shape else [self._costed(whole(shape))]
+
+        def cost(plans: list[_Plan]) -> int:
+            return sum(p.work + _READ_COST * p.reads + _WRITE_COST * count_runs(p.box, shape) for p in plans)
+
+        while stack:
+            plan = stack.pop()
+            axes = [axis for axis, n in enumerate(extents(plan.box)) if n > 1][: 1 if in_order else None]
+            if plan.peak <= CHUNK_BYTES or not axes:
+                boxes.append(plan.box)
+                continue
+            first, second = min(([self._costed(half) for half in halves(plan.box, axis)] for axis in axes), key=cost)
+            if first.work + second.work > _MOST_REPEATED * plan.work and (waste := first.waste + second.waste):
+                return waste.most_common(1)[0][0]
+            stack += [second, first]
+        return boxes
+
+    def compute(self, box: Box) -> np.ndarray:
+        plan, arrays = self._plan(box), dict["Recipe", np.ndarray]()
+
+        def take(operand: Recipe, need: Box) -> np.ndarray:
+            if storage := self._storage(operand):
+                return self._reader(storage)(need)
+            return arrays[operand][index(need, plan.steps[operand][0])]
+
+        for step, (own, needs) in plan.steps.items():
+            arrays[step] = step.compute(own, [take(*need) for need in needs])
+            # onnx-ir trusts a lazy tensor's declaration, and would save a mismatch as garbage.
+            assert (arrays[step].dtype, arrays[step].shape) == (step.dtype.numpy(), extents(own)), step.label
+            for operand in plan.done_after(step):
+                del arrays[operand]
+        return take(self.recipe, box)
+
+    def _plan(self, box: Box) -> _Plan:
+        plan, boxes, asked = _Plan(box), {self.recipe: box}, Counter({self.recipe: size(box)})
+        for step in reversed(self._steps):
+            if step in boxes:
+                needs = step.needs(boxes[step])
+                plan.steps[step] = boxes[step], needs
+                plan.waste[step] = size(boxes[step] if step.same_bytes is step else needs[0][1]) - asked[step]
+                for operand, need in needs:
+                    boxes[operand] = hull(boxes[operand], need) if operand in boxes else need
+                    asked[operand] += size(need)
+                    plan.last_reader.setdefault(operand, step)
+        plan.steps = dict(reversed(plan.steps.items()))
+        return plan
+
+    def _costed(self, box: Box) -> _Plan:
+        plan, alive = self._plan(box), 0
+
+        def count(made: int, needs: Needs) -> None:
+            read = 0
+            for operand, need in needs:
+                if storage := self._storage(operand):
+                    read += _bytes(operand, need)
+                    plan.reads += count_runs(need, operand.shape) * storage.seeks
+            plan.work += made + read
+            plan.peak = max(plan.peak, alive + made + read)
+
+        for step, (own, needs) in plan.steps.items():
+            count(_bytes(step, own), needs)
+            alive += _bytes(step, own) - sum(_bytes(done, plan.steps[done][0]) for done in plan.done_after(step))
+        count(0, [(self.recipe, box)])
+        return plan
+
+    def _storage(self, recipe: Recipe) -> Storage | None:
+        return self._spilled.get(recipe) or recipe.stored
+
+
+def _bytes(recipe: Recipe, box: Box) -> int:
+    return size(box) * recipe.dtype.numpy().itemsize

@@ -1,0 +1,24 @@
+"""From onnx-ir to protobuf, with errors that say what went wrong."""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+
+from workbench._errors import WorkbenchError
+
+
+def serialize(model: ir.Model) -> onnx.ModelProto:
+    try:
+        return ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        # onnx-ir wraps what a lazy tensor raises, once for each level of the model.
+        if isinstance(cause := root_cause(error), WorkbenchError):
+            raise cause from None
+        raise
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while isinstance(error, ir.serde.SerdeError) and error.__cause__:
+        error = error.__cause__
+    return error
