@@ -9,9 +9,11 @@ dependencies:
   - jupyterlab>=4.2
   - llvmlite=0.50
   - matplotlib-base>=3.9
+  - ml_dtypes>=0.5.4,!=0.7.0
   - numpy>=2.0
   - onnx>=1.22
   - onnxruntime>=1.26=*cpu*
+  - psutil>=5.9
   - scipy>=1.13
   - threadpoolctl>=3.5
   - tqdm>=4.66

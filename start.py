@@ -2,7 +2,7 @@
 
 python start.py [lab] [OPTIONS]   opens JupyterLab on the notebooks
 python start.py test [OPTIONS]    runs the linters and the tests; options go to pytest
-python start.py bench [OPTIONS]   measures the speed targets
+python start.py bench [OPTIONS]   measures the speed and memory targets
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 NEEDS = {
     "lab": ["-e", "."],
-    "test": ["-e", ".[dev,openvino,train]", "torch==2.13.0"],
-    "bench": ["-e", ".[openvino]"],
+    "test": ["-e", ".[dev,openvino,peers,train]", "torch==2.13.0"],
+    "bench": ["-e", ".[openvino,peers]"],
 }
 
 

@@ -1,13 +1,17 @@
 """Building small models, and the reference that results are held to."""
 
+import contextlib
 import os
+import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 import workbench as wb
+from workbench.constants import _stream, _tiler
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -93,6 +97,42 @@ def optimized(proto, feeds=None, **options):
 
 def refusals(result):
     return "\n".join(event.detail for event in result.report.refusals)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def saved(model, folder, **options):
+    """The bytes of each file that saving gives."""
+    folder.mkdir()
+    wb.save(model, folder / "m.onnx", **options)
+    return contents(folder)
+
+
+@contextlib.contextmanager
+def tiny_chunks(tile=256):
+    """Small constants are then cut as large ones are."""
+    with mock.patch.object(_tiler, "TILE_BYTES", tile), mock.patch.object(_stream, "SLAB_BYTES", 4 * tile):
+        yield
+
+
+@contextlib.contextmanager
+def allocating_less_than(limit):
+    """Counts NumPy's arrays, and the pages that the workbench maps for itself."""
+    mapped, allocate = [], _stream._allocate
+
+    def counting(*arguments):
+        mapped.append((array := allocate(*arguments)).nbytes)
+        return array
+
+    tracemalloc.start()
+    try:
+        with mock.patch.object(_stream, "_allocate", counting):
+            yield
+        assert tracemalloc.get_traced_memory()[1] + sum(mapped) < limit
+    finally:
+        tracemalloc.stop()
 
 
 def small_network():

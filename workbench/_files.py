@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import uuid
@@ -63,6 +64,12 @@ def write_files(writers: Mapping[Path, Callable[[BinaryIO], object]]) -> None:
         for leftover in staged.values():
             if os.path.lexists(leftover):
                 leftover.unlink()
+
+
+def reserve(file: BinaryIO, size: int) -> None:
+    """Writing is faster into blocks that were claimed at once. If there is no room, the writing will say so."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.posix_fallocate(file.fileno(), 0, size)
 
 
 def _swap_in(staged: Mapping[Path, Path]) -> None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import workbench as wb
-from tests.helpers import assert_same, noise, parse, reference, weights_of
+from tests.helpers import assert_same, contents, noise, parse, reference, weights_of
 from workbench.graph import _save
 
 X = {"x": noise(1, 40)}
@@ -16,10 +16,6 @@ X = {"x": noise(1, 40)}
 def model(seed=0):
     text = "g (float[1,40] x) => (float[1,33] y) { t = Neg(w)  a = MatMul(x, t)  y = MatMul(a, v) }"
     return wb.load(parse(text, w=noise(40, 31, seed=seed), v=noise(31, 33, seed=seed)))
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize("side_file", [False, True])

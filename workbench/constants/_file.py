@@ -47,7 +47,7 @@ class WeightFile:
                 weakref.finalize(self, self._held.close)
 
     def read(self, pieces: Pieces) -> None:
-        with self._lock, self._opened() as file:
+        with self._opened() as file, self._lock if file is self._held else contextlib.nullcontext():
             _read(file, pieces)
 
     @contextlib.contextmanager

@@ -35,12 +35,12 @@ class Pool:
         self._scratch = ScratchFile()
         self._tensors: dict[int, ir.TensorProtocol] = {}  # by identity
         self._counted: set[Recipe] = set()
-        self._buffers: dict[int, int] = {}
-        self._total_bytes = 0
+        self._buffers: set[int] = set()
+        self._total_bytes = self._live_bytes = 0
 
     @property
     def usage(self) -> PoolUsage:
-        return PoolUsage(len(self._tensors), self._total_bytes, sum(self._buffers.values()))
+        return PoolUsage(len(self._tensors), self._total_bytes, self._live_bytes)
 
     def add(self, content: Recipe | ir.TensorProtocol, stickified: bool = False) -> ir.TensorProtocol:
         """The tensor for a constant. A recipe is computed now or left for later, as the pipeline has it."""
@@ -68,7 +68,8 @@ class Pool:
 
     def collect(self, roots: Iterable[ir.TensorProtocol]) -> None:
         """Let go of every constant but these. A buffer lives on while any of them reads it."""
-        self._tensors, self._counted, self._buffers, self._total_bytes = {}, set(), {}, 0
+        self._tensors, self._counted, self._buffers = {}, set(), set()
+        self._total_bytes = self._live_bytes = 0
         for tensor in roots:
             self.add(tensor)
 
@@ -86,4 +87,5 @@ class Pool:
             self._counted.add(step)
             if step.stored and step.stored.resident:
                 buffer = step.stored.tensor if isinstance(step.stored, InMemory) else step.stored
-                self._buffers[id(buffer)] = step.stored.resident
+                self._live_bytes += 0 if id(buffer) in self._buffers else step.stored.resident
+                self._buffers.add(id(buffer))

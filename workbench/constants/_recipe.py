@@ -237,19 +237,20 @@ class Reshape(Recipe):
         cuts.append((len(shapes[0]), len(shapes[1])))
         return [(slice(a, b), shapes[1][c:d]) for (a, c), (b, d) in itertools.pairwise(cuts)]
 
+    def _stretches(self, box: Box) -> Iterator[tuple[Box, range, Box, range]]:
+        """For each group: whole rows of the result round the box, whole rows of the operand round those, and the
+        row-major positions of both."""
+        for axes, sizes in self._groups:
+            rows = cover(flat_span(box[axes], self.shape[axes]), self.shape[axes])
+            read = cover(wanted := flat_span(rows, self.shape[axes]), sizes)
+            yield rows, wanted, read, flat_span(read, sizes)
+
     def needs(self, box: Box) -> Needs:
-        covers = [cover(flat_span(box[axes], self.shape[axes]), sizes) for axes, sizes in self._groups]
-        return [(self.operands[0], sum(covers, ()))]
+        return [(self.operands[0], sum((read for _, _, read, _ in self._stretches(box)), ()))]
 
     def compute(self, box: Box, arrays: Sequence[Array]) -> Array:
-        held: Box = ()  # a stretch of each group, read from the operand
-        wanted: Box = ()  # the part of each that makes whole rows of the result
-        rows: Box = ()
-        for axes, sizes in self._groups:
-            span = flat_span(box[axes], self.shape[axes])
-            rows += (own := cover(span, self.shape[axes]))
-            held += (flat_span(cover(span, sizes), sizes),)
-            wanted += (flat_span(own, self.shape[axes]),)
+        parts, wanted, _, held = zip(*self._stretches(box), strict=True)
+        rows = sum(parts, ())
         return arrays[0].reshape(extents(held))[index(wanted, held)].reshape(extents(rows))[index(box, rows)]
 
 

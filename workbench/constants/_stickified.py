@@ -32,7 +32,7 @@ class Stickified(Displayed):
 
     def pages(self) -> Iterator[bytes]:
         """Each page of 4096 bytes, in order. Only a few megabytes exist at a time."""
-        for chunk in flat_chunks(self._pages):
+        for chunk in flat_chunks(self._pages, multiple=PAGE_BYTES):
             yield from map(bytes, chunk.reshape(-1, PAGE_BYTES))
 
     def tobytes(self) -> bytes:

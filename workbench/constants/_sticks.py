@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -92,13 +93,16 @@ class Clamps:
         self._unread: Recipe | None = step if all(step.shape) else None
         self._missing = math.prod(step.shape)
         self._counts: dict[Box, int] = {}
+        self._lock = threading.Lock()
 
     @property
     def known(self) -> bool:
         return self._unread is None
 
     def note(self, box: Box, count: int) -> None:
-        if not self.known and not any(overlap(box, other) for other in self._counts):
+        with self._lock:
+            if self.known or any(overlap(box, other) for other in self._counts):
+                return
             self._counts[box] = count
             self._missing -= size(box)
             if not self._missing:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import mmap
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
@@ -13,51 +15,34 @@ import onnx_ir as ir
 
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
-from workbench.constants._box import Box, Shape, index, runs, whole
+from workbench.constants._box import Box, Shape, extents, index, runs, size, whole
 from workbench.constants._file import ScratchFile
 from workbench.constants._storage import PACKED_GROUP, FileRange, Storage
-from workbench.constants._tiler import Tiler
+from workbench.constants._tiler import Slab, Tiler
+from workbench.constants._workers import Job, run_all
 
 if TYPE_CHECKING:
     from workbench.constants._recipe import Recipe
 
-_STRIP = 64
-
-Chunks = Iterator[tuple[Box, np.ndarray]]
-
-
-def chunks(recipe: Recipe, in_order: bool = False) -> Chunks:
-    """Boxes that make up the value, each with its elements. Only `in_order` do they follow row-major order.
-
-    A few recipes cannot be cut without repeating work, such as a Reshape between two Transposes of coprime sizes.
-    The step at fault is then computed once, into a temporary file, and read from there.
-    """
-    scratch, spilled = ScratchFile(), dict["Recipe", Storage]()
-    blocking: list[Recipe] = []
-    while True:
-        tiler = Tiler(blocking[-1].same_bytes if blocking else recipe, spilled)
-        boxes = tiler.cut(in_order and not blocking)
-        if not isinstance(boxes, list):
-            blocking.append(boxes)
-        elif blocking:
-            step = blocking.pop()
-            with scratch.appending() as file:
-                place = FileRange(scratch, file.tell(), step.dtype, step.shape, packed=False)
-                _write_chunks(tiler.recipe, zip(boxes, map(tiler.compute, boxes), strict=True), file, lambda _: None)
-            spilled[step] = place
-        else:
-            return zip(boxes, map(tiler.compute, boxes), strict=True)
+SLAB_BYTES = 2**25
+_STRIP = 128
 
 
-def flat_chunks(recipe: Recipe) -> Iterator[np.ndarray]:
-    """The elements in row-major order. All chunks but the last fill whole bytes when they are packed."""
+def chunks(recipe: Recipe, in_order: bool = False) -> Iterator[np.ndarray]:
+    """Boxes that make up the value. Only `in_order` do they follow row-major order."""
+    tiler, slabs = _cut(recipe, math.inf, in_order)
+    return (tiler.compute(tile) for slab in slabs for tile in slab.tiles)
+
+
+def flat_chunks(recipe: Recipe, multiple: int = PACKED_GROUP) -> Iterator[np.ndarray]:
+    """The elements in row-major order. All chunks but the last have a `multiple` of them: by default, whole bytes."""
     left = np.empty(0, recipe.dtype.numpy())
-    for _, array in chunks(recipe.same_bytes, in_order=True):
+    for array in chunks(recipe.same_bytes, in_order=True):
         flat = _contiguous(array).reshape(-1)
-        if recipe.dtype.bitwidth < 8:
-            flat = np.concatenate([left, flat])
-            flat, left = np.split(flat, [len(flat) - len(flat) % PACKED_GROUP])
-        yield flat
+        flat = np.concatenate([left, flat]) if len(left) else flat
+        flat, left = np.split(flat, [len(flat) - len(flat) % multiple])
+        if len(flat):
+            yield flat
     if len(left):
         yield left
 
@@ -75,30 +60,86 @@ def materialize(recipe: Recipe) -> np.ndarray:
     """The value in a buffer of its own."""
     flat = recipe.same_bytes
     result = _allocate(flat.shape, flat.dtype.numpy())
-    for box, array in chunks(flat):
-        _copy(array, result[index(box)])
+    tiler, slabs = _cut(flat, math.inf)
+
+    def fill(tile: Box) -> None:
+        _copy(tiler.compute(tile), result[index(tile)])
+
+    run_all(functools.partial(fill, tile) for slab in slabs for tile in slab.tiles)
     return result.reshape(recipe.shape)
 
 
-def write(recipe: Recipe, file: BinaryIO, advance: Callable[[int], object] = lambda _: None) -> None:
-    """Write ONNX's raw form of the value at the file's position, and move to its end."""
-    if recipe.dtype.bitwidth < 8:  # tiles would share bytes
-        for flat in flat_chunks(recipe):
-            advance(file.write(ir.Tensor(flat, recipe.dtype).tobytes()))
-    else:
-        _write_chunks(recipe.same_bytes, chunks(recipe.same_bytes), file, advance)
+def write(pieces: Iterable[bytes | Recipe], file: BinaryIO, advance: Callable[[int], object]) -> None:
+    """Write bytes, and ONNX's raw form of each recipe's value, one after the other."""
+    writer = _Writer(file, advance)
+
+    def jobs() -> Iterator[Job]:
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                writer.append(piece)
+            elif piece.dtype.bitwidth < 8:  # slabs would share bytes
+                for flat in flat_chunks(piece):
+                    writer.append(ir.Tensor(flat, piece.dtype).tobytes())
+            else:
+                yield from writer.jobs(*_cut(piece.same_bytes, SLAB_BYTES))
+
+    run_all(jobs())
 
 
-def _write_chunks(recipe: Recipe, pieces: Chunks, file: BinaryIO, advance: Callable[[int], object]) -> None:
-    origin, width = file.tell(), recipe.dtype.numpy().itemsize
-    for box, array in pieces:
-        starts, length = runs(box, recipe.shape)
-        rows = _contiguous(array).reshape(-1, length).view(np.uint8)
-        for start, row in zip(starts.tolist(), rows, strict=True):
-            file.seek(origin + start * width)
-            file.write(row.data)
-        advance(rows.nbytes)
-    file.seek(origin + math.prod(recipe.shape) * width)
+class _Writer:
+    """Appends to a file. The slabs of a value may be written in any order, by any thread."""
+
+    def __init__(self, file: BinaryIO, advance: Callable[[int], object] = lambda _: None) -> None:
+        self._file, self._advance, self._end = file, advance, file.tell()
+        self._lock, self._own = threading.Lock(), threading.local()
+
+    def append(self, content: bytes) -> None:
+        self._put([(self._end, content)])
+        self._end += len(content)
+
+    def jobs(self, tiler: Tiler, slabs: list[Slab]) -> list[Job]:
+        origin = self._end
+        self._end += math.prod(tiler.recipe.shape) * tiler.recipe.dtype.numpy().itemsize
+        return [functools.partial(self._write, tiler, slab, origin) for slab in slabs]
+
+    def _write(self, tiler: Tiler, slab: Slab, origin: int) -> None:
+        if not hasattr(self._own, "buffer"):  # fresh pages for each slab would cost as much as filling them
+            self._own.buffer = _allocate((SLAB_BYTES,), np.dtype(np.uint8))
+        dtype = tiler.recipe.dtype.numpy()
+        raw = self._own.buffer[: size(slab.box) * dtype.itemsize]
+        gathered = raw.view(dtype).reshape(extents(slab.box))
+        for tile in slab.tiles:
+            _copy(tiler.compute(tile), gathered[index(tile, slab.box)])
+        starts, _ = runs(slab.box, tiler.recipe.shape)
+        self._put(zip((origin + starts * dtype.itemsize).tolist(), raw.reshape(len(starts), -1), strict=True))
+
+    def _put(self, rows: Iterable[tuple[int, bytes]]) -> None:
+        with self._lock:
+            written = 0
+            for offset, row in rows:
+                self._file.seek(offset)
+                written += self._file.write(row)
+            self._advance(written)
+
+
+def _cut(recipe: Recipe, slab_bytes: float, in_order: bool = False) -> tuple[Tiler, list[Slab]]:
+    """A few recipes cannot be cut without repeating work, such as a Reshape between two Transposes of coprime sizes.
+    The step at fault is then computed once, into a temporary file, and read from there."""
+    scratch, spilled = ScratchFile(), dict["Recipe", Storage]()
+    blocking: list[Recipe] = []
+    while True:
+        tiler = Tiler(blocking[-1].same_bytes if blocking else recipe, spilled)
+        slabs = tiler.cut(SLAB_BYTES, in_order=False) if blocking else tiler.cut(slab_bytes, in_order)
+        if not isinstance(slabs, list):
+            blocking.append(slabs)
+        elif blocking:
+            step = blocking.pop()
+            with scratch.appending() as file:
+                place = FileRange(scratch, file.tell(), step.dtype, step.shape, packed=False)
+                run_all(_Writer(file).jobs(tiler, slabs))
+            spilled[step] = place
+        else:
+            return tiler, slabs
 
 
 def _allocate(shape: Shape, dtype: np.dtype) -> np.ndarray:

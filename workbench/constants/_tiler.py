@@ -1,7 +1,8 @@
 """Cutting a recipe into boxes that each fit in a fixed amount of memory, and computing one.
 
-The result is halved again and again, along whichever axis costs least to read and to write. So a transposed weight
-goes in tiles, and neither file is gone through more than once.
+The result is halved again and again, along whichever axis costs least to read and to write: first into slabs, which
+are gathered in memory and written at once, and those into tiles, which are computed at once. So a transposed weight
+is read in whole rows and written in whole rows, and neither file is gone through more than once.
 """
 
 from __future__ import annotations
@@ -20,9 +21,15 @@ from workbench.constants._storage import Reader, Storage
 if TYPE_CHECKING:
     from workbench.constants._recipe import Needs, Recipe
 
-CHUNK_BYTES = 2**24  # for all the steps' arrays that are alive at once
-_READ_COST, _WRITE_COST = 2**13, 2**16  # of one call, in bytes that could be computed instead
+TILE_BYTES = 2**23  # for all the steps' arrays that are alive at once
+_READ_COST, _WRITE_COST, _COPY_COST = 2**13, 2**15, 2**7  # of one run of elements, in bytes that could be computed
 _MOST_REPEATED = 1.25  # how much more work two halves may be than the whole
+
+
+@dataclass(frozen=True)
+class Slab:
+    box: Box
+    tiles: list[Box]
 
 
 @dataclass
@@ -49,25 +56,29 @@ class Tiler:
         self._steps = [step for step in recipe.walk(stop=self._storage) if not self._storage(step)]
         self._reader: Callable[[Storage], Reader] = functools.cache(lambda storage: storage.reader())
 
-    def cut(self, in_order: bool) -> list[Box] | Recipe:
-        """Boxes that make up the result or else, where halving only repeats work, the step that is to blame."""
-        shape = self.recipe.shape
-        boxes, stack = [], [] if 0 in shape else [self._costed(whole(shape))]
+    def cut(self, slab_bytes: float, in_order: bool) -> list[Slab] | Recipe:
+        """Slabs that make up the result or else, where halving only repeats work, the step that is to blame."""
+        shape, slabs = self.recipe.shape, list[Slab]()
+        stack: list[tuple[_Plan, Slab | None]] = [] if 0 in shape else [(self._costed(whole(shape)), None)]
 
         def cost(plans: list[_Plan]) -> int:
-            return sum(p.work + _READ_COST * p.reads + _WRITE_COST * count_runs(p.box, shape) for p in plans)
+            per_run = _COPY_COST if slab else _WRITE_COST
+            return sum(p.work + _READ_COST * p.reads + per_run * count_runs(p.box, shape) for p in plans)
 
         while stack:
-            plan = stack.pop()
+            plan, slab = stack.pop()
             axes = [axis for axis, n in enumerate(extents(plan.box)) if n > 1][: 1 if in_order else None]
-            if plan.peak <= CHUNK_BYTES or not axes:
-                boxes.append(plan.box)
+            fits = plan.peak <= TILE_BYTES or not axes
+            if not slab and (fits or _bytes(self.recipe, plan.box) <= slab_bytes):
+                slabs.append(slab := Slab(plan.box, []))
+            if slab and fits:
+                slab.tiles.append(plan.box)
                 continue
             first, second = min(([self._costed(half) for half in halves(plan.box, axis)] for axis in axes), key=cost)
             if first.work + second.work > _MOST_REPEATED * plan.work and (waste := first.waste + second.waste):
                 return waste.most_common(1)[0][0]
-            stack += [second, first]
-        return boxes
+            stack += [(second, slab), (first, slab)]
+        return slabs
 
     def compute(self, box: Box) -> np.ndarray:
         plan, arrays = self._plan(box), dict["Recipe", np.ndarray]()

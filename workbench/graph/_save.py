@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
-from workbench._files import StrPath, as_path, check_destination, write_files
+from workbench._files import StrPath, as_path, check_destination, reserve, write_files
 from workbench._progress import progress
 from workbench.constants._file import readers_of
 from workbench.constants._stream import write
@@ -93,12 +93,9 @@ def _protect_readers(destination: Path, model_path: Path) -> None:
 
 
 def _write_pieces(pieces: list[Piece], file: BinaryIO) -> None:
-    with progress("Writing", total=length_of(pieces), unit="B", unit_scale=True) as bar:
-        for piece in pieces:
-            if isinstance(piece, bytes):
-                bar.update(file.write(piece))
-            else:
-                write(piece, file, bar.update)
+    reserve(file, size := length_of(pieces))
+    with progress("Writing", total=size, unit="B", unit_scale=True) as bar:
+        write(pieces, file, bar.update)
 
 
 def _write_text(pieces: Iterable[str], file: BinaryIO) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -63,6 +63,28 @@ def infer_shapes(model: ir.Model) -> None:
                 _annotate(results[info.name], info.type, symbols)
 
 
+class ShapeRefiner:
+    """Keeps shapes up to date while a graph is edited, without inferring again from inputs that are as they were."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._opsets = model.opset_imports
+        self._seen: dict[ir.Node, object] = {}
+
+    def trust(self, nodes: Iterable[ir.Node]) -> None:
+        """These have just been inferred."""
+        self._seen = {node: _known_inputs(node) for node in nodes}
+
+    def refine(self, node: ir.Node) -> None:
+        if self._seen.get(node) != (inputs := _known_inputs(node)):
+            self._seen[node] = inputs
+            refine_shapes(node, self._opsets)
+
+
+def _known_inputs(node: ir.Node) -> list[tuple[object, ...]]:
+    # By name and not by reference, so that a constant that has been replaced can be freed.
+    return [(v.name, v.is_initializer(), v.dtype, v.shape) for v in node.inputs if v is not None]
+
+
 def refine_shapes(node: ir.Node, opsets: dict[str, int]) -> None:
     """Infer one node's unknown shapes again, now that more of its inputs may be known."""
     inputs = [value for value in node.inputs if value is not None]
@@ -74,7 +96,7 @@ def refine_shapes(node: ir.Node, opsets: dict[str, int]) -> None:
     try:
         schema = onnx.defs.get_schema(node.op_type, opsets[""])
         inferred = onnx.shape_inference.infer_node_outputs(
-            schema, ir.to_proto(node), types, data, opset_imports=[onnx.helper.make_opsetid("", opsets[""])]
+            schema, ir.serde.serialize_node(node), types, data, opset_imports=[onnx.helper.make_opsetid("", opsets[""])]
         )
     except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         return

@@ -2,6 +2,17 @@
 
 from workbench.measure._benchmark import benchmark, sweep_sparsity
 from workbench.measure._inputs import example_feeds
+from workbench.measure._pipelines import compare_pipelines
 from workbench.measure._record import Record
+from workbench.measure._simulator import predict_memory
+from workbench.measure._sticks import stickification
 
-__all__ = ["Record", "benchmark", "example_feeds", "sweep_sparsity"]
+__all__ = [
+    "Record",
+    "benchmark",
+    "compare_pipelines",
+    "example_feeds",
+    "predict_memory",
+    "stickification",
+    "sweep_sparsity",
+]

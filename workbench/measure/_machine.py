@@ -9,7 +9,17 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-_PACKAGES = ("onnx-workbench", "llvmlite", "numpy", "scipy", "onnxruntime", "openvino")
+_PACKAGES = (
+    "onnx-workbench",
+    "llvmlite",
+    "numpy",
+    "scipy",
+    "onnxruntime",
+    "openvino",
+    "onnxscript",
+    "onnxsim",
+    "onnxslim",
+)
 
 
 def describe_machine() -> dict[str, Any]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from workbench._display import Table, counted
+from workbench._display import Table, counted, in_bytes
 from workbench.measure._engines import ENGINES
 
 Row = Mapping[str, Any]
+
+TOOLS = {"onnxruntime": "ONNX Runtime"}  # the others go by their own names
 
 # For each table, the columns to show: the field that must have a value, the heading, and the cell.
 _COLUMNS: dict[str, list[tuple[str, str, Callable[[Row], str]]]] = {
@@ -44,26 +46,71 @@ _COLUMNS: dict[str, list[tuple[str, str, Callable[[Row], str]]]] = {
         ("share_of_peak", "Of peak", lambda r: f"{r['share_of_peak']:.0%}"),
         ("gb_per_s", "GB/s", lambda r: f"{r['gb_per_s']:.0f}"),
     ],
+    "runs": [
+        ("tool", "Tool", lambda r: TOOLS.get(r["tool"], r["tool"])),
+        ("peak_bytes", "Peak memory", lambda r: in_bytes(r["peak_bytes"])),
+        ("seconds", "Seconds", lambda r: f"{r['seconds']:.1f}"),
+        ("speedup", "vs ONNX Runtime", lambda r: f"{r['speedup']:.2f}x"),
+        ("nodes", "Nodes", lambda r: f"{r['nodes']:,}"),
+        ("unfolded", "Unfolded", lambda r: f"{r['unfolded']:,}"),
+        ("bytes", "Weights", lambda r: in_bytes(r["bytes"])),
+        ("checksum", "Checksum", lambda r: r["checksum"]),
+        ("reason", "Not finished", lambda r: f"{r['status']}: {r['reason']}"),
+    ],
+    "outputs": [
+        ("name", "Output", lambda r: r["name"]),
+        ("error", "Largest error", lambda r: f"{r['error']:.2%}"),
+        ("drift", "Drift from float32", lambda r: f"{r['drift']:.2%}"),
+        ("note", "Note", lambda r: r["note"]),
+    ],
+    "storage": [
+        ("role", "Kind", lambda r: r["role"]),
+        ("values", "Tensors", lambda r: f"{r['values']:,}"),
+        ("float32_bytes", "As float32", lambda r: in_bytes(r["float32_bytes"])),
+        ("bytes", "Stickified", lambda r: in_bytes(r["bytes"])),
+        ("padding_bytes", "Of it padding", lambda r: f"{r['padding_bytes'] / (r['bytes'] or 1):.0%}"),
+        ("clamped", "Clamped", lambda r: f"{r['clamped']:,}"),
+    ],
+    "values": [
+        ("name", "Tensor", lambda r: r["name"]),
+        ("role", "Kind", lambda r: r["role"]),
+        ("layout", "Layout", lambda r: r["layout"]),
+        ("shape", "Shape", lambda r: r["shape"]),
+        ("bytes", "Stickified", lambda r: in_bytes(r["bytes"])),
+        ("padding_bytes", "Of it padding", lambda r: f"{r['padding_bytes'] / (r['bytes'] or 1):.0%}"),
+        ("clamped", "Clamped", lambda r: f"{r['clamped']:,}"),
+    ],
     "skipped": [("engine", "Engine", lambda r: r["engine"]), ("reason", "Why", lambda r: r["reason"])],
 }
 
 
 def headline(kind: str, machine: Row, settings: Row) -> str:
-    return f"{kind.capitalize()} of {settings['model']}: {conditions(machine, settings)}"
+    return f"{kind.capitalize()} of {settings['model']}: {conditions(kind, machine, settings)}"
 
 
-def conditions(machine: Row, settings: Row) -> str:
+def conditions(kind: str, machine: Row, settings: Row) -> str:
+    if kind in ("pipelines", "prediction"):
+        weights = f"{in_bytes(settings['model_bytes'])} of weights{', stickified' * settings['stickify']}"
+        if kind == "prediction":
+            return f"{weights}; predicted from shapes, not measured"
+        return f"{weights}; {counted(settings['threads'], 'thread')}; {machine['cpu']}"
     shapes = ", ".join(f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in settings["shapes"].items())
+    if kind == "stickification":
+        return f"{shapes}; simulated in the interpreter"
     return f"{shapes}; {counted(settings['threads'], 'thread')}; {machine['cpu']}, {settings['isa']}"
 
 
 def tables(settings: Row, data: Mapping[str, Sequence[Row]]) -> list[Table]:
-    titles = {"engines": "Latency", "quality": "Quality", "skipped": "Not measured"}
+    titles = {"engines": "Latency", "skipped": "Not measured"}
     if "peak_gflops" in settings:
         titles["layers"] = f"Layers, against a measured peak of {settings['peak_gflops']:.0f} GFLOP/s"
     result = []
     for name, rows in data.items():
+        if name in ("samples", "marks"):  # those are for plots
+            continue
         columns = [c for c in _COLUMNS.get(name, ()) if any(row.get(c[0]) is not None for row in rows)]
         cells = [["-" if row.get(key) is None else cell(row) for key, _, cell in columns] for row in rows]
-        result.append(Table(titles.get(name, name), [title for _, title, _ in columns], cells, len(rows) > 12))
+        result.append(
+            Table(titles.get(name, name.capitalize()), [title for _, title, _ in columns], cells, len(rows) > 12)
+        )
     return result

@@ -27,7 +27,7 @@ class ShareResult:
             node.graph,
             node.op_type,
             tuple(self._identify(value) for value in node.inputs),
-            tuple(ir.to_proto(node.attributes[name]).SerializeToString() for name in sorted(node.attributes)),
+            tuple(ir.serde.serialize_attribute(a).SerializeToString() for _, a in sorted(node.attributes.items())),
             tuple(bool(value.name) for value in node.outputs),
         )
         first = editor.seen.setdefault(key, node)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from workbench._progress import progress
-from workbench.constants._pool import Pool
+from workbench.constants._pool import Pool, PoolUsage
 from workbench.graph._model import weight_bytes
 from workbench.graph._nodes import name_of
 from workbench.graph._shapes import inferred_shapes
@@ -52,11 +52,14 @@ class Pass:
 
 
 def run_passes(
-    model: ir.Model, passes: Sequence[Pass], pool: Pool | None = None, watch: Callable[[PassRun], object] | None = None
+    model: ir.Model,
+    passes: Sequence[Pass],
+    pool: Pool | None = None,
+    watch: Callable[[str, PoolUsage], object] = lambda *_: None,
 ) -> OptimizeReport:
     """Rewrite `model` in place. Every rule shrinks or lowers the graph, so the rounds come to an end.
 
-    `watch` hears of each run of a pass as it ends.
+    `watch` hears of each step as it ends.
     """
     nodes_before, bytes_before = _count_nodes(model), weight_bytes(model)
     editor = Editor(model, pool)
@@ -74,10 +77,11 @@ def run_passes(
             elif isinstance(outcome, Declined):
                 refusals.append(Event(each.name, name, op_type, outcome.reason))
         runs.append(PassRun(each.name, len(rewrites) - earlier, time.perf_counter() - start, editor.pool.usage))
-        if watch:
-            watch(runs[-1])
+        watch(each.name, editor.pool.usage)
 
     with inferred_shapes(model), progress("Optimising", unit=" nodes") as bar:
+        editor.shapes.trust(model.graph)  # not subgraphs, where inference does not see the outer constants' values
+        watch("shapes", editor.pool.usage)
         for stage in sorted({each.stage for each in passes}):
             done = None
             while done != len(rewrites):

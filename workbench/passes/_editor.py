@@ -11,6 +11,7 @@ from workbench.constants._pool import Pool
 from workbench.constants._recipe import Recipe
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import is_used, name_of, with_nested
+from workbench.graph._shapes import ShapeRefiner
 from workbench.passes._report import StickifiedConstant
 
 
@@ -18,6 +19,7 @@ class Editor:
     def __init__(self, model: ir.Model, pool: Pool | None = None) -> None:
         self.model = model
         self.pool = pool or Pool()
+        self.shapes = ShapeRefiner(model)
         self.stickified: list[StickifiedConstant] = []
         self.growth = 0  # bytes that folding has added to the model
         self.seen: dict[Hashable, Any] = {}  # a rule's notes, for the length of one sweep

@@ -40,7 +40,7 @@ def fold_batch_norm(node: ir.Node, editor: Editor) -> Outcome:
     weight = layer.weight.cast(WIDE) * scale.reshape(*along_outputs)
     bias = (bias_of(layer) - mean) * scale + shift
     half = ir.DataType.FLOAT16
-    halved = (chunk for recipe in (weight, bias) for _, chunk in chunks(recipe.cast(half)))
+    halved = (chunk for recipe in (weight, bias) for chunk in chunks(recipe.cast(half)))
     if layer.weight.dtype == half and not all(np.isfinite(chunk).all() for chunk in halved):
         return Declined("the folded constants would overflow float16")
     absorb(layer, node, editor, bias, weight)

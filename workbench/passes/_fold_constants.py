@@ -26,7 +26,6 @@ from workbench.graph._nodes import (
     static_shape,
     subgraphs,
 )
-from workbench.graph._shapes import refine_shapes
 from workbench.passes._driver import Declined, Finding, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 from workbench.passes._fold_groups import affordable, groups
@@ -52,7 +51,7 @@ class FoldConstant:
     def __call__(self, node: ir.Node, editor: Editor) -> Outcome:
         if node.domain or any(subgraphs(node)):
             return None
-        refine_shapes(node, editor.model.opset_imports)  # an earlier fold may have settled them
+        editor.shapes.refine(node)  # an earlier fold may have settled them
         if is_op(node, "Constant", "Identity") and node.outputs[0].is_graph_output():
             return None  # as folded as an output gets
         if is_op(node, "Constant"):

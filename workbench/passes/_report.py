@@ -8,6 +8,8 @@ from workbench._display import Displayed, Table, counted, in_bytes
 from workbench.constants._pool import PoolUsage
 from workbench.constants._sticks import Clamps
 
+_MOST_SHOWN = 8  # refusals of one pass. A transformer has the same ones in every layer
+
 
 @dataclass(frozen=True)
 class Event:
@@ -82,7 +84,12 @@ class OptimizeReport(Displayed):
 
     def _tables(self) -> list[Table]:
         passes = [(p.name, p.rewrites, p.refusals, f"{p.seconds * 1e3:.1f}") for p in self.passes]
-        declined = [astuple(event) for event in self.refusals]
+        declined: list[tuple[str, ...]] = []
+        for name in dict.fromkeys(event.pass_name for event in self.refusals):
+            own = [astuple(event) for event in self.refusals if event.pass_name == name]
+            declined += own[:_MOST_SHOWN]
+            if len(own) > _MOST_SHOWN:
+                declined.append((name, "", "", f"and {len(own) - _MOST_SHOWN:,} more, in report.refusals or --json"))
         pool = [
             (run.name, run.pool.constants, in_bytes(run.pool.total_bytes), in_bytes(run.pool.live_bytes))
             for run in self.runs

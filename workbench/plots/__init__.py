@@ -1,6 +1,19 @@
 """Data in, matplotlib Figure out, all in one style."""
 
+from workbench.plots._constants import chain, stick_layout
+from workbench.plots._memory import compile_time, memory_over_time, peak_against_size, peak_memory
 from workbench.plots._patterns import sparsity_patterns
 from workbench.plots._speed import latency, layers, sweep
 
-__all__ = ["latency", "layers", "sparsity_patterns", "sweep"]
+__all__ = [
+    "chain",
+    "compile_time",
+    "latency",
+    "layers",
+    "memory_over_time",
+    "peak_against_size",
+    "peak_memory",
+    "sparsity_patterns",
+    "stick_layout",
+    "sweep",
+]

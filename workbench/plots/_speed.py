@@ -2,36 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from workbench._errors import WorkbenchError, check_choice
 from workbench.measure._engines import ENGINES, OURS
 from workbench.measure._record import Record
-from workbench.measure._summary import conditions
+from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of
 from workbench.plots._style import BLUE, ENGINE_STYLES, GREY, INK, figure, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Rows = Sequence[Mapping[str, Any]]
-
 
 def latency(record: Record) -> Figure:
     """A bar for each engine of a benchmark, and its accuracy if that was scored."""
     rows = _table(record, "benchmark", "engines")
     scored = "accuracy" in rows[0]
-    with figure(_finding(rows), _caption(record, "Bars: median. Whiskers: quartiles"), 1.5 + 0.42 * len(rows)) as fig:
+    with figure(_finding(rows), caption(record, "Bars: median. Whiskers: quartiles"), 1.5 + 0.42 * len(rows)) as fig:
         panels = fig.subplots(1, 1 + scored, sharey=True, squeeze=False, width_ratios=[3, 2][: 1 + scored])[0]
         names = [ENGINES[row["engine"]] + ("" if row["agrees"] else " (outputs differ)") for row in rows]
         colours = [ENGINE_STYLES[row["engine"]][0] for row in rows]
-        _bars(panels[0], _spread(rows, "q1_ms", "median_ms", "q3_ms"), colours, "{:.3g} ms")
+        bars(panels[0], spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, "{:.3g} ms")
         panels[0].set(xlabel="Latency (ms)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
         if scored:
-            _bars(panels[1], 100 * _spread(rows, "accuracy_low", "accuracy", "accuracy_high"), colours, "{:.1f}%")
+            bars(panels[1], 100 * spread_of(rows, "accuracy_low", "accuracy", "accuracy_high"), colours, "{:.1f}%")
             panels[1].set(xlabel="Top-1 accuracy (%), 95% interval", xlim=(0, 125), xticks=range(0, 101, 25))
     return fig
 
@@ -45,24 +42,24 @@ def sweep(record: Record) -> Figure:
     if "accuracy" in last:
         title += f"; accuracy goes from {first['accuracy']:.0%} to {last['accuracy']:.0%}"
 
-    with figure(title, _caption(record, "Pruned by magnitude. Lines: median. Bands: quartiles"), 4.2) as fig:
+    with figure(title, caption(record, "Pruned by magnitude. Lines: median. Bands: quartiles"), 4.2) as fig:
         speed, cost = fig.subplots(1, 2, sharex=True, width_ratios=[3, 2])
         for engine in dict.fromkeys(row["engine"] for row in rows):
             own = [row for row in rows if row["engine"] == engine]
-            _line(speed, own, _spread(own, "q1_ms", "median_ms", "q3_ms"), *ENGINE_STYLES[engine], ENGINES[engine])
+            _line(speed, own, spread_of(own, "q1_ms", "median_ms", "q3_ms"), *ENGINE_STYLES[engine], ENGINES[engine])
         times = [row["median_ms"] for row in rows]
         if max(times) > 6 * min(times):
-            _log_scale(speed)
+            log_scale(speed, "y")
             speed.set_ylabel("Latency (ms, log scale)")
         else:
             speed.set(ylabel="Latency (ms)", ylim=(0, None))
         speed.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0.2)
 
         if "accuracy" in last:
-            _line(cost, quality, 100 * _spread(quality, "accuracy_low", "accuracy", "accuracy_high"), INK, "o")
+            _line(cost, quality, 100 * spread_of(quality, "accuracy_low", "accuracy", "accuracy_high"), INK, "o")
             cost.set(ylabel="Top-1 accuracy (%), 95% interval", ylim=(0, 100))
         else:
-            _line(cost, quality, 100 * _spread(quality, "drift", "drift", "drift"), INK, "o")
+            _line(cost, quality, 100 * spread_of(quality, "drift", "drift", "drift"), INK, "o")
             cost.set(ylabel="Drift from the dense outputs (%)", ylim=(0, None))
     return fig
 
@@ -73,9 +70,9 @@ def layers(record: Record) -> Figure:
     rows = sorted(everything, key=lambda row: -row["median_ms"])[:15]
     share = sum(row["share_of_time"] for row in rows)
     title = f"The slowest {len(rows)} of {len(everything)} steps take {share:.0%} of the time"
-    with figure(title, _caption(record, "Bars: median. Whiskers: quartiles"), 1.5 + 0.25 * len(rows)) as fig:
+    with figure(title, caption(record, "Bars: median. Whiskers: quartiles"), 1.5 + 0.25 * len(rows)) as fig:
         time, peak = fig.subplots(1, 2, sharey=True, width_ratios=[3, 2])
-        _bars(time, 1e3 * _spread(rows, "q1_ms", "median_ms", "q3_ms"), BLUE, "{:.0f}")
+        bars(time, 1e3 * spread_of(rows, "q1_ms", "median_ms", "q3_ms"), BLUE, "{:.0f}")
         names = [f"{shortened(row['name'])} ({row['kernel']})" for row in rows]
         time.set(xlabel="Time (µs)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
         peak.barh(range(len(rows)), [100 * (row["share_of_peak"] or 0) for row in rows], color=GREY, height=0.7)
@@ -85,9 +82,7 @@ def layers(record: Record) -> Figure:
 
 
 def _table(record: Record, kind: str, name: str) -> Rows:
-    if not isinstance(record, Record) or record.kind != kind:
-        source = {"benchmark": "wb.measure.benchmark", "sweep": "wb.measure.sweep_sparsity"}[kind]
-        raise WorkbenchError(f"This figure draws a record from {source}, not {record!r}.")
+    check_kind(record, kind)
     if not record.tables.get(name):
         raise WorkbenchError(f"The record has no {name}. Measure with the engine '{OURS}' among the others.")
     for row in record.tables.get("engines", ()):
@@ -103,36 +98,9 @@ def _finding(rows: Rows) -> str:
     return f"The fastest is {ENGINES[min(rows, key=lambda row: row['median_ms'])['engine']]}"
 
 
-def _caption(record: Record, legend: str) -> str:
-    pictures = f" Accuracy on {count:,} pictures." if (count := record.settings.get("pictures")) else ""
-    return f"{legend}. {record.settings['model']}; {conditions(record.machine, record.settings)}.{pictures}"
-
-
-def _spread(rows: Rows, *low_middle_high: str) -> np.ndarray:
-    return np.array([[row[key] for row in rows] for key in low_middle_high], float)
-
-
-def _bars(axes: Axes, spread: np.ndarray, colours: str | list[str], label: str) -> None:
-    low, middle, high = spread
-    whiskers = np.maximum([middle - low, high - middle], 0)
-    bars = axes.barh(range(len(middle)), middle, xerr=whiskers, color=colours, ecolor=INK, height=0.7)
-    axes.bar_label(bars, [label.format(value) for value in middle], padding=4, fontsize=9)
-    axes.set_xlim(0, 1.2 * high.max() or 1)
-    axes.grid(axis="x")
-
-
 def _line(axes: Axes, rows: Rows, spread: np.ndarray, colour: str, marker: str, label: str | None = None) -> None:
     zeros = [100 * row["sparsity"] for row in rows]
     axes.plot(zeros, spread[1], color=colour, marker=marker, markersize=5, label=label)
     axes.fill_between(zeros, spread[0], spread[2], color=colour, alpha=0.2, linewidth=0)
     axes.set_xlabel("Zeros in the pruned layers (%)")
     axes.grid(visible=True)
-
-
-def _log_scale(axes: Axes) -> None:
-    from matplotlib import ticker
-
-    axes.set_yscale("log")
-    axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter(ticker.NullFormatter())

@@ -13,8 +13,8 @@ from workbench._display import printable
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-BLUE, ORANGE, GREEN, RED, PURPLE = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7"
-INK, GREY = "#222222", "#666666"
+BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+INK, GREY, PALE = "#222222", "#666666", "#E4E4E4"
 
 # An engine has the same colour and marker in every figure.
 ENGINE_STYLES = {
@@ -23,6 +23,16 @@ ENGINE_STYLES = {
     "openvino": (PURPLE, "D"),
     "numpy": (ORANGE, "^"),
     "scipy": (GREEN, "v"),
+}
+
+TOOL_STYLES = {
+    "lazy": (BLUE, "o"),
+    "deferred": (GREEN, "v"),
+    "eager": (ORANGE, "^"),
+    "onnxruntime": ENGINE_STYLES["onnxruntime"],
+    "onnxsim": (PURPLE, "D"),
+    "onnxslim": (GREY, "P"),
+    "onnxscript": (SKY, "X"),
 }
 
 RC: dict[Any, Any] = {
@@ -38,7 +48,7 @@ RC: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.titlesize": 10,
     "axes.axisbelow": True,
-    "grid.color": "#E4E4E4",
+    "grid.color": PALE,
     "xtick.color": INK,
     "ytick.color": INK,
     "legend.frameon": False,

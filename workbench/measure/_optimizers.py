@@ -1,0 +1,98 @@
+"""The script that a measured process runs: one tool optimises one file.
+
+It is started by its path, and each tool imports only what it needs, so that a peer does not pay for the workbench.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+Job = dict[str, Any]
+Mark = Callable[..., None]  # notes that a step has ended
+
+
+def _workbench(job: Job, mark: Mark) -> None:
+    import workbench as wb
+    from workbench.constants._pool import Pool
+    from workbench.passes._driver import run_passes
+    from workbench.passes._pipeline import choose_passes
+
+    mark("imports")
+    model = wb.load(job["source"])
+    mark("load")
+    copy, passes = model.to_ir(), choose_passes(None, None, job["stickify"])
+    run_passes(copy, passes, Pool(job["tool"]), watch=lambda step, pool: mark(step, pool_bytes=pool.live_bytes))
+    wb.save(wb.Model(copy, ""), job["output"], side_file=True)
+    mark("save")
+
+
+def _onnxruntime(job: Job, mark: Mark) -> None:
+    import onnxruntime as ort
+
+    mark("imports")
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC  # the level that stays standard
+    options.intra_op_num_threads, options.optimized_model_filepath = job["threads"], job["output"]
+    options.add_session_config_entry("session.disable_prepacking", "1")  # that only serves running the model
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", job["side_file"])
+    ort.InferenceSession(job["source"], options, providers=["CPUExecutionProvider"])
+    mark("optimise and save")
+
+
+def _onnxsim(job: Job, mark: Mark) -> None:
+    import onnxsim
+
+    mark("imports")
+    onnxsim.simplify(job["source"], output_path=job["output"])
+    mark("optimise and save")
+
+
+def _onnxslim(job: Job, mark: Mark) -> None:
+    import onnxslim
+
+    mark("imports")
+    onnxslim.slim(job["source"], job["output"], save_as_external_data=True)
+    mark("optimise and save")
+
+
+def _onnxscript(job: Job, mark: Mark) -> None:
+    import onnx_ir as ir
+    from onnxscript import optimizer
+
+    mark("imports")
+    model = ir.load(job["source"])
+    mark("load")
+    optimizer.optimize(model, input_size_limit=2**62, output_size_limit=2**62)  # by default it folds no weight
+    mark("optimise")
+    ir.save(model, job["output"], external_data=job["side_file"])
+    mark("save")
+
+
+PEERS = {"onnxruntime": _onnxruntime, "onnxsim": _onnxsim, "onnxslim": _onnxslim, "onnxscript": _onnxscript}
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the other end is closed, even by a kernel that was killed
+    os._exit(1)
+
+
+def _main(job: Job) -> None:
+    sys.path[:] = job["path"]
+    sys.modules["torch"] = None  # type: ignore[assignment]  # some peers import it if it is there, and never use it
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with open(job["marks"], "w", buffering=1) as file:
+
+        def mark(step: str, **notes: int) -> None:
+            file.write(json.dumps({"step": step, "at": time.monotonic(), **notes}) + "\n")
+
+        PEERS.get(job["tool"], _workbench)(job, mark)
+
+
+if __name__ == "__main__":
+    _main(json.loads(sys.argv[1]))

@@ -1,0 +1,84 @@
+"""Running a command in a process of its own, watching its memory, and stopping it before it takes too much."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from workbench._files import StrPath
+
+_INTERVAL = 0.01  # seconds
+
+
+@dataclass
+class Trace:
+    start: float  # on the monotonic clock, which processes share
+    samples: list[tuple[float, int]] = field(default_factory=list)  # seconds, and resident bytes
+    peak: int = 0
+    seconds: float = 0
+    stopped: bool = False  # at the limit
+    status: int = 0
+
+
+def watch(command: Sequence[StrPath], limit: int, log: Path) -> Trace:
+    """Its output goes to `log`. However this call ends, the process has ended too."""
+    import psutil
+
+    trace, environment = Trace(time.monotonic()), {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment) as child,
+    ):
+        try:
+            with contextlib.suppress(OSError):  # if the system runs short first, let it choose this one
+                Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process = psutil.Process(child.pid)
+                while child.poll() is None and not trace.stopped:
+                    if resident := process.memory_info().rss:
+                        trace.samples.append((time.monotonic() - trace.start, resident))
+                    trace.peak = max(trace.peak, resident, _high_water_mark(child.pid))
+                    trace.stopped = trace.peak > limit
+                    time.sleep(0 if trace.stopped else _INTERVAL)
+        finally:
+            trace.seconds = time.monotonic() - trace.start
+            child.kill()
+    trace.status = child.returncode
+    return trace
+
+
+def free_memory() -> int:
+    """What the system could give now, or less if a container's limit is nearer."""
+    import psutil
+
+    return min([psutil.virtual_memory().available, *_room_in_cgroups(Path("/"))])
+
+
+def _high_water_mark(pid: int) -> int:
+    """Linux keeps the peak, so none is missed between samples. `ru_maxrss` would start from this process's."""
+    with contextlib.suppress(OSError):
+        if match := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text()):
+            return 1024 * int(match[1])
+    return 0
+
+
+def _room_in_cgroups(root: Path) -> Iterator[int]:
+    """Cached files do not count as used: the kernel drops them when it must."""
+    versions = [
+        (r"^0::/(.*)", "sys/fs/cgroup", "memory.max", "anon|shmem"),
+        (r"^\d+:memory:/(.*)", "sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss|total_shmem"),
+    ]
+    with contextlib.suppress(OSError):
+        membership = (root / "proc/self/cgroup").read_text()
+        for pattern, mount, limit, used in versions:
+            for own in map(Path, re.findall(pattern, membership, re.MULTILINE)):
+                for folder in (root / mount / group for group in (own, *own.parents)):
+                    with contextlib.suppress(OSError, ValueError):  # not mounted, or "max"
+                        counts = re.findall(rf"^(?:{used}) (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE)
+                        yield max(int((folder / limit).read_text()) - sum(map(int, counts)), 0)

@@ -1,0 +1,60 @@
+"""What figures of records have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench._errors import WorkbenchError
+from workbench.measure._record import Record
+from workbench.measure._summary import conditions
+from workbench.plots._style import INK
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Rows = Sequence[Mapping[str, Any]]
+
+_SOURCES = {
+    "benchmark": "wb.measure.benchmark",
+    "sweep": "wb.measure.sweep_sparsity",
+    "pipelines": "wb.measure.compare_pipelines",
+    "prediction": "wb.measure.predict_memory",
+}
+
+
+def check_kind(record: object, *kinds: str) -> None:
+    if not isinstance(record, Record) or record.kind not in kinds:
+        sources = " or ".join(_SOURCES[kind] for kind in kinds)
+        raise WorkbenchError(f"This figure draws a record from {sources}, not {record!r}.")
+
+
+def caption(record: Record, legend: str) -> str:
+    pictures = f" Accuracy on {count:,} pictures." if (count := record.settings.get("pictures")) else ""
+    where = conditions(record.kind, record.machine, record.settings)
+    return f"{legend}. {record.settings['model']}; {where}.{pictures}"
+
+
+def spread_of(rows: Rows, *low_middle_high: str) -> np.ndarray:
+    return np.array([[row[key] for row in rows] for key in low_middle_high], float)
+
+
+def bars(axes: Axes, spread: np.ndarray, colours: str | list[str], label: str) -> None:
+    low, middle, high = spread
+    whiskers = np.maximum([middle - low, high - middle], 0)
+    drawn = axes.barh(range(len(middle)), middle, xerr=whiskers, color=colours, ecolor=INK, height=0.7)
+    axes.bar_label(drawn, [label.format(value) for value in middle], padding=4, fontsize=9)
+    axes.set_xlim(0, 1.2 * high.max() or 1)
+    axes.grid(axis="x")
+
+
+def log_scale(axes: Axes, side: str) -> None:
+    from matplotlib import ticker
+
+    axes.set(**{f"{side}scale": "log"})
+    axis = axes.xaxis if side == "x" else axes.yaxis
+    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(ticker.NullFormatter())
