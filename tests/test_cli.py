@@ -29,6 +29,13 @@ def test_optimize(capsys):
     assert "2 -> 2 nodes" in capsys.readouterr().out
 
 
+def test_optimize_in_place_with_sticks(capsys):
+    assert main(["optimize", "net.onnx", "-o", "net.onnx", "--stickify", "--constants", "deferred", "--json"]) == 0
+    assert {each["clamped"] for each in json.loads(capsys.readouterr().out)["stickified"]} == {0}
+    assert "StickConv" in op_types(wb.load("net.onnx"))
+    assert os.path.exists("net.onnx.data")
+
+
 def test_prune_in_place(capsys):
     assert main(["prune", "net.onnx", "-o", "net.onnx", "--sparsity", "0.5", "--layers", "expand", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["sparsity"] == 0.5

@@ -132,6 +132,15 @@ def test_no_order_of_axes_repeats_the_reading(expression, tmp_path, monkeypatch)
     assert max(read) <= 4096
 
 
+def test_threads_read_one_spilled_step_while_they_write_the_next():
+    array = noise(211, 199)
+    constant = wb.lazy(array)
+    for _ in range(8):
+        array, constant = (each.T.reshape(211, 199) for each in (array, constant))
+    with tiny_chunks(4096):
+        np.testing.assert_array_equal(constant.T.numpy(), array.T)
+
+
 def test_an_operator_with_no_lazy_form_is_evaluated_and_kept_out_of_memory(tmp_path):
     text = "g (float[1,200] x) => (float[1,200] y) { p = MatMul(a, b)  t = Neg(p)  y = MatMul(x, t) }"
     onnx.save(parse(text, a=noise(200, 200), b=noise(200, 200, seed=1)), tmp_path / "m.onnx")

@@ -85,7 +85,7 @@ def test_a_model_without_nodes():
     assert record.tables["layers"] == []
 
 
-@pytest.mark.parametrize("name", ["benchmark-v1", "sweep-v1"])
+@pytest.mark.parametrize("name", [path.stem for path in SAMPLES])
 def test_stored_records_open_whole(name, tmp_path):
     path = DATA / "records" / f"{name}.json"
     wb.measure.Record.load(path).save(tmp_path / "again.json")

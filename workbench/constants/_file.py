@@ -67,7 +67,7 @@ class ScratchFile:
 
     def __init__(self) -> None:
         self._file: BinaryIO | None = None
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()  # for whoever moves the file's position while other threads read
 
     @contextlib.contextmanager
     def appending(self) -> Iterator[BinaryIO]:
@@ -84,7 +84,7 @@ class ScratchFile:
             ) from error
 
     def read(self, pieces: Pieces) -> None:
-        with self._lock:
+        with self.lock:
             _read(cast(FileIO, self._file), pieces)
 
 

@@ -71,7 +71,7 @@ def materialize(recipe: Recipe) -> np.ndarray:
 
 def write(pieces: Iterable[bytes | Recipe], file: BinaryIO, advance: Callable[[int], object]) -> None:
     """Write bytes, and ONNX's raw form of each recipe's value, one after the other."""
-    writer = _Writer(file, advance)
+    writer = _Writer(file, threading.Lock(), advance)
 
     def jobs() -> Iterator[Job]:
         for piece in pieces:
@@ -89,9 +89,9 @@ def write(pieces: Iterable[bytes | Recipe], file: BinaryIO, advance: Callable[[i
 class _Writer:
     """Appends to a file. The slabs of a value may be written in any order, by any thread."""
 
-    def __init__(self, file: BinaryIO, advance: Callable[[int], object] = lambda _: None) -> None:
+    def __init__(self, file: BinaryIO, lock: threading.Lock, advance: Callable[[int], object] = lambda _: None) -> None:
         self._file, self._advance, self._end = file, advance, file.tell()
-        self._lock, self._own = threading.Lock(), threading.local()
+        self._lock, self._own = lock, threading.local()
 
     def append(self, content: bytes) -> None:
         self._put([(self._end, content)])
@@ -136,7 +136,7 @@ def _cut(recipe: Recipe, slab_bytes: float, in_order: bool = False) -> tuple[Til
             step = blocking.pop()
             with scratch.appending() as file:
                 place = FileRange(scratch, file.tell(), step.dtype, step.shape, packed=False)
-                run_all(_Writer(file).jobs(tiler, slabs))
+                run_all(_Writer(file, scratch.lock).jobs(tiler, slabs))
             spilled[step] = place
         else:
             return tiler, slabs

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -61,9 +61,13 @@ class Tiler:
         shape, slabs = self.recipe.shape, list[Slab]()
         stack: list[tuple[_Plan, Slab | None]] = [] if 0 in shape else [(self._costed(whole(shape)), None)]
 
-        def cost(plans: list[_Plan]) -> int:
+        def repeats(parts: Sequence[_Plan]) -> bool:
+            return sum(part.work for part in parts) > _MOST_REPEATED * plan.work
+
+        def cost(parts: Sequence[_Plan]) -> tuple[bool, int]:
             per_run = _COPY_COST if slab else _WRITE_COST
-            return sum(p.work + _READ_COST * p.reads + per_run * count_runs(p.box, shape) for p in plans)
+            calls = sum(_READ_COST * part.reads + per_run * count_runs(part.box, shape) for part in parts)
+            return repeats(parts), calls + sum(part.work for part in parts)
 
         while stack:
             plan, slab = stack.pop()
@@ -75,7 +79,7 @@ class Tiler:
                 slab.tiles.append(plan.box)
                 continue
             first, second = min(([self._costed(half) for half in halves(plan.box, axis)] for axis in axes), key=cost)
-            if first.work + second.work > _MOST_REPEATED * plan.work and (waste := first.waste + second.waste):
+            if repeats([first, second]) and (waste := first.waste + second.waste):
                 return waste.most_common(1)[0][0]
             stack += [(second, slab), (first, slab)]
         return slabs

@@ -49,7 +49,7 @@ def watch(command: Sequence[StrPath], limit: int, log: Path) -> Trace:
         finally:
             trace.seconds = time.monotonic() - trace.start
             child.kill()
-    trace.status = child.returncode
+            trace.status = child.wait()
     return trace
 
 
