@@ -1,55 +1,27 @@
-"""The speed targets, on an ImageNet MobileNetV2 at 224x224 and batch 1. A benchmark, not a test: run it on a
-quiet machine, as `python start.py bench`."""
+"""The speed and memory targets. A benchmark, not a test: run it on a quiet machine, as `python start.py bench`."""
 
 import argparse
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-import workbench as wb
+from tests import folding_targets, speed_targets
 from tests.helpers import shared_data
-
-SPEEDUPS = {0.0: 0.9, 0.8: 1.5, 0.9: 2.0}  # over ONNX Runtime, by the share of zeros
-COMPILE_SECONDS = 3
-
-
-def measure(model, threads, folder, options):
-    """In a new process, so that compiling starts cold."""
-    record = Path(folder, "record.json")
-    command = [sys.executable, "-m", "workbench", "bench", model, f"--threads={threads}", "-o", record, *options]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return wb.measure.Record.load(record)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `workbench bench`.")
+    parser.add_argument("--only", choices=["speed", "folding"])
     parser.add_argument("--model", type=Path, help="by default $WORKBENCH_TEST_DATA/imagenet/mobilenetv2.onnx")
+    parser.add_argument("--folder", type=Path, help="where folding keeps its 9 GB of temporary files")
+    parser.add_argument("--peers", action="store_true", help="also fold with every pipeline and installed optimiser")
     arguments, options = parser.parse_known_args()
-    if not arguments.model and not shared_data("imagenet"):
-        parser.error("give a MobileNetV2 with --model, or set WORKBENCH_TEST_DATA")
-    dense = wb.load(arguments.model or shared_data("imagenet") / "mobilenetv2.onnx")
-
-    print("| Zeros | Threads | Ours, ms | ONNX Runtime, ms | OpenVINO, ms | Speed-up | Target | Error | Compile, s |")
-    print("|---" * 9 + "|")
     missed = 0
-    for sparsity, target in SPEEDUPS.items():
-        for threads in (1, 2):
-            with tempfile.TemporaryDirectory() as folder:
-                wb.save(wb.prune(dense, sparsity, layers="pointwise").model, path := Path(folder, "model.onnx"))
-                record = measure(path, threads, folder, ["--seconds=10", *options])
-            rows = {row["engine"]: row for row in record.tables["engines"]}
-            ours = rows["workbench"]
-            met = ours["speedup"] >= target and ours["setup_s"] < COMPILE_SECONDS and not ours["fallback_nodes"]
-            missed += not met
-            times = [
-                f"{rows[e]['median_ms']:.2f}" if e in rows else "-" for e in ("workbench", "onnxruntime", "openvino")
-            ]
-            speedup = f"{ours['speedup']:.2f}x ({ours['speedup_q1']:.2f}-{ours['speedup_q3']:.2f})"
-            cells = [f"{sparsity:.0%}", threads, *times, speedup, f"{target}x{'' if met else ' MISSED'}"]
-            cells += [f"{ours['error']:.0e}", f"{ours['setup_s']:.1f}"]
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
-    print(record.machine, record.settings["isa"])
+    if arguments.only != "folding":
+        if not arguments.model and not shared_data("imagenet"):
+            parser.error("give a MobileNetV2 with --model, set WORKBENCH_TEST_DATA, or use --only=folding")
+        missed += speed_targets.main(arguments.model or shared_data("imagenet") / "mobilenetv2.onnx", options)
+    if arguments.only != "speed":
+        missed += folding_targets.main(arguments.folder, arguments.peers)
     return 1 if missed else 0
 
 

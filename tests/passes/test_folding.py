@@ -157,6 +157,13 @@ def test_edge_cases_match_execution(node):
     assert op_types(optimized(parse(text, 21, a=noise(2, 3), whole=[[1, 2]], **integers)).model) == ["Add"]
 
 
+def test_a_result_that_runtimes_disagree_on_is_left_to_them():
+    pool = 'AveragePool<auto_pad="SAME_UPPER", dilations=[2], kernel_shape=[2], strides=[2]>(w)'
+    proto = parse(f"g (float x) => (float[1,1,N] y) {{ t = {pool}  y = Add(x, t) }}", 22, w=noise(1, 1, 5))
+    executed = reference(proto, {"x": noise()})["y"].shape
+    assert ("AveragePool" in op_types(optimized(proto, {"x": noise()}).model)) == (executed != (1, 1, 3))
+
+
 def test_an_unknown_pipeline():
     with pytest.raises(wb.WorkbenchError, match="Did you mean 'deferred'"):
         wb.optimize(wb.load(small_network()), constants="defered")

@@ -111,6 +111,16 @@ def test_what_has_no_layout_is_declined(graph, reason):
     assert reason in refusals(result)
 
 
+def test_the_rank_behind_a_computed_reshape_is_known():
+    text = """g (float[N,6] x) => (float[N,2,4] y) {
+        s = Shape(x)  n = Gather(s, zero)  target = Concat<axis=0>(n, rest)
+        r = Reshape(x, target)  y = MatMul(r, w) }"""
+    proto = parse(text, 11, zero=[0], rest=[2, 3], w=noise(3, 4))
+    model, feeds = lowered(proto).model, feeds_for(proto)
+    assert "StickMatMul" in op_types(model)
+    assert_same(run(model, feeds), reference(proto, feeds), 5e-3)
+
+
 def test_folding_goes_on_among_sticks_except_when_deferred():
     text = "g (float[2,70] x) => (float[2,70] y) { a = Mul(u, v)  b = Relu(a)  y = Add(x, b) }"
     proto, feeds = parse(text, u=noise(2, 70, seed=1), v=noise(2, 70, seed=2)), {"x": noise(2, 70)}

@@ -42,6 +42,11 @@ class Constant(Displayed):
         """In a file, where types of less than a byte are packed."""
         return self._recipe.nbytes
 
+    @property
+    def pending(self) -> int:
+        """How many steps reading it would compute."""
+        return sum(not step.stored for step in self._recipe.walk(stop=lambda step: step.stored))
+
     def numpy(self) -> np.ndarray:
         """The whole value, in a new array."""
         return materialize(self._recipe)
@@ -135,8 +140,7 @@ class Constant(Displayed):
             return Constant(elementwise(op_type, [recipe(operand) for operand in operands]))
 
     def _headline(self) -> str:
-        pending = sum(not step.stored for step in self._recipe.walk(stop=lambda step: step.stored))
-        return f"{type_of(self._recipe)}, {in_bytes(self.nbytes)}: {counted(pending, 'pending step')}"
+        return f"{type_of(self._recipe)}, {in_bytes(self.nbytes)}: {counted(self.pending, 'pending step')}"
 
     def _tables(self) -> list[Table]:
         numbers = {step: number for number, step in enumerate(self._recipe.walk(), 1)}

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from workbench.constants._recipe import SMALL_BYTES
 from workbench.graph._model import Model
-from workbench.graph._nodes import constant, name_of, subgraphs, values_of
+from workbench.graph._nodes import constant, is_op, name_of, operand, static_shape, subgraphs, values_of
 from workbench.graph._serialize import serialize
 from workbench.graph._sticks import to_standard_operators
 from workbench.graph._tensors import hollow_out, is_large
@@ -71,13 +71,18 @@ class ShapeRefiner:
         self._seen: dict[ir.Node, object] = {}
 
     def trust(self, nodes: Iterable[ir.Node]) -> None:
-        """These have just been inferred."""
-        self._seen = {node: _known_inputs(node) for node in nodes}
+        """These have just been inferred, but for results that were left without a shape, such as omitted ones."""
+        self._seen = {node: _known_inputs(node) for node in nodes if all(v.shape is not None for v in node.outputs)}
 
     def refine(self, node: ir.Node) -> None:
         if self._seen.get(node) != (inputs := _known_inputs(node)):
             self._seen[node] = inputs
             refine_shapes(node, self._opsets)
+        # Older opsets infer nothing from a computed target, though its length is the rank.
+        if is_op(node, "Reshape") and node.outputs[0].shape is None:
+            match static_shape(operand(node, 1)):
+                case (rank,) if 8 * rank <= SMALL_BYTES:
+                    node.outputs[0].shape = ir.Shape([None] * rank)
 
 
 def _known_inputs(node: ir.Node) -> list[tuple[object, ...]]:

@@ -114,9 +114,12 @@ class FoldConstant:
             )
         present = [operand is not None for operand in operands]
         operator = GeneralOperator(node.op_type, tuple(node.attributes.values()), present, len(results), editor.opset)
+        arrays = operator(given)
+        if any(v.name and a.shape != r.shape for v, a, r in zip(node.outputs, arrays, results, strict=True)):
+            raise ValueError("ONNX Runtime and ONNX's shape inference disagree about its result")
         return [
             Evaluated(result.dtype, array.shape, given, stored=editor.pool.keep(array), operator=operator, output=index)
-            for index, (result, array) in enumerate(zip(results, operator(given), strict=True))
+            for index, (result, array) in enumerate(zip(results, arrays, strict=True))
         ]
 
 

@@ -30,7 +30,7 @@ def chain(constant: Constant) -> Figure:
         raise WorkbenchError(f"Expected a wb.Constant, as in model.constants, not a {type(constant).__name__}.")
     steps = list(constant._recipe.walk(stop=lambda step: step.stored))
     numbers, shown = {step: number for number, step in enumerate(steps, 1)}, steps[-_MOST_STEPS:]
-    pending, held = sum(not step.stored for step in steps), sum(step.stored.resident for step in steps if step.stored)
+    pending, held = constant.pending, sum(step.stored.resident for step in steps if step.stored)
     title = f"A constant of {in_bytes(constant.nbytes)}: {counted(pending, 'pending step')}, {in_bytes(held)} in memory"
     caption = f"The first {_CORNER}x{_CORNER} values of the last two axes. Red is positive and blue is negative."
     caption += f" The first {len(steps) - len(shown):,} steps are left out." * (len(shown) < len(steps))
