@@ -1,7 +1,9 @@
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 
 import onnx
 import pytest
@@ -34,6 +36,21 @@ def test_optimize_in_place_with_sticks(capsys):
     assert {each["clamped"] for each in json.loads(capsys.readouterr().out)["stickified"]} == {0}
     assert "StickConv" in op_types(wb.load("net.onnx"))
     assert os.path.exists("net.onnx.data")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_a_save_leaves_the_old_output(folder, stop):
+    wb.save(wb.zoo.gpt2(8, 1024, vocabulary=8), "big.onnx")
+    before = sorted(os.listdir()), (folder / "net.onnx").read_bytes()
+    command = [sys.executable, "-m", "workbench", "optimize", "big.onnx", "-o", "net.onnx", "--stickify"]
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    with subprocess.Popen(command) as process:
+        signal.signal(signal.SIGINT, previous)
+        while not list(folder.glob(".*.partial")) and process.poll() is None:
+            time.sleep(0.001)
+        process.send_signal(stop)
+    assert process.returncode == 130
+    assert (sorted(os.listdir()), (folder / "net.onnx").read_bytes()) == before
 
 
 def test_prune_in_place(capsys):

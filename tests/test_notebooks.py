@@ -13,7 +13,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 def execute(notebook, folder):
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    state = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"]
+    state = notebook.metadata.get("widgets", {}).get("application/vnd.jupyter.widget-state+json", {}).get("state", {})
     texts = [widget["state"].get("value", "") for widget in state.values() if widget["model_name"] == "HTMLModel"]
     assert not any("Error:" in text for text in texts)
     return shown

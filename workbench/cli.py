@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import gc
 import io
 import json
 import os
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +27,9 @@ __all__: list[str] = []
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's names need not fit the terminal's encoding
+    if argv is None:  # the process is ours
+        gc.freeze()  # so that the collector does not go through the imported modules again and again
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a `kill` leaves no partial file either
     parser = _parser()
     arguments, others = parser.parse_known_args(argv)
     if others and arguments.command != "lab":

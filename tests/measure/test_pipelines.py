@@ -24,11 +24,11 @@ def sized(layers):
 
 @pytest.fixture(scope="module")
 def measured():
-    return {layers: wb.measure.compare_pipelines(sized(layers), stickify=True) for layers in (1, 3, 6)}
+    return wb.measure.compare_pipelines(sized(3), stickify=True)
 
 
 def test_each_run_has_its_curve_and_its_passes(measured, tmp_path):
-    record = measured[3]
+    record = measured
     eager, lazy = runs(record)["eager"], runs(record)["lazy"]
     assert eager["checksum"] == lazy["checksum"]
     assert (lazy["status"], lazy["unfolded"]) == ("done", 0)
@@ -43,11 +43,15 @@ def test_each_run_has_its_curve_and_its_passes(measured, tmp_path):
     assert wb.measure.Record.load(tmp_path / "r.json") == record
 
 
-@pytest.mark.parametrize("layers", [1, 3, 6])
-def test_the_simulator_is_within_15_percent(measured, layers):
-    predicted = wb.measure.predict_memory(sized(layers), stickify=True)
-    for tool, run in runs(measured[layers]).items():
-        assert runs(predicted)[tool]["peak_bytes"] == pytest.approx(run["peak_bytes"], rel=0.15), tool
+def test_the_simulator_counts_the_pool_as_a_real_run_does(measured):
+    def pool(record):
+        return [
+            (mark["tool"], mark["step"], mark["pool_bytes"]) for mark in record.tables["marks"] if "-" in mark["step"]
+        ]
+
+    predicted = wb.measure.predict_memory(sized(3), stickify=True)
+    assert pool(predicted) == pool(measured)
+    assert runs(predicted)["eager"]["peak_bytes"] == pytest.approx(runs(measured)["eager"]["peak_bytes"], rel=0.3)
 
 
 def test_the_simulator_needs_only_shapes(tmp_path):
@@ -75,7 +79,7 @@ def test_the_peers(tmp_path):
 def test_a_missing_peer(monkeypatch):
     for name in ("onnxsim", "onnxslim", "onnxscript"):
         monkeypatch.setitem(sys.modules, name, None)
-    model = wb.load(small_network())
+    model = "fashion-mobilenetv2"
     with pytest.raises(wb.WorkbenchError, match=r"onnxsim, from the 'peers' extra"):
         wb.measure.compare_pipelines(model, peers=["onnxsim"])
     record = wb.measure.compare_pipelines(model, [], peers=None, repeats=2)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from workbench.constants._recipe import Recipe
 
 SLAB_BYTES = 2**25
+_JOB_BYTES = 2**18  # less is not worth a thread's turn at the file
 _STRIP = 128
 
 
@@ -77,13 +78,14 @@ def write(pieces: Iterable[bytes | Recipe], file: BinaryIO, advance: Callable[[i
         for piece in pieces:
             if isinstance(piece, bytes):
                 writer.append(piece)
-            elif piece.dtype.bitwidth < 8:  # slabs would share bytes
+            elif piece.dtype.bitwidth < 8 or piece.nbytes < _JOB_BYTES:  # slabs of such a type would share bytes
                 for flat in flat_chunks(piece):
                     writer.append(ir.Tensor(flat, piece.dtype).tobytes())
             else:
                 yield from writer.jobs(*_cut(piece.same_bytes, SLAB_BYTES))
 
     run_all(jobs())
+    writer.flush()
 
 
 class _Writer:
@@ -92,10 +94,18 @@ class _Writer:
     def __init__(self, file: BinaryIO, lock: threading.Lock, advance: Callable[[int], object] = lambda _: None) -> None:
         self._file, self._advance, self._end = file, advance, file.tell()
         self._lock, self._own = lock, threading.local()
+        self._waiting, self._waiting_bytes = list[tuple[int, bytes]](), 0
 
     def append(self, content: bytes) -> None:
-        self._put([(self._end, content)])
+        self._waiting.append((self._end, content))
         self._end += len(content)
+        self._waiting_bytes += len(content)
+        if self._waiting_bytes >= _JOB_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        self._put(self._waiting)
+        self._waiting, self._waiting_bytes = [], 0
 
     def jobs(self, tiler: Tiler, slabs: list[Slab]) -> list[Job]:
         origin = self._end

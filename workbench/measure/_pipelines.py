@@ -20,11 +20,12 @@ from typing import Any
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError, check_choices, check_count, missing_extra
 from workbench._files import StrPath, as_path
+from workbench._load import load
 from workbench._progress import progress
 from workbench.constants._pool import PIPELINES
 from workbench.constants._workers import THREADS
 from workbench.graph._load import load_file
-from workbench.graph._model import Model, check_model, weight_bytes
+from workbench.graph._model import Model, weight_bytes
 from workbench.graph._nodes import constant, is_op
 from workbench.graph._save import save
 from workbench.graph._sticks import STICKIFIED_CONSTANT, is_ours
@@ -33,6 +34,7 @@ from workbench.measure import _optimizers
 from workbench.measure._machine import describe_machine
 from workbench.measure._process import Trace, free_memory, watch
 from workbench.measure._record import Record
+from workbench.zoo import models
 
 Row = dict[str, Any]
 _MOST_SAMPLES, _MOST_REPEATS = 500, 100
@@ -69,9 +71,8 @@ def compare_pipelines(
         raise WorkbenchError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}.")
     limit = int(min(0.8 * free_memory(), memory_limit or math.inf))
 
-    path = as_path(model) if isinstance(model, str | os.PathLike) else None
-    loaded: Any = load_file(path) if path else model
-    check_model(loaded)
+    loaded = load(model)
+    path = as_path(model) if isinstance(model, str | os.PathLike) and model not in models() else None
     runs: dict[str, list[Run]] = {tool: [] for tool in tools}
     with scratch_folder(folder) as scratch:
         if path is None or path.suffix.lower() in TEXT_SUFFIXES:
