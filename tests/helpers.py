@@ -11,7 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 import workbench as wb
-from workbench.constants import _stream, _tiler
+from workbench.constants import _storage, _stream, _tiler
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -113,7 +113,11 @@ def saved(model, folder, **options):
 @contextlib.contextmanager
 def tiny_chunks(tile=256):
     """Small constants are then cut as large ones are."""
-    with mock.patch.object(_tiler, "TILE_BYTES", tile), mock.patch.object(_stream, "SLAB_BYTES", 4 * tile):
+    with (
+        mock.patch.multiple(_tiler, TILE_BYTES=tile),
+        mock.patch.multiple(_stream, SLAB_BYTES=4 * tile, JOB_BYTES=tile // 8),
+        mock.patch.multiple(_storage, GAP_BYTES=min(tile // 16, 64), WINDOW_BYTES=tile // 2),
+    ):
         yield
 
 

@@ -28,6 +28,11 @@ def bundled(folder: str) -> Path:
 
 
 def check_destination(path: Path) -> None:
+    try:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()
+    except (OSError, ValueError) as error:  # too long a name, for one
+        raise WorkbenchError(f"Cannot write {str(path)!r}: {getattr(error, 'strerror', error)}.") from error
     if path.is_dir():
         raise WorkbenchError(f"Cannot write '{path}': it is a folder. Give a file name.")
     if path.exists() and not path.is_file():

@@ -97,9 +97,10 @@ def test_casts_match_execution(dtype):
 
 
 @pytest.mark.parametrize("dtype", [Type.INT4, Type.UINT4, Type.INT2, Type.FLOAT4E2M1, Type.BFLOAT16], ids=str)
-def test_narrow_types_stream_from_file_to_file(dtype, tmp_path, tiny):
-    weight = np.random.default_rng(0).integers(0, 2, (101, 47)).astype(dtype.numpy())
-    text = "g (float[1] x) => (float[47,99] y) { t = Transpose(w)  s = Slice(t, one, last, one)  y = my.Op(x, s) }"
+@pytest.mark.parametrize("rows", [101, 102])  # with the second, each row of the result fills whole bytes
+def test_narrow_types_stream_from_file_to_file(dtype, rows, tmp_path, tiny):
+    weight = np.random.default_rng(0).integers(0, 2, (rows, 47)).astype(dtype.numpy())
+    text = "g (float[1] x) => (float[A,B] y) { t = Transpose(w)  s = Slice(t, one, last, one)  y = my.Op(x, s) }"
     proto = parse(text, 25, w=weight, one=[1], last=[-1])
     proto.opset_import.add(domain="my", version=1)
     onnx.save(proto, tmp_path / "in.onnx")
@@ -130,6 +131,14 @@ def test_no_order_of_axes_repeats_the_reading(expression, tmp_path, monkeypatch)
         np.testing.assert_array_equal(constant.numpy(), expression(array))
     assert sum(read) <= 4 * array.nbytes
     assert max(read) <= 4096
+
+
+def test_a_short_last_axis_is_not_read_element_by_element(tmp_path, monkeypatch):
+    array, calls, real = noise(600, 500, 3), [], _file._read
+    constant = on_disk(array, tmp_path / "m.onnx")
+    monkeypatch.setattr(_file, "_read", lambda file, pieces: real(file, (calls.append(1) or p for p in pieces)))
+    np.testing.assert_array_equal(constant[:, 1:, 1].numpy(), array[:, 1:, 1])
+    assert len(calls) < 10
 
 
 def test_threads_read_one_spilled_step_while_they_write_the_next():

@@ -99,6 +99,13 @@ def test_bad_destinations(tmp_path):
             wb.save(model(), path)
 
 
+@pytest.mark.parametrize(("name", "cause"), [("m" * 253, "too long"), ("a\0b", "null"), ("\udcff", "UTF-8")])
+def test_bad_names(tmp_path, name, cause):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        wb.save(model(), tmp_path / name, side_file=True)
+    assert not contents(tmp_path)
+
+
 def test_permissions_are_kept(tmp_path):
     (tmp_path / "m.onnx").touch(0o600)
     wb.save(model(), tmp_path / "m.onnx")

@@ -63,6 +63,11 @@ def test_large_constants_are_elided_unread(tmp_path):
         wb.save(reparsed(wb.load(small_network()), tmp_path, elide_above=0), tmp_path / "m.onnx")
 
 
+def test_a_pass_that_needs_elided_values_declines(tmp_path):
+    model = reparsed(wb.load(DATA / "cases" / "fp16-conv-bn.onnxtxt"), tmp_path, elide_above=4)
+    assert "were elided" in wb.optimize(model).report.refusals[0].detail
+
+
 @pytest.mark.parametrize("name", [HOSTILE, "/layer.0/Add:0", "a b", 'back\\slash"', "größe", "1", "float"])
 def test_any_name_reads_back(name, tmp_path):
     proto = parse("g (float[2] x) => (float[2] y) { y = Add(x, w) }", w=noise(2))

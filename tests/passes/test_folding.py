@@ -98,6 +98,38 @@ def test_terabytes_are_declined_from_shapes(nodes, constants):
     assert "ReduceMax" in op_types(result.model)
 
 
+@pytest.mark.parametrize("stickify", [False, True])
+@pytest.mark.parametrize(
+    ("step", "first"),
+    [
+        ("v{1} = Concat<axis=0>(v{0}, v{0})", noise(64)),
+        ("s{0} = Add(v{0}, k)  v{1} = Reshape(s{0}, rows)", noise(64, 64)),
+    ],
+)
+def test_growth_does_not_compound(step, first, stickify):
+    nodes = " ".join(step.format(i, i + 1) for i in range(34 if "Concat" in step else 8))
+    text = f"g (float[1] x) => (y) {{ {nodes}  y = Add(x, v{34 if 'Concat' in step else 8}) }}"
+    result = wb.optimize(wb.load(parse(text, v0=first, k=noise(16, 1, 1), rows=[-1, 64])), stickify=stickify)
+    assert result.report.bytes_after < 2e6
+
+
+@pytest.mark.parametrize(
+    ("node", "reason"),
+    [
+        ("Not(real)", "not defined on float32"),
+        ("Add(real, whole)", "differ in type"),
+        ('BitShift<direction="UP">(byte, byte)', "these attributes"),
+        ("Div(whole, zero)", "by zero"),
+        ("Slice(real, zero, largest, zero, back)", "disagree"),
+    ],
+)
+def test_what_a_runtime_would_refuse_or_dispute_is_not_folded(node, reason):
+    numbers = {"real": noise(2), "whole": [3], "byte": np.uint8([1]), "zero": [0], "largest": [2**63 - 1], "back": [-1]}
+    result = wb.optimize(wb.load(parse(f"g (float x) => (y) {{ t = {node}  y = Cast<to=1>(t) }}", **numbers)))
+    assert reason in refusals(result)
+    assert node.startswith(op_types(result.model)[0])
+
+
 def test_evaluation_has_a_bound():
     model = wb.zoo.mistral(layers=1).to_ir()
     proto = parse("g (float x) => (float y) { most = ReduceMax<keepdims=0>(w)  y = Add(x, most) }", w=noise(1, 1))

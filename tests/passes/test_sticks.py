@@ -152,6 +152,14 @@ def test_clamps_are_reported_without_reading_twice(tmp_path):
     assert "2 values clamped" in str(result)
 
 
+def test_a_constant_that_is_folded_away_still_reports_its_clamps(tmp_path):
+    text = "g (float[32,64] x) => (float[32,64] y) { a = Mul(u, v)  y = Add(x, a) }"
+    proto = parse(text, u=np.full((32, 64), 1e12, np.float32), v=np.float32([1e-9]))
+    result = lowered(proto, disable=["fold-constants"])
+    wb.save(result.model, tmp_path / "m.onnx")
+    assert "1 constant stickified, with 0.0% padding; 2,048 values clamped" in str(result)
+
+
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_lowering_keeps_the_interface_and_is_done_once(path):
     model = wb.load(path)

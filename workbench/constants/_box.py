@@ -79,5 +79,15 @@ def runs(box: Box, shape: Shape) -> tuple[np.ndarray, int]:
     return starts, size(box[axis:])
 
 
+def across_gaps(box: Box, shape: Shape, most: int) -> Box:
+    """The box, grown to take in the gaps between its pieces that have at most this many elements."""
+    while size(box) and count_runs(box, shape) > 1:
+        axis = _run_axis(box, shape)
+        if math.prod(shape[axis:]) - size(box[axis:]) > most:
+            break
+        box = along(box, axis, range(shape[axis]))
+    return box
+
+
 def _run_axis(box: Box, shape: Shape) -> int:
     return max((axis for axis, n in enumerate(shape) if len(box[axis]) != n), default=0)

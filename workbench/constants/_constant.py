@@ -25,6 +25,7 @@ class Constant(Displayed):
     """
 
     __array_ufunc__ = None  # so that NumPy leaves `array * constant` to this class, and reads nothing
+    __iter__ = None  # Python would iterate by index
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe

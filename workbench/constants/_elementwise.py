@@ -114,7 +114,7 @@ ELEMENTWISE: dict[str, Operator] = {name: _in_float64(function) for name, functi
     "Abs": lambda x: np.abs(x),
     "Add": _add,
     "And": lambda a, b: a & b,
-    "BitShift": lambda a, b, *, direction: a << b if direction == "LEFT" else a >> b,
+    "BitShift": lambda a, b, *, direction: {"LEFT": np.left_shift, "RIGHT": np.right_shift}[direction](a, b),
     "BitwiseAnd": lambda a, b: a & b,
     "BitwiseNot": lambda x: ~x,
     "BitwiseOr": lambda a, b: a | b,

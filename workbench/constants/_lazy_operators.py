@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from workbench.constants._elementwise import CAST_TYPES, ELEMENTWISE, INEXACT, accepts
+from workbench.constants._elementwise import CAST_TYPES, ELEMENTWISE, INEXACT, accepts, apply
 from workbench.constants._recipe import SMALL_BYTES, Recipe, concat, elementwise, literal
 from workbench.constants._tensors import recipe_of
 
@@ -49,7 +49,28 @@ def _elementwise(
         return None
     if op_type in INEXACT and not dtype.is_floating_point():
         return None
+    _check_operands(op_type, given, attributes, dtype)
     return elementwise(op_type, given, attributes, dtype)
+
+
+def _check_operands(
+    op_type: str, operands: Sequence[Recipe], attributes: Mapping[str, Any], dtype: ir.DataType
+) -> None:
+    """What a runtime would refuse. Once it is a step, it is too late to decline."""
+    if op_type != "Pow" and len({operand.dtype for operand in operands[op_type == "Where" :]}) > 1:
+        raise ValueError("its operands differ in type")
+    try:
+        apply(op_type, [np.ones((), operand.dtype.numpy()) for operand in operands], attributes, dtype)
+    except (TypeError, KeyError):
+        raise ValueError(f"it is not defined on {operands[0].dtype.numpy()}, or with these attributes") from None
+    divisor = operands[-1]
+    if (
+        op_type in ("Div", "Mod")
+        and dtype.is_integer()
+        and divisor.nbytes <= SMALL_BYTES
+        and not divisor.evaluate().all()
+    ):
+        raise ValueError("it divides an integer by zero")
 
 
 def _cast_like(results: Results, x: Recipe, _like: Recipe, **attributes: Any) -> Recipe | None:
@@ -81,6 +102,8 @@ def _slice(results: Results, x: Recipe, starts: Any, ends: Any, axes: Any = None
     starts = _numbers(starts)
     steps = [1] * len(starts) if steps is None else _numbers(steps)
     for axis, start, end, step in zip(_axes(axes, x, len(starts)), starts, _numbers(ends), steps, strict=True):
+        if step < 0 and end in (2**31 - 1, 2**63 - 1):
+            raise ValueError("ONNX and ONNX Runtime disagree about going backward to the largest integer")
         # Going backward, ONNX moves a start before the beginning to the first element. Python would take nothing.
         x = x.slice(axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
     return x

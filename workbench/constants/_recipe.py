@@ -21,7 +21,7 @@ import onnx_ir as ir
 from workbench.constants._box import Box, Shape, along, cover, extents, flat_span, index
 from workbench.constants._elementwise import Array, apply
 from workbench.constants._storage import InMemory, Storage, count_bytes
-from workbench.constants._stream import read_all
+from workbench.constants._stream import contiguous, read_all
 
 # Results up to this size are remembered. They are shapes and axes, which passes read again and again.
 SMALL_BYTES = 1024
@@ -107,6 +107,13 @@ class Recipe:
 
     def cast(self, dtype: ir.DataType) -> Recipe:
         return self if dtype == self.dtype else elementwise("Cast", [self], {"to": int(dtype)}, dtype)
+
+    def packed(self) -> Recipe:
+        """Its raw bytes, if its elements share bytes and its rows do not. Otherwise the same elements."""
+        flat, bits = self.same_bytes, self.dtype.bitwidth
+        if bits not in (2, 4) or not flat.shape or flat.shape[-1] * bits % 8:
+            return flat
+        return Pack(ir.DataType.UINT8, (*flat.shape[:-1], flat.shape[-1] * bits // 8), [flat])
 
     # These raise ValueError for arguments that do not fit, and add no step where none is needed.
 
@@ -218,6 +225,16 @@ class Concat(Recipe):
 
     def compute(self, box: Box, arrays: Sequence[Array]) -> Array:
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, self.axis)
+
+
+class Pack(Recipe):
+    def needs(self, box: Box) -> Needs:
+        per_byte = 8 // self.operands[0].dtype.bitwidth
+        return [(self.operands[0], (*box[:-1], range(box[-1].start * per_byte, box[-1].stop * per_byte)))]
+
+    def compute(self, box: Box, arrays: Sequence[Array]) -> Array:
+        raw = ir.Tensor(contiguous(arrays[0]), self.operands[0].dtype).tobytes()
+        return np.frombuffer(raw, np.uint8).reshape(extents(box))
 
 
 class Reshape(Recipe):

@@ -11,11 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
-from workbench.constants._box import Box, Shape, extents, index, runs
+from workbench.constants._box import Box, Shape, across_gaps, extents, halves, index, runs, size
 from workbench.constants._file import ScratchFile, WeightFile
 
 Reader = Callable[[Box], np.ndarray]
 PACKED_GROUP = 4  # this many elements fill whole bytes, at 2, 4 or 6 bits each
+GAP_BYTES = 2**11  # reading through a gap this short is faster than another call
+WINDOW_BYTES = 2**20  # the most that is read at once, gaps included
 
 
 def count_bytes(dtype: ir.DataType, elements: int) -> int:
@@ -58,7 +60,8 @@ class FileRange(Storage):
     seeks = True
 
     def reader(self) -> Reader:
-        return self._read_packed if self.packed and self.dtype.bitwidth < 8 else self._read
+        read = self._read_packed if self.packed and self.dtype.bitwidth < 8 else self._read
+        return _through_gaps(read, self.shape, self.dtype.numpy())
 
     def _read(self, box: Box) -> np.ndarray:
         starts, length = runs(box, self.shape)
@@ -97,7 +100,7 @@ class Noise(Storage):
     seeks = True
 
     def reader(self) -> Reader:
-        return self._read
+        return _through_gaps(self._read, self.shape, np.dtype(np.float32))
 
     def _read(self, box: Box) -> np.ndarray:
         starts, length = runs(box, self.shape)
@@ -119,3 +122,24 @@ class Elided(Storage):
 
     def reader(self) -> Reader:
         raise WorkbenchError(f"The values of '{self.name}' were elided from the text that the model was loaded from.")
+
+
+def _through_gaps(read: Reader, shape: Shape, dtype: np.dtype) -> Reader:
+    """Without this, one column of a narrow matrix would take a call for each element."""
+
+    def widened(box: Box) -> Box:
+        return across_gaps(box, shape, GAP_BYTES // dtype.itemsize)
+
+    def gather(box: Box) -> np.ndarray:
+        if widened(box) == box:
+            return read(box)
+        result, parts = np.empty(extents(box), dtype), [box]
+        while parts:
+            wide = widened(part := parts.pop())
+            if wide != part and size(wide) * dtype.itemsize > WINDOW_BYTES:
+                parts += halves(part, next(axis for axis, span in enumerate(part) if len(span) > 1))
+            else:
+                result[index(part, box)] = read(wide)[index(part, wide)]
+        return result
+
+    return gather

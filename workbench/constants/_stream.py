@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from workbench.constants._recipe import Recipe
 
 SLAB_BYTES = 2**25
-_JOB_BYTES = 2**18  # less is not worth a thread's turn at the file
+JOB_BYTES = 2**18  # less is not worth a thread's turn at the file
 _STRIP = 128
 
 
@@ -39,7 +39,7 @@ def flat_chunks(recipe: Recipe, multiple: int = PACKED_GROUP) -> Iterator[np.nda
     """The elements in row-major order. All chunks but the last have a `multiple` of them: by default, whole bytes."""
     left = np.empty(0, recipe.dtype.numpy())
     for array in chunks(recipe.same_bytes, in_order=True):
-        flat = _contiguous(array).reshape(-1)
+        flat = contiguous(array).reshape(-1)
         flat = np.concatenate([left, flat]) if len(left) else flat
         flat, left = np.split(flat, [len(flat) - len(flat) % multiple])
         if len(flat):
@@ -78,11 +78,11 @@ def write(pieces: Iterable[bytes | Recipe], file: BinaryIO, advance: Callable[[i
         for piece in pieces:
             if isinstance(piece, bytes):
                 writer.append(piece)
-            elif piece.dtype.bitwidth < 8 or piece.nbytes < _JOB_BYTES:  # slabs of such a type would share bytes
+            elif (raw := piece.packed()).dtype.bitwidth < 8 or raw.nbytes < JOB_BYTES:  # the former's slabs share bytes
                 for flat in flat_chunks(piece):
                     writer.append(ir.Tensor(flat, piece.dtype).tobytes())
             else:
-                yield from writer.jobs(*_cut(piece.same_bytes, SLAB_BYTES))
+                yield from writer.jobs(*_cut(raw, SLAB_BYTES))
 
     run_all(jobs())
     writer.flush()
@@ -100,7 +100,7 @@ class _Writer:
         self._waiting.append((self._end, content))
         self._end += len(content)
         self._waiting_bytes += len(content)
-        if self._waiting_bytes >= _JOB_BYTES:
+        if self._waiting_bytes >= JOB_BYTES:
             self.flush()
 
     def flush(self) -> None:
@@ -166,7 +166,7 @@ def _allocate(shape: Shape, dtype: np.dtype) -> np.ndarray:
     return np.frombuffer(pages, np.uint8).view(dtype).reshape(shape)
 
 
-def _contiguous(array: np.ndarray) -> np.ndarray:
+def contiguous(array: np.ndarray) -> np.ndarray:
     return array if array.flags.c_contiguous else _copy(array, np.empty(array.shape, array.dtype))
 
 

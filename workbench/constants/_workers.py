@@ -12,15 +12,15 @@ Job = Callable[[], object]
 
 
 def run_all(jobs: Iterable[Job]) -> None:
-    """Only a few jobs are taken ahead, so an error or Ctrl-C ends it soon, and nothing runs on after that."""
+    """After an error or Ctrl-C, only the jobs that have started are finished, and nothing runs on after that."""
     jobs = iter(jobs)
     first = list(itertools.islice(jobs, 2))
     if len(first) < 2:
         for job in first:
             job()
         return
-    with ThreadPoolExecutor(THREADS) as pool:
-        running: set[Future[object]] = set()
+    pool, running = ThreadPoolExecutor(THREADS), set[Future[object]]()
+    try:
         for job in itertools.chain(first, jobs):
             if len(running) > 2 * THREADS:
                 done, running = wait(running, return_when=FIRST_COMPLETED)
@@ -29,3 +29,5 @@ def run_all(jobs: Iterable[Job]) -> None:
             running.add(pool.submit(job))
         for each in running:
             each.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

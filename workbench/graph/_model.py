@@ -29,6 +29,9 @@ class Model(Displayed):
         self._ir = model
         self._label = label
 
+    def __deepcopy__(self, memo: object) -> Model:
+        return self  # it never changes
+
     def to_onnx(self) -> onnx.ModelProto:
         """A new `onnx.ModelProto` with all the weights in it."""
         if (size := weight_bytes(self._ir)) > PROTOBUF_LIMIT:

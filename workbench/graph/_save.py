@@ -48,7 +48,9 @@ def save(model: Model, path: StrPath, *, side_file: bool = False) -> None:
     else:
         deferred = any(isinstance(tensor, RecipeTensor) and tensor.needs_side_file for tensor in tensors_of(copy))
         if side_file or deferred or size > PROTOBUF_LIMIT:
-            data = path.with_name(f"{path.name}.data")
+            check_destination(data := path.with_name(f"{path.name}.data"))
+            if data.name != data.name.encode(errors="replace").decode():
+                raise WorkbenchError(f"Cannot write {str(data)!r}: the name of a side file must be valid UTF-8.")
             contents[data] = _move_weights(copy, data.name)
         contents[path] = pieces_of(copy)
         if length_of(contents[path]) >= 2**31:

@@ -15,6 +15,8 @@ from workbench.graph._serialize import serialize
 from workbench.graph._sticks import to_standard_operators
 from workbench.graph._tensors import hollow_out, is_large
 
+_MOST_FOLLOWED = 2**20  # elements
+
 
 def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Model:
     copy = model.to_ir()
@@ -50,17 +52,32 @@ def infer_shapes(model: ir.Model) -> None:
     symbols = {str(dim) for graph in model.graphs() for value in graph.inputs for dim in value.shape or ()}
 
     try:
-        inferred = onnx.shape_inference.infer_shapes(_without_weights(model), data_prop=True)
+        inferred = _infer(_without_weights(model))
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         for node in model.graph.all_nodes():  # one bad node should not cost the others their shapes
             refine_shapes(node, model.opset_imports)
         return
-    graphs = [inferred.graph]
-    for proto in graphs:
-        graphs.extend(a.g for node in proto.node for a in node.attribute if a.HasField("g"))
+    for proto in _graphs(inferred):
         for info in (*proto.value_info, *proto.output):
             if info.name in results:
                 _annotate(results[info.name], info.type, symbols)
+
+
+def _infer(model: onnx.ModelProto) -> onnx.ModelProto:
+    """To follow computed shapes, ONNX makes an object for each element of each vector. So first see how many."""
+    plain = onnx.shape_inference.infer_shapes(model)
+    infos = (info for graph in _graphs(plain) for info in (*graph.input, *graph.value_info, *graph.output))
+    lengths = (dims[0].dim_value for info in infos if len(dims := info.type.tensor_type.shape.dim) == 1)
+    return (
+        plain if sum(map(abs, lengths)) > _MOST_FOLLOWED else onnx.shape_inference.infer_shapes(model, data_prop=True)
+    )
+
+
+def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    graphs = [model.graph]
+    for graph in graphs:
+        graphs.extend(a.g for node in graph.node for a in node.attribute if a.HasField("g"))
+    return graphs
 
 
 class ShapeRefiner:

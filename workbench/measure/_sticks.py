@@ -64,6 +64,9 @@ def stickification(model: Model, feeds: Feeds | None = None) -> Record:
         for role in ("constant", "activation")
         if (own := [row for row in values if row["role"] == role])
     ]
+    for row in storage:
+        if row["role"] == "constant":  # those that were folded into others count too
+            row["clamped"] = sum(each.clamped for each in constants.values())
     settings = {"model": model._label, "shapes": shapes_of(feeds)}
     tables = {"outputs": outputs, "storage": storage, "values": values}
     return Record("stickification", describe_machine(), settings, tables)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import inspect
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from workbench._progress import progress
 from workbench.constants._pool import Pool, PoolUsage
 from workbench.graph._model import weight_bytes
-from workbench.graph._nodes import name_of
+from workbench.graph._nodes import is_used, name_of
 from workbench.graph._shapes import inferred_shapes
 from workbench.graph._tensors import tensors_of
 from workbench.passes._editor import Editor
@@ -101,7 +101,7 @@ def run_passes(
         runs=tuple(runs),
         rewrites=tuple(rewrites),
         refusals=tuple(refusals),
-        stickified=tuple(editor.stickified),
+        stickified=tuple(replace(each, kept=is_used(value)) for value, each in editor.stickified.items()),
         nodes_before=nodes_before,
         nodes_after=_count_nodes(model),
         bytes_before=bytes_before,

@@ -20,7 +20,7 @@ class Editor:
         self.model = model
         self.pool = pool or Pool()
         self.shapes = ShapeRefiner(model)
-        self.stickified: list[StickifiedConstant] = []
+        self.stickified: dict[ir.Value, StickifiedConstant] = {}
         self.growth = 0  # bytes that folding has added to the model
         self.seen: dict[Hashable, Any] = {}  # a rule's notes, for the length of one sweep
         self._node_names, self._value_names = name_everything(model)

@@ -3,6 +3,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from workbench._errors import WorkbenchError
 from workbench.constants._recipe import literal
 from workbench.constants._stream import chunks
 from workbench.graph._layers import LAYER_OPS, why_not_constant
@@ -41,8 +42,11 @@ def fold_batch_norm(node: ir.Node, editor: Editor) -> Outcome:
     bias = (bias_of(layer) - mean) * scale + shift
     half = ir.DataType.FLOAT16
     halved = (chunk for recipe in (weight, bias) for chunk in chunks(recipe.cast(half)))
-    if layer.weight.dtype == half and not all(np.isfinite(chunk).all() for chunk in halved):
-        return Declined("the folded constants would overflow float16")
+    try:
+        if layer.weight.dtype == half and not all(np.isfinite(chunk).all() for chunk in halved):
+            return Declined("the folded constants would overflow float16")
+    except WorkbenchError as error:  # elided, for instance
+        return Declined(f"it cannot be checked for overflow. {error}")
     absorb(layer, node, editor, bias, weight)
     return Rewritten(f"folded into '{layer.name}'")
 

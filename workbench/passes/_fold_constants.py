@@ -83,21 +83,23 @@ class FoldConstant:
                 assert steps is not None
                 yield name_of(node), node.op_type, _replace(node, steps, editor)
 
+    def too_much(self, growth: int, editor: Editor) -> Declined | None:
+        if growth > self.node_growth:
+            return Declined(f"it would grow the model by {in_bytes(growth)}")
+        if growth > 0 and editor.growth + growth > self.total_growth:
+            return Declined(f"folding has already grown the model by {in_bytes(editor.growth)}")
+        return None
+
     def _fold(self, node: ir.Node, operands: list[Recipe | None], editor: Editor) -> Outcome:
         if reason := _obstacle(node, operands):
             return Declined(reason)
         waiting, steps = _waiting(editor), _lazy(node, operands)
         follows_waiting = any(value in waiting for value in node.inputs)
-        freed = sum(r.nbytes for v, r in zip(node.inputs, operands, strict=True) if v and r and only_reader(v))
-        growth = sum(result.nbytes for result in _declared(node)) - freed - _FREE_BYTES
-        if follows_waiting or growth > self.node_growth or (growth > 0 and editor.growth + growth > self.total_growth):
+        growth = growth_of(node, operands, _declared(node))
+        if (declined := self.too_much(growth, editor)) or follows_waiting:
             if steps:
                 waiting.update(zip(node.outputs, steps, strict=True))
-            if follows_waiting:
-                return None
-            if growth > self.node_growth:
-                return Declined(f"it would grow the model by {in_bytes(growth)}")
-            return Declined(f"folding has already grown the model by {in_bytes(editor.growth)}")
+            return None if follows_waiting else declined
         steps = steps or self._evaluated(node, operands, editor)
         editor.growth += max(growth, 0)
         return _replace(node, steps, editor)
@@ -121,6 +123,11 @@ class FoldConstant:
             Evaluated(result.dtype, array.shape, given, stored=editor.pool.keep(array), operator=operator, output=index)
             for index, (result, array) in enumerate(zip(results, arrays, strict=True))
         ]
+
+
+def growth_of(node: ir.Node, operands: Sequence[Recipe | None], results: Sequence[Recipe]) -> int:
+    freed = {v: r.nbytes for v, r in zip(node.inputs, operands, strict=True) if v and r and only_reader(v)}
+    return sum(result.nbytes for result in results) - sum(freed.values()) - _FREE_BYTES
 
 
 def _waiting(editor: Editor) -> dict[ir.Value, Recipe]:

@@ -20,6 +20,7 @@ from workbench.graph._sticks import (
 )
 from workbench.passes._driver import Declined, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
+from workbench.passes._fold_constants import fold_constants, growth_of
 from workbench.passes._report import StickifiedConstant
 
 # Padding is the format's price, so the usual bound on growth would decline every bias. A depthwise kernel fills
@@ -33,7 +34,7 @@ def fold_sticks(node: ir.Node, editor: Editor) -> Outcome:
         return None
     if is_ours(node, STICK):
         data = constant(node.inputs[0])
-        return None if data is None else _stickify(node, data, data.nbytes, editor)
+        return None if data is None else _stickify(node, data, editor)
 
     operands = [_unstickified(value) if layout_of(value) else constant(value) for value in node.inputs]
     if any(value is not None and recipe is None for value, recipe in zip(node.inputs, operands, strict=True)):
@@ -56,8 +57,13 @@ def fold_sticks(node: ir.Node, editor: Editor) -> Outcome:
         results = lazy_results(op_type, operands, given, [Recipe(ir.DataType.FLOAT, shape)])
     except ValueError as error:
         return Declined(str(error))
-    size = sum(recipe.nbytes for recipe in operands if recipe)
-    return _stickify(node, results[0], size, editor) if results else Declined("it has no lazy form")
+    if not results:
+        return Declined("it has no lazy form")
+    growth = growth_of(node, operands, results)
+    if declined := fold_constants.too_much(growth, editor):
+        return declined
+    editor.growth += max(growth, 0)
+    return _stickify(node, results[0], editor)
 
 
 def _unstickified(value: ir.Value | None) -> Recipe | None:
@@ -66,10 +72,10 @@ def _unstickified(value: ir.Value | None) -> Recipe | None:
     return unstick(pages, geometry_of(node)) if node and pages else None
 
 
-def _stickify(node: ir.Node, data: Recipe, operand_bytes: int, editor: Editor) -> Outcome:
+def _stickify(node: ir.Node, data: Recipe, editor: Editor) -> Outcome:
     name, geometry = name_of(node.outputs[0]), Geometry(node.attributes["layout"].as_string(), data.shape)
-    if geometry.nbytes > _MOST_PADDING * operand_bytes + _FREE_BYTES:
-        return Declined(f"it would make {in_bytes(geometry.nbytes)} of pages from {in_bytes(operand_bytes)}")
+    if geometry.nbytes > _MOST_PADDING * data.nbytes + _FREE_BYTES:
+        return Declined(f"it would make {in_bytes(geometry.nbytes)} of pages from {in_bytes(data.nbytes)}")
     pages, clamps = stick(data, geometry.layout)
     tensor = editor.pool.add(pages, stickified=True)
     given = {"layout": geometry.layout, "shape": data.shape}
@@ -78,8 +84,8 @@ def _stickify(node: ir.Node, data: Recipe, operand_bytes: int, editor: Editor) -
     )
     result.type, result.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape(data.shape)
     _replace(node, result, editor)
-    editor.stickified.append(
-        StickifiedConstant(name, geometry.layout, data.shape, geometry.nbytes, geometry.padding, clamps)
+    editor.stickified[result] = StickifiedConstant(
+        name, geometry.layout, data.shape, geometry.nbytes, geometry.padding, clamps
     )
     return Rewritten("folded into a stickified constant")
 

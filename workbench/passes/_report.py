@@ -47,6 +47,7 @@ class StickifiedConstant:
     nbytes: int
     padding_bytes: int
     _clamps: Clamps = field(repr=False, compare=False)
+    kept: bool = True  # or else folded into another constant, with what clamping did to it
 
     @property
     def clamped(self) -> int:
@@ -72,12 +73,16 @@ class OptimizeReport(Displayed):
             f"{in_bytes(self.bytes_before)} -> {in_bytes(self.bytes_after)} of weights{self._stick_summary()}"
         )
 
+    def _clamps_known(self) -> bool:
+        return all(each._clamps.known for each in self.stickified if each.kept)
+
     def _stick_summary(self) -> str:
-        if not (sticks := self.stickified):
+        if not self.stickified:
             return ""
+        sticks = [each for each in self.stickified if each.kept]
         padding = sum(each.padding_bytes for each in sticks) / (sum(each.nbytes for each in sticks) or 1)
-        if all(each._clamps.known for each in sticks):
-            clamps = f"{counted(sum(each.clamped for each in sticks), 'value')} clamped"
+        if self._clamps_known():
+            clamps = f"{counted(sum(each.clamped for each in self.stickified), 'value')} clamped"
         else:
             clamps = "clamped values are counted when they are saved"  # showing a report reads no weights
         return f"; {counted(len(sticks), 'constant')} stickified, with {padding:.1%} padding; {clamps}"
@@ -95,7 +100,9 @@ class OptimizeReport(Displayed):
             for run in self.runs
             if run.rewrites
         ]
-        clamped = [(each.name, each.clamped) for each in self.stickified if each._clamps.known and each.clamped]
+        clamped = (
+            [(each.name, each.clamped) for each in self.stickified if each.clamped] if self._clamps_known() else []
+        )
         return [
             Table("Passes", ["Pass", "Rewrites", "Declined", "ms"], passes),
             Table("Declined", ["Pass", "Node", "Operator", "Why"], declined, folded=len(declined) > 8),
