@@ -64,7 +64,8 @@ def test_large_constants_are_elided_unread(tmp_path):
 
 
 def test_a_pass_that_needs_elided_values_declines(tmp_path):
-    model = reparsed(wb.load(DATA / "cases" / "fp16-conv-bn.onnxtxt"), tmp_path, elide_above=4)
+    text = "g (float16[1,99,1,1] x) => (y) { a = Conv(x, w)  y = BatchNormalization(a, s, s, s, s) }"
+    model = reparsed(wb.load(parse(text, w=np.ones((8, 99, 1, 1), "f2"), s=np.ones(8, "f2"))), tmp_path)
     assert "were elided" in wb.optimize(model).report.refusals[0].detail
 
 
