@@ -30,7 +30,8 @@ from workbench.passes._pipeline import choose_passes
 from workbench.zoo import gpt2
 
 Row = dict[str, Any]
-_NODE_BYTES = 15_000  # measured: a node in each copy of the graph, with its values and its share of the report
+# Fitted to measured runs: a node with its values and its share of the report, in each copy of the graph that has it.
+_LOADED_NODE_BYTES, _ADDED_NODE_BYTES = 15_000, 9_000
 
 
 def predict_memory(model: Model, pipelines: Iterable[str] = PIPELINES, *, stickify: bool = False) -> Record:
@@ -70,12 +71,13 @@ class _CountingPool(Pool):
         super().__init__(pipeline)
         self.samples: list[Row] = []
         self.marks: list[Row] = []
-        self._graph, self._most_nodes, self._work = graph, 0, 0
+        self._graph, self._work = graph, 0
+        self._loaded_nodes, self._added_nodes = self._count_nodes(), 0
         self._tiles: list[int] = []
         self._slabs: list[int] = []
 
     def mark(self, step: str) -> None:
-        self._most_nodes = max(self._most_nodes, sum(1 for _ in self._graph.all_nodes()))
+        self._added_nodes = max(self._added_nodes, self._count_nodes() - self._loaded_nodes)
         self._sample()
         self.marks.append({"step": step, "work_bytes": self._work, "pool_bytes": self.usage.live_bytes})
 
@@ -91,12 +93,16 @@ class _CountingPool(Pool):
         self._sample(extra=recipe.nbytes)
         return _pretended(recipe, resident=recipe.nbytes)
 
+    def _count_nodes(self) -> int:
+        return sum(1 for _ in self._graph.all_nodes())
+
     def _compute(self, nbytes: int) -> None:
         self._work += nbytes
         self._tiles = heapq.nlargest(THREADS, self._tiles + _pieces(2 * nbytes, TILE_BYTES))  # an operand and a result
 
     def _sample(self, extra: int = 0) -> None:
-        process = _base_bytes() + _NODE_BYTES * self._most_nodes + sum(self._tiles) + sum(self._slabs)
+        graph = _LOADED_NODE_BYTES * self._loaded_nodes + _ADDED_NODE_BYTES * self._added_nodes
+        process = _base_bytes() + graph + sum(self._tiles) + sum(self._slabs)
         self.samples.append({"work_bytes": self._work, "bytes": process + self.usage.live_bytes + extra})
 
 
