@@ -18,17 +18,19 @@ Mark = Callable[..., None]  # notes that a step has ended
 
 
 def _workbench(job: Job, mark: Mark) -> None:
-    import workbench as wb
+    from workbench._load import load
     from workbench.constants._pool import Pool
+    from workbench.graph._model import Model
+    from workbench.graph._save import save
     from workbench.passes._driver import run_passes
     from workbench.passes._pipeline import choose_passes
 
     mark("imports")
-    model = wb.load(job["source"])
+    model = load(job["source"])
     mark("load")
     copy, passes = model.to_ir(), choose_passes(None, None, job["stickify"])
     run_passes(copy, passes, Pool(job["tool"]), watch=lambda step, pool: mark(step, pool_bytes=pool.live_bytes))
-    wb.save(wb.Model(copy, ""), job["output"], side_file=True)
+    save(Model(copy, ""), job["output"], side_file=True)
     mark("save")
 
 
