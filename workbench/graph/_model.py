@@ -13,7 +13,7 @@ import onnx_ir as ir
 from workbench._display import Displayed, Table, counted, in_bytes
 from workbench._errors import WorkbenchError
 from workbench.constants._constant import Constant
-from workbench.graph._nodes import constant, describe_type, name_of, values_of
+from workbench.graph._nodes import constant, count_nodes, describe_type, name_of, values_of
 from workbench.graph._serialize import serialize
 from workbench.graph._tensors import tensors_of
 from workbench.graph._text import text_of
@@ -55,7 +55,7 @@ class Model(Displayed):
         return {name: Constant(recipe) for name, recipe in recipes.items() if recipe and not recipe.dtype.is_string()}
 
     def _headline(self) -> str:
-        nodes = sum(1 for _ in self._ir.graph.all_nodes())
+        nodes = count_nodes(self._ir.graph)
         parameters = sum(tensor.size for tensor in tensors_of(self._ir))
         return (
             f"{self._label}: {counted(nodes, 'node')}, {counted(parameters, 'parameter')} "

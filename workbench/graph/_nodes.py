@@ -80,6 +80,11 @@ def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
 
+def count_nodes(graph: ir.Graph) -> int:
+    """With those in its subgraphs."""
+    return sum(1 for _ in graph.all_nodes())
+
+
 def count_uses(value: ir.Value) -> int:
     """Being an output of the graph is a use too."""
     # `uses` copies its list, which would be quadratic for a constant that every layer reads.

@@ -26,6 +26,8 @@ from workbench.graph._wire import Piece, length_of
 _ALIGNMENT = 64  # so that a runtime that maps the side file gets aligned arrays
 _MOST_TEXT_BYTES = 2**28  # of weights. A byte takes up to five characters, and a file must stay under 2 GB
 
+Writers = dict[Path, Callable[[BinaryIO], object]]
+
 
 def save(model: Model, path: StrPath, *, side_file: bool = False) -> None:
     """Write `model` as standard ONNX. If that fails, the files that were there before stay as they were.
@@ -37,25 +39,8 @@ def save(model: Model, path: StrPath, *, side_file: bool = False) -> None:
     path = as_path(path)
     check_destination(path)
     copy, size = model.to_ir(), weight_bytes(model._ir)
-    contents: dict[Path, list[Piece]] = {}
-    if path.suffix.lower() in TEXT_SUFFIXES:
-        if side_file or size > _MOST_TEXT_BYTES:
-            raise WorkbenchError(
-                f"Cannot write '{path}': the text form has no side file, and holds up to 256 MiB of weights. "
-                "Use the suffix .onnx, or to_text() to leave the weights out."
-            )
-        writers: dict[Path, Callable[[BinaryIO], object]] = {path: lambda file: _write_text(text_of(copy, None), file)}
-    else:
-        deferred = any(isinstance(tensor, RecipeTensor) and tensor.needs_side_file for tensor in tensors_of(copy))
-        if side_file or deferred or size > PROTOBUF_LIMIT:
-            check_destination(data := path.with_name(f"{path.name}.data"))
-            if data.name != data.name.encode(errors="replace").decode():
-                raise WorkbenchError(f"Cannot write {str(data)!r}: the name of a side file must be valid UTF-8.")
-            contents[data] = _move_weights(copy, data.name)
-        contents[path] = pieces_of(copy)
-        if length_of(contents[path]) >= 2**31:
-            raise WorkbenchError(f"Cannot write '{path}': an ONNX file holds less than 2 GB. Use a side file.")
-        writers = {each: functools.partial(_write_pieces, pieces) for each, pieces in contents.items()}
+    writers_of = _text_writers if path.suffix.lower() in TEXT_SUFFIXES else _binary_writers
+    writers = writers_of(copy, path, size, side_file)
     if size > (free := shutil.disk_usage(path.parent).free):
         raise WorkbenchError(
             f"Cannot write '{path}': it takes {in_bytes(size)}, and the disk has {in_bytes(free)} free."
@@ -63,6 +48,29 @@ def save(model: Model, path: StrPath, *, side_file: bool = False) -> None:
     for destination in writers:
         _protect_readers(destination, path)
     write_files(writers)
+
+
+def _text_writers(model: ir.Model, path: Path, size: int, side_file: bool) -> Writers:
+    if side_file or size > _MOST_TEXT_BYTES:
+        raise WorkbenchError(
+            f"Cannot write '{path}': the text form has no side file, and holds up to 256 MiB of weights. "
+            "Use the suffix .onnx, or to_text() to leave the weights out."
+        )
+    return {path: lambda file: _write_text(text_of(model, None), file)}
+
+
+def _binary_writers(model: ir.Model, path: Path, size: int, side_file: bool) -> Writers:
+    contents: dict[Path, list[Piece]] = {}
+    deferred = any(isinstance(tensor, RecipeTensor) and tensor.needs_side_file for tensor in tensors_of(model))
+    if side_file or deferred or size > PROTOBUF_LIMIT:
+        check_destination(data := path.with_name(f"{path.name}.data"))
+        if data.name != data.name.encode(errors="replace").decode():
+            raise WorkbenchError(f"Cannot write {str(data)!r}: the name of a side file must be valid UTF-8.")
+        contents[data] = _move_weights(model, data.name)
+    contents[path] = pieces_of(model)
+    if length_of(contents[path]) >= 2**31:
+        raise WorkbenchError(f"Cannot write '{path}': an ONNX file holds less than 2 GB. Use a side file.")
+    return {each: functools.partial(_write_pieces, pieces) for each, pieces in contents.items()}
 
 
 def _move_weights(model: ir.Model, location: str) -> list[Piece]:

@@ -26,7 +26,7 @@ from workbench.constants._pool import PIPELINES
 from workbench.constants._workers import THREADS
 from workbench.graph._load import load_file
 from workbench.graph._model import Model, weight_bytes
-from workbench.graph._nodes import constant, is_op
+from workbench.graph._nodes import constant, count_nodes, is_op
 from workbench.graph._save import save
 from workbench.graph._sticks import STICKIFIED_CONSTANT, is_ours
 from workbench.graph._text import TEXT_SUFFIXES
@@ -157,7 +157,7 @@ def _describe(output: Path) -> Row:
         with path.open("rb") as file:
             while block := file.read(2**20):
                 checksum = zlib.crc32(block, checksum)
-    nodes = sum(1 for _ in model.graph.all_nodes())
+    nodes = count_nodes(model.graph)
     return {"nodes": nodes, "unfolded": len(unfolded), "bytes": weight_bytes(model), "checksum": f"{checksum:08x}"}
 
 

@@ -21,6 +21,7 @@ from workbench.constants._tensors import StoredTensor
 from workbench.constants._tiler import TILE_BYTES
 from workbench.constants._workers import THREADS
 from workbench.graph._model import Model, check_model, weight_bytes
+from workbench.graph._nodes import count_nodes
 from workbench.graph._tensors import is_large, replace_tensors, tensors_of
 from workbench.measure._machine import describe_machine
 from workbench.measure._pipelines import compare_pipelines
@@ -72,12 +73,12 @@ class _CountingPool(Pool):
         self.samples: list[Row] = []
         self.marks: list[Row] = []
         self._graph, self._work = graph, 0
-        self._loaded_nodes, self._added_nodes = self._count_nodes(), 0
+        self._loaded_nodes, self._added_nodes = count_nodes(graph), 0
         self._tiles: list[int] = []
         self._slabs: list[int] = []
 
     def mark(self, step: str) -> None:
-        self._added_nodes = max(self._added_nodes, self._count_nodes() - self._loaded_nodes)
+        self._added_nodes = max(self._added_nodes, count_nodes(self._graph) - self._loaded_nodes)
         self._sample()
         self.marks.append({"step": step, "work_bytes": self._work, "pool_bytes": self.usage.live_bytes})
 
@@ -92,9 +93,6 @@ class _CountingPool(Pool):
         self._compute(recipe.nbytes)
         self._sample(extra=recipe.nbytes)
         return _pretended(recipe, resident=recipe.nbytes)
-
-    def _count_nodes(self) -> int:
-        return sum(1 for _ in self._graph.all_nodes())
 
     def _compute(self, nbytes: int) -> None:
         self._work += nbytes

@@ -9,11 +9,16 @@ from workbench._display import Table, counted, in_bytes
 from workbench.measure._engines import ENGINES
 
 Row = Mapping[str, Any]
+Column = tuple[str, str, Callable[[Row], str]]  # the field that must have a value, the heading, and the cell
 
-TOOLS = {"onnxruntime": "ONNX Runtime"}  # the others go by their own names
+_STICK_COLUMNS: list[Column] = [
+    ("bytes", "Stickified", lambda r: in_bytes(r["bytes"])),
+    ("padding_bytes", "Of it padding", lambda r: f"{r['padding_bytes'] / (r['bytes'] or 1):.0%}"),
+    ("clamped", "Clamped", lambda r: f"{r['clamped']:,}"),
+]
 
-# For each table, the columns to show: the field that must have a value, the heading, and the cell.
-_COLUMNS: dict[str, list[tuple[str, str, Callable[[Row], str]]]] = {
+# For each table, the columns to show.
+_COLUMNS: dict[str, list[Column]] = {
     "engines": [
         ("sparsity", "Zeros", lambda r: f"{r['sparsity']:.0%}"),
         ("engine", "Engine", lambda r: ENGINES.get(r["engine"], r["engine"])),
@@ -47,7 +52,7 @@ _COLUMNS: dict[str, list[tuple[str, str, Callable[[Row], str]]]] = {
         ("gb_per_s", "GB/s", lambda r: f"{r['gb_per_s']:.0f}"),
     ],
     "runs": [
-        ("tool", "Tool", lambda r: TOOLS.get(r["tool"], r["tool"])),
+        ("tool", "Tool", lambda r: ENGINES.get(r["tool"], r["tool"])),
         ("peak_bytes", "Peak memory", lambda r: in_bytes(r["peak_bytes"])),
         ("seconds", "Seconds", lambda r: f"{r['seconds']:.1f}"),
         ("speedup", "vs ONNX Runtime", lambda r: f"{r['speedup']:.2f}x"),
@@ -67,18 +72,14 @@ _COLUMNS: dict[str, list[tuple[str, str, Callable[[Row], str]]]] = {
         ("role", "Kind", lambda r: r["role"]),
         ("values", "Tensors", lambda r: f"{r['values']:,}"),
         ("float32_bytes", "As float32", lambda r: in_bytes(r["float32_bytes"])),
-        ("bytes", "Stickified", lambda r: in_bytes(r["bytes"])),
-        ("padding_bytes", "Of it padding", lambda r: f"{r['padding_bytes'] / (r['bytes'] or 1):.0%}"),
-        ("clamped", "Clamped", lambda r: f"{r['clamped']:,}"),
+        *_STICK_COLUMNS,
     ],
     "values": [
         ("name", "Tensor", lambda r: r["name"]),
         ("role", "Kind", lambda r: r["role"]),
         ("layout", "Layout", lambda r: r["layout"]),
         ("shape", "Shape", lambda r: r["shape"]),
-        ("bytes", "Stickified", lambda r: in_bytes(r["bytes"])),
-        ("padding_bytes", "Of it padding", lambda r: f"{r['padding_bytes'] / (r['bytes'] or 1):.0%}"),
-        ("clamped", "Clamped", lambda r: f"{r['clamped']:,}"),
+        *_STICK_COLUMNS,
     ],
     "skipped": [("engine", "Engine", lambda r: r["engine"]), ("reason", "Why", lambda r: r["reason"])],
 }

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from workbench._progress import progress
 from workbench.constants._pool import Pool, PoolUsage
 from workbench.graph._model import weight_bytes
-from workbench.graph._nodes import is_used, name_of
+from workbench.graph._nodes import count_nodes, is_used, name_of
 from workbench.graph._shapes import inferred_shapes
 from workbench.graph._tensors import tensors_of
 from workbench.passes._editor import Editor
@@ -61,7 +61,7 @@ def run_passes(
 
     `watch` hears of each step as it ends.
     """
-    nodes_before, bytes_before = _count_nodes(model), weight_bytes(model)
+    nodes_before, bytes_before = count_nodes(model.graph), weight_bytes(model)
     editor = Editor(model, pool)
     editor.pool.collect(tensors_of(model))
     runs: list[PassRun] = []
@@ -103,7 +103,7 @@ def run_passes(
         refusals=tuple(refusals),
         stickified=tuple(replace(each, kept=is_used(value)) for value, each in editor.stickified.items()),
         nodes_before=nodes_before,
-        nodes_after=_count_nodes(model),
+        nodes_after=count_nodes(model.graph),
         bytes_before=bytes_before,
         bytes_after=weight_bytes(model),
     )
@@ -118,7 +118,3 @@ def _sweep(each: Pass, editor: Editor) -> Iterable[Finding]:
                 yield name_of(node), node.op_type, each.rule(node, editor)
     if each.finish:
         yield from each.finish(editor)
-
-
-def _count_nodes(model: ir.Model) -> int:
-    return sum(1 for _ in model.graph.all_nodes())

@@ -10,8 +10,8 @@ import numpy as np
 
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError, check_choice
+from workbench.measure._engines import ENGINES
 from workbench.measure._record import Record
-from workbench.measure._summary import TOOLS
 from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of
 from workbench.plots._style import GREY, PALE, TOOL_STYLES, figure, shortened
 
@@ -91,14 +91,14 @@ def peak_against_size(records: Iterable[Record]) -> Figure:
     lines = {key: np.maximum(line[:, line[0].argsort()], 1e-9) for key, line in lines.items()}
 
     (kind, tool), (sizes, peaks) = min(lines.items(), key=lambda item: (item[0][0], item[1][1, -1]))
-    title = f"With {sizes[-1] / sizes[0]:.0f}x the weights, {TOOLS.get(tool, tool)} takes "
+    title = f"With {sizes[-1] / sizes[0]:.0f}x the weights, {ENGINES.get(tool, tool)} takes "
     title += f"{peaks[-1] / peaks[0]:.1f}x the memory{' (predicted)' * (kind == 'prediction')}"
     legend = "Markers: measured. Dashed: predicted from shapes. The last model"
     with figure(title, caption(given[-1], legend).replace("model. ", "model: ", 1), 4.4) as fig:
         axes, labelled = fig.subplots(), set()
         for (kind, tool), line in lines.items():
             colour, marker = TOOL_STYLES[tool]
-            label = None if tool in labelled else TOOLS.get(tool, tool)
+            label = None if tool in labelled else ENGINES.get(tool, tool)
             predicted = ("prediction", tool) in lines
             style = "--" if kind == "prediction" else "none" if predicted else "-"
             axes.plot(*line, color=colour, marker=marker if kind == "pipelines" else "", linestyle=style, label=label)
@@ -126,7 +126,7 @@ def _of(tool: str, rows: Rows) -> Rows:
 
 def _name(run: Row) -> str:
     tool, status = str(run["tool"]), run.get("status", "done")
-    return TOOLS.get(tool, tool) + ("" if status == "done" else f" ({shortened(status)})")
+    return ENGINES.get(tool, tool) + ("" if status == "done" else f" ({shortened(status)})")
 
 
 def _memory_finding(record: Record) -> str:
