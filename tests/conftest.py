@@ -20,6 +20,14 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WORKBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("WORKBENCH_CACHE_MB", raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def fashion():
     return wb.load("fashion-mobilenetv2")

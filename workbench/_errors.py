@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import math
 import numbers
 from collections.abc import Collection, Iterable, Iterator
 
@@ -43,6 +44,12 @@ def check_count(name: str, value: object, most: int | None = None) -> int:
     if most is not None and int(value) > most:
         raise WorkbenchError(f"{name} is {value}; the limit is {most}.")
     return int(value)
+
+
+def check_bytes(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1 <= float(value) < math.inf:
+        raise WorkbenchError(f"{name} must be a positive number of bytes, not {value!r}.")
+    return int(float(value))
 
 
 def listed(names: Collection[str], most: int = 12) -> str:

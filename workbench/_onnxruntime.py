@@ -6,13 +6,25 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import onnx
 
 from workbench._errors import WorkbenchError
 
 
 class Session:
-    def __init__(self, model: onnx.ModelProto | str, *, threads: int = 1, optimized: bool, spin: bool = True) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto | str,
+        *,
+        threads: int = 1,
+        optimized: bool,
+        spin: bool = True,
+        lent: Mapping[str, np.ndarray] | None = None,
+        repack: bool = True,
+    ) -> None:
+        """`lent` has the values of the model's external initializers, which it then reads in place. With `repack` it
+        also keeps a copy of each matrix, in a form that it multiplies faster."""
         # Its official builds report usage over the network unless this is set before the import.
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime as ort
@@ -24,6 +36,13 @@ class Session:
         options.log_severity_level = 4  # its errors arrive as exceptions too
         if not spin:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not repack:
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        self._lent = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in (lent or {}).items()}
+        if self._lent:  # the first call stands in for the side file, and the second keeps it from keeping a copy
+            options.add_external_initializers(list(self._lent), list(self._lent.values()))
+            for name, value in self._lent.items():
+                options.add_initializer(name, value)
         try:
             source = model if isinstance(model, str) else model.SerializeToString()
             self._session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -4,7 +4,7 @@ import mmap
 import numpy as np
 import pytest
 
-from workbench.backends.cpu import _program
+from workbench.runtime import _collector, _instance
 
 
 def guarded(size, at_end=True):
@@ -35,5 +35,6 @@ def hostile_memory():
         return block
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_program, "allocate", allocate)
+        for module in (_collector, _instance):
+            patch.setattr(module, "allocate", allocate)
         yield

@@ -44,7 +44,7 @@ def test_imagenet_mobilenet(imagenet, sparsity, threads, isa):
     model = wb.prune(wb.load(imagenet / "mobilenetv2.onnx"), sparsity).model
     feeds, fn = {"image": noise(1, 3, 224, 224)}, wb.compile(model, threads=threads, isa=isa)
     assert fn.fallback_nodes == []
-    assert len(fn._stages) == 1
+    assert len(fn._code.stages) == 1
     assert sum(choice.sparse for choice in fn.report.layers.values()) == (34 if sparsity else 0)
     assert_same(fn.run(feeds), reference(model, feeds), 1e-4)
 
@@ -74,16 +74,6 @@ def test_epilogues_are_fused():
     assert [step.name for step in steps if step.kernel != "copy"] == "stem expand depthwise project pool y".split()
 
 
-def test_code_does_not_depend_on_the_mask():
-    from workbench.backends.cpu._kernels.kernel import compiled
-
-    model = wb.load(small_network())
-    wb.compile(wb.prune(model, 0.8).model, sparse=True)
-    misses = compiled.cache_info().misses
-    wb.compile(wb.prune(model, 0.9).model, sparse=True)
-    assert compiled.cache_info().misses == misses
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_other_nodes_fall_back(backend):
     text = """g (float[2,3,6,6] x) => (float[2,4,6,6] y, float[2,4,6,6] a) {
@@ -92,7 +82,7 @@ def test_other_nodes_fall_back(backend):
     fn = wb.compile(wb.load(proto), backend=backend)
     assert fn.fallback_nodes == ["soft", "sine"]
     assert re.search("no (kernel for )?Softmax", fn.report.fallbacks["soft"])
-    assert len(fn._stages) == 3
+    assert len(fn._code.stages) == 3
     assert_same(fn.run(feeds_for(proto)), reference(proto, feeds_for(proto)))
 
 
@@ -154,7 +144,7 @@ def test_a_weight_that_is_also_an_output(backend):
 def test_a_huge_batch_needs_only_a_small_arena(fashion):
     fn = wb.compile(fashion, {"image": (20_000, 3, 64, 64)})
     assert fn.fallback_nodes == []
-    assert fn._stages[0]._arena.nbytes < 2**24
+    assert fn.bundle.arena_bytes < 2**24
 
 
 def test_an_unknown_operator_is_named():

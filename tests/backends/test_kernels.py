@@ -135,7 +135,7 @@ def test_a_nan_stays_in_its_own_image(isa, sparse):
 
 
 def kernels_of(fn):
-    return [op.kernel for stage in fn._stages for op in stage._operations]
+    return [op.kernel for stage in fn._code.stages for op in stage.operations]
 
 
 @pytest.mark.parametrize(("isa", "widest"), [("avx2", "ymm"), ("baseline", "xmm")])
@@ -154,4 +154,4 @@ def test_the_same_kernels_compile_for_aarch64():
         for kernel in kernels_of(wb.compile(model, sparse=sparse, threads=2)):
             code = _jit.assembly(dataclasses.replace(kernel, target=arm).module(), arm)
             assert ("fmla" in code or "fmadd" in code) == (kernel.label not in ("copy", "pool"))
-    assert "ldar" in _jit.assembly(_team.driver_module(arm), arm)
+    assert "ldar" in _jit.assembly(_team.DriverCode(arm).module(), arm)

@@ -4,6 +4,7 @@ import pytest
 
 import workbench as wb
 from tests.helpers import noise, op_types, optimized, parse, weights_of
+from workbench.constants._recipe import from_array
 
 TEXT = """g (float[1,2,3,3] x) => (float[1,4,3,3] y) {
     bent = Sin(w)  a = Conv(x, bent)  y = BatchNormalization(a, gain, shift, mean, var) }"""
@@ -14,13 +15,16 @@ def weights(seed):
     return {"w": noise(4, 2, 1, 1, seed=seed), "var": abs(noise(4, seed=seed)), **statistics}
 
 
-def test_a_recipe_replays_on_other_weights():
-    folded = wb.optimize(wb.load(parse(TEXT, **weights(0)))).model.to_ir().graph[0].inputs[1].const_value
-    first, other = folded.numpy(), weights(10)
+def test_a_recipe_over_elided_weights_replays_on_real_ones(tmp_path):
+    (tmp_path / "m.onnxtxt").write_text(wb.load(parse(TEXT, **weights(0))).to_text(elide_above=0))
+    folded = wb.optimize(wb.load(tmp_path / "m.onnxtxt")).model.to_ir().graph[0].inputs[1].const_value
+    other = weights(10)
     expected = np.sin(other["w"]) * (other["gain"] / np.sqrt(other["var"] + 1e-5)).reshape(4, 1, 1, 1)
-    assert sorted(folded.recipe.sources()) == ["gain", "var", "w"]
-    np.testing.assert_allclose(folded.recipe.replay(other).evaluate(), expected, rtol=1e-5)
-    np.testing.assert_array_equal(folded.numpy(), first)
+    assert sorted(folded.recipe.wanted()) == ["gain", "var", "w"]
+    replayed = folded.recipe.replay({name: from_array(array) for name, array in other.items()})
+    np.testing.assert_allclose(replayed.evaluate(), expected, rtol=1e-5)
+    with pytest.raises(wb.WorkbenchError, match="elided"):
+        folded.numpy()
 
 
 def test_folding_reads_no_large_weight():

@@ -5,12 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import assert_same, noise, parse, reference, small_network
-from workbench.runtime._arena import Lifetime, place
 
 SHAPE = (2, 3, 12, 12)
 X = noise(*SHAPE)
@@ -128,20 +125,3 @@ def test_a_forked_child_runs_without_the_helpers():
     child.join(60)
     child.kill()
     assert child.exitcode == 0
-
-
-@given(st.lists(st.tuples(st.integers(1, 500), st.integers(0, 8), st.integers(0, 4)), max_size=12))
-def test_buffers_alive_together_never_overlap(drawn):
-    buffers = [Lifetime(size, first, first + length) for size, first, length in drawn]
-    offsets, total = place(buffers)
-    for step in range(13):
-        taken = np.zeros(total, int)
-        for buffer, offset in zip(buffers, offsets, strict=True):
-            assert offset % 64 == 0
-            assert offset + buffer.size <= total
-            taken[offset : offset + buffer.size] += buffer.first <= step <= buffer.last
-        assert taken.max(initial=0) <= 1
-
-
-def test_memory_is_reused():
-    assert place([Lifetime(64, step, step + 1) for step in range(10)])[1] == 128

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 import onnx_ir as ir
 
 from workbench.backends._partition import Part
-from workbench.runtime._function import Choice, Stage
+from workbench.backends._stage import Stage
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a layer's weight is stored and multiplied, and why."""
+
+    sparse: bool
+    zeros: float | None  # the share of its weights that are zero, if that is known
+    reason: str
+    least_zeros: float = 0  # weights with a smaller share are not collected
+
 
 Plan = Mapping[str, Choice]  # by layer name
 
@@ -23,4 +35,4 @@ class Backend(Protocol):
         """For each layer that has a sparse kernel, the share of zeros from which that is the faster one."""
 
     def generate(self, part: Part, plan: Plan) -> Stage:
-        """Code for the nodes. It reads their shapes and the plan, not their weights."""
+        """Code for the nodes, from their shapes and the plan. The graph has no weights in it."""

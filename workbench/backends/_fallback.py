@@ -2,49 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
 from workbench._onnxruntime import Session
-from workbench.backends._partition import Part
-from workbench.graph._model import Model
-from workbench.graph._nodes import name_of, reads
-from workbench.graph._session import open_session
-from workbench.runtime._function import Stage
+from workbench.backends._packing import Plain, Slot
+from workbench.backends._partition import Part, constants_read_by, cut_out
+from workbench.backends._stage import Memory, Runner, Stage
+from workbench.constants._elementwise import PLAIN_TYPES
+from workbench.constants._tensors import is_readable
+from workbench.graph._model import PROTOBUF_LIMIT, Model
+from workbench.graph._serialize import serialize
+from workbench.graph._session import open_session, refuse_sticks
+from workbench.graph._tensors import is_large, reference_to
 
 
 class Fallback(Stage):
     """It keeps its subgraph, and opens a session when the constants are collected."""
 
     engine = "ONNX Runtime"
-    _session: Session
+    packings: list[Plain]
 
     def __init__(self, part: Part, whole: ir.Model, threads: int) -> None:
-        self.name = part.name
-        self.inputs = [name_of(value) for value in part.inputs]
-        self._threads = threads
+        super().__init__(part)
+        refuse_sticks(part.nodes)
+        self._whole, self._threads = whole, threads
+        self.packings = [Plain(Slot.of(v)) for v in constants_read_by(part.nodes) if not is_readable(v.const_value)]
 
-        operands = dict.fromkeys(value for node in part.nodes for value in reads(node))
-        constants = [value for value in operands if value.is_initializer() and not value.is_graph_input()]
-        graph = ir.GraphView(
-            part.inputs, part.outputs, nodes=part.nodes, initializers=constants, opset_imports=whole.opset_imports
-        ).clone()
-        graph.name = "fallback"
-        for value in graph.inputs:
-            value.const_value = None  # the function fills in defaults
-        self._model = Model(
-            ir.Model(graph, ir_version=whole.ir_version, functions=[*whole.functions.values()]), self.name
-        )
-
-    def collect(self) -> None:
-        # Unoptimised, it gives the reference result. Spinning threads would take cores from the next stage.
+    def bind(self, memory: Memory) -> Runner:
         try:
-            self._session = open_session(self._model, threads=self._threads, optimized=False, spin=False)
+            session = self._open(memory)
         except WorkbenchError as error:
-            raise WorkbenchError(f"Cannot compile the node {self.name}. {error}") from error
+            raise WorkbenchError(f"Cannot compile the node {self.part.name}. {error}") from error
+        return self.timed(lambda values: session.run({name: values[name] for name in self.inputs}))
 
-    def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return self._session.run({name: values[name] for name in self.inputs})
+    def _open(self, memory: Memory) -> Session:
+        model = cut_out(self._whole, self.part.nodes, self.part.inputs, self.part.outputs)
+        for value in model.graph.inputs:
+            value.const_value = None  # the function fills in defaults
+        weights, lent, copied_bytes = model.graph.initializers, {}, 0
+        for packing in self.packings:
+            slot = packing.slot
+            array = slot.from_raw(memory.constants[packing])
+            weights[slot.name].const_value = tensor = ir.Tensor(array, slot.dtype)
+            if is_large(tensor) and slot.dtype in PLAIN_TYPES:  # it takes no other type from NumPy
+                lent[slot.name] = array
+            else:
+                copied_bytes += slot.nbytes
+
+        # Unoptimised, it gives the reference result. Spinning threads would take cores from the next stage.
+        if copied_bytes > PROTOBUF_LIMIT:
+            return open_session(Model(model, self.part.name), threads=self._threads, optimized=False, spin=False)
+        for name, array in lent.items():
+            weights[name].const_value = reference_to(ir.Tensor(array), "lent")
+        return Session(
+            serialize(model), threads=self._threads, optimized=False, spin=False, lent=lent, repack=not memory.frugal
+        )

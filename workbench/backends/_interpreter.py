@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +9,18 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
-from workbench.backends._backend import Plan
+from workbench.backends._backend import Choice, Plan
+from workbench.backends._csr import Csr
 from workbench.backends._operators import FLOAT_OPERATORS, OPERATORS
+from workbench.backends._packing import Plain, Slot
 from workbench.backends._partition import Part
+from workbench.backends._stage import Memory, Runner, Stage
 from workbench.backends._stick_operators import Sticks, stick_operator
 from workbench.constants._elementwise import PLAIN_TYPES, Operator, accepts
 from workbench.constants._recipe import Recipe
 from workbench.constants._sticks import Geometry
-from workbench.graph._layers import as_layer
-from workbench.graph._nodes import attributes, constant, name_of
+from workbench.graph._nodes import attributes, constant, name_of, required
 from workbench.graph._sticks import is_ours
-from workbench.runtime._function import Stage
-from workbench.sparse._weight import to_csr
 
 
 class Interpreter:
@@ -62,46 +60,39 @@ def _attributes(node: ir.Node) -> dict[str, Any]:
     return given
 
 
+Operand = str | Plain | Csr | Recipe | None  # a value by its name, a weight, or a constant that is part of the code
+
+
 @dataclass(frozen=True)
 class Instruction:
     name: str
     operator: Operator
-    operands: list[str | Recipe | None]  # a value by its name, or a constant
+    operands: list[Operand]
     attributes: dict[str, Any]
     result: str
 
 
 class Interpreted(Stage):
     engine = "NumPy"
+    packings: list[Plain | Csr]
 
     def __init__(self, part: Part, plan: Plan) -> None:
-        self.name = part.name
-        self.inputs = [name_of(value) for value in part.inputs]
-        self._outputs = [name_of(value) for value in part.outputs]
+        super().__init__(part)
         self.sticks: dict[str, tuple[Geometry, int]] = {}  # each stickified value of the last run, and its clamps
-        self._instructions: list[Instruction] = []
-        self._sparse: set[Recipe] = set()
-        self._constants: dict[str | Recipe | None, Any] = {}
-        for node in part.nodes:
-            operands = [constant(value) or (value.name if value else None) for value in node.inputs]
-            given = _attributes(node)
-            if node.name in plan and plan[name_of(node)].sparse and (layer := as_layer(node)):
-                rows, *others = layer.weight.shape
-                operands[1] = matrix = layer.weight.reshape(rows, math.prod(others))
-                self._sparse.add(matrix)
-                if node.op_type == "Conv":  # the matrix no longer tells
-                    given.setdefault("kernel_shape", layer.weight.shape[2:])
-            operator = stick_operator(node.op_type) if is_ours(node) else OPERATORS[node.op_type]
-            self._instructions.append(Instruction(name_of(node), operator, operands, given, name_of(node.outputs[0])))
+        self._instructions = [_instruction(node, plan.get(name_of(node))) for node in part.nodes]
         self._last_reader = {operand: each for each in self._instructions for operand in each.operands}
+        self.packings = [operand for operand in self._last_reader if isinstance(operand, Plain | Csr)]
 
-    def collect(self) -> None:
-        for operand in self._last_reader:
-            if isinstance(operand, Recipe):
-                self._constants[operand] = to_csr(operand.evaluate()) if operand in self._sparse else operand.evaluate()
+    def bind(self, memory: Memory) -> Runner:
+        constants: dict[Operand, Any] = {
+            each: each.evaluate() for each in self._last_reader if isinstance(each, Recipe)
+        }
+        for each in self.packings:
+            raw = memory.constants[each]
+            constants[each] = each.matrix(raw) if isinstance(each, Csr) else each.slot.from_raw(raw)
+        return self.timed(lambda values: self._run(constants | {name: values[name] for name in self.inputs}))
 
-    def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        live = self._constants | {name: values[name] for name in self.inputs}
+    def _run(self, live: dict[Operand, Any]) -> dict[str, Any]:
         for each in self._instructions:
             try:
                 with np.errstate(all="ignore"):  # infinities and NaNs are results like any other
@@ -112,7 +103,23 @@ class Interpreted(Stage):
             if isinstance(result, Sticks):
                 self.sticks[each.result] = result.geometry, result.clamped
             for operand in each.operands:
-                if self._last_reader[operand] is each and operand not in self._outputs:
+                if self._last_reader[operand] is each and operand not in self.outputs:
                     live.pop(operand, None)
-        results = {name: live[name] for name in self._outputs}
+        results = {name: live[name] for name in self.outputs}
         return {name: x if isinstance(x, Sticks) else np.array(x, order="C") for name, x in results.items()}
+
+
+def _instruction(node: ir.Node, choice: Choice | None) -> Instruction:
+    operands, given = [_operand(value) if value else None for value in node.inputs], _attributes(node)
+    if choice and choice.sparse:
+        operands[1] = weight = Csr(Slot.of(required(node, 1)), choice.zeros)
+        if node.op_type == "Conv":  # the matrix no longer tells
+            given.setdefault("kernel_shape", weight.slot.shape[2:])
+    operator = stick_operator(node.op_type) if is_ours(node) else OPERATORS[node.op_type]
+    return Instruction(name_of(node), operator, operands, given, name_of(node.outputs[0]))
+
+
+def _operand(value: ir.Value) -> Operand:
+    if (recipe := constant(value)) is None:
+        return value.name
+    return recipe if recipe.readable else Plain(Slot.of(value))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -44,7 +44,7 @@ def partition(graph: ir.Graph, refusal: Callable[[ir.Node], str | None]) -> tupl
     swallowed: dict[int, ir.Value] = {}
     for node in graph:
         for value in operands[node]:
-            if (producer := value.producer()) and not _can_pass(value):
+            if (producer := value.producer()) and not can_pass(value):
                 swallowed |= dict.fromkeys(range(level[producer] + 1, level[node] + 1), value)
     merged = [0]
     for each in range(1, max(level.values(), default=0) + 1):
@@ -73,5 +73,21 @@ def partition(graph: ir.Graph, refusal: Callable[[ir.Node], str | None]) -> tupl
     return parts, {name_of(node): reasons[node] for node in graph if node in reasons}
 
 
-def _can_pass(value: ir.Value) -> bool:
+def constants_read_by(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    operands = dict.fromkeys(value for node in nodes for value in reads(node))
+    return [value for value in operands if value.is_initializer() and not value.is_graph_input()]
+
+
+def cut_out(
+    whole: ir.Model, nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]
+) -> ir.Model:
+    """A model of these nodes alone, with the constants that they read."""
+    constants = dict.fromkeys([*constants_read_by(nodes), *(v for v in outputs if v.is_initializer() and constant(v))])
+    view = ir.GraphView(inputs, outputs, nodes=nodes, initializers=list(constants), opset_imports=whole.opset_imports)
+    graph = view.clone()
+    graph.name = "part"
+    return ir.Model(graph, ir_version=whole.ir_version, functions=[*whole.functions.values()])
+
+
+def can_pass(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType) and value.dtype in PLAIN_TYPES

@@ -86,6 +86,8 @@ def prune(
         tensor = SparseWeight(weight)
         editor.swap_weight(old, [layer.node for layer in readers], tensor)
         pruned += [PrunedLayer(r.name, r.kind, weight.size, weight.size - tensor.matrix.nnz) for r in readers]
+        for layer in readers:
+            layer.record_zeros(pruned[-1].zeros / weight.size)
         zeros, total = zeros + pruned[-1].zeros, total + weight.size
     return Result(Model(copy, model._label), PruneReport(zeros / total, scope, tuple(pruned)))
 

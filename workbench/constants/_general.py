@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
+from workbench._errors import WorkbenchError, listed
 from workbench._onnxruntime import Session
-from workbench.constants._recipe import Recipe
+from workbench.constants._box import Box
+from workbench.constants._recipe import Needs, Recipe
 from workbench.constants._storage import InMemory
 
 
@@ -34,14 +36,28 @@ class GeneralOperator:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Evaluated(Recipe):
-    """One output of such an operator. Its value is always stored; the operands are there for replaying it."""
+    """One output of such an operator. It is read from where it is stored; without that, it waits for a replay."""
 
     operator: GeneralOperator
     output: int
+
+    def __post_init__(self) -> None:
+        self.readable = self.stored is not None
 
     @property
     def label(self) -> str:
         return self.operator.op_type
 
-    def _on(self, operands: Sequence[Recipe], weights: Mapping[str, np.ndarray]) -> Recipe:
-        return replace(self, operands=operands, stored=InMemory(ir.Tensor(self.operator(operands)[self.output])))
+    def needs(self, box: Box) -> Needs:
+        raise WorkbenchError(f"The values of {listed(self.wanted())}, which {self.label} reads, were elided.")
+
+    def _on(self, operands: Sequence[Recipe]) -> Recipe:
+        if not all(operand.readable for operand in operands):
+            return replace(self, operands=operands)
+        array = self.operator(operands)[self.output]
+        if array.shape != self.shape or array.dtype != self.dtype.numpy():
+            raise WorkbenchError(
+                f"{self.label} gives {array.dtype}{list(array.shape)} in ONNX Runtime, where shapes were inferred as "
+                f"{self.dtype.numpy()}{list(self.shape)}."
+            )
+        return replace(self, operands=operands, stored=InMemory(ir.Tensor(array)))

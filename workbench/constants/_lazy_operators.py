@@ -30,7 +30,7 @@ def lazy_results(
             return None
         built = _BUILDERS[op_type](declared, *operands, **attributes)
     else:
-        built = _elementwise(op_type, operands, attributes, declared[0].dtype)
+        built = checked_elementwise(op_type, operands, attributes, declared[0].dtype)
     if built is None:
         return None
     results = built if isinstance(built, list) else [built]
@@ -39,7 +39,7 @@ def lazy_results(
     return results
 
 
-def _elementwise(
+def checked_elementwise(
     op_type: str, operands: Sequence[Recipe | None], attributes: Mapping[str, Any], dtype: ir.DataType
 ) -> Recipe | None:
     given = [operand for operand in operands if operand is not None]
@@ -64,17 +64,12 @@ def _check_operands(
     except (TypeError, KeyError):
         raise ValueError(f"it is not defined on {operands[0].dtype.numpy()}, or with these attributes") from None
     divisor = operands[-1]
-    if (
-        op_type in ("Div", "Mod")
-        and dtype.is_integer()
-        and divisor.nbytes <= SMALL_BYTES
-        and not divisor.evaluate().all()
-    ):
+    if op_type in ("Div", "Mod") and dtype.is_integer() and divisor.is_at_hand and not divisor.evaluate().all():
         raise ValueError("it divides an integer by zero")
 
 
 def _cast_like(results: Results, x: Recipe, _like: Recipe, **attributes: Any) -> Recipe | None:
-    return _elementwise("Cast", [x], {**attributes, "to": int(results[0].dtype)}, results[0].dtype)
+    return checked_elementwise("Cast", [x], {**attributes, "to": int(results[0].dtype)}, results[0].dtype)
 
 
 def _clip(results: Results, x: Recipe, min: Any = None, max: Any = None) -> Recipe | None:
@@ -83,7 +78,7 @@ def _clip(results: Results, x: Recipe, min: Any = None, max: Any = None) -> Reci
             return given.reshape()
         return literal(default if given is None else given, x.dtype.numpy())
 
-    return _elementwise("Clip", [x, bound(min, x.dtype.min), bound(max, x.dtype.max)], {}, x.dtype)
+    return checked_elementwise("Clip", [x, bound(min, x.dtype.min), bound(max, x.dtype.max)], {}, x.dtype)
 
 
 def _reshaped(results: Results, x: Recipe, *_inputs: Any, **_attributes: Any) -> Recipe:

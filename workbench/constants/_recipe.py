@@ -1,7 +1,8 @@
 """A lazy constant is a recipe: steps over named source weights.
 
 Nothing is computed until it is read. A step says which box of each operand it `needs` for a box of its result, and
-`compute`s the one from the others; `_stream.py` does the rest. A recipe can be replayed on another model's weights.
+`compute`s the one from the others; `_stream.py` does the rest. A recipe over weights that are elided cannot be read,
+but it can be replayed on real ones.
 """
 
 from __future__ import annotations
@@ -20,13 +21,14 @@ import onnx_ir as ir
 
 from workbench.constants._box import Box, Shape, along, cover, extents, flat_span, index
 from workbench.constants._elementwise import Array, apply
-from workbench.constants._storage import InMemory, Storage, count_bytes
+from workbench.constants._storage import Elided, InMemory, Storage, count_bytes
 from workbench.constants._stream import contiguous, read_all
 
 # Results up to this size are remembered. They are shapes and axes, which passes read again and again.
 SMALL_BYTES = 1024
 
 Needs = Sequence[tuple["Recipe", Box]]
+_is_readable = operator.attrgetter("readable")
 
 
 @dataclass(eq=False, repr=False)
@@ -35,10 +37,19 @@ class Recipe:
     shape: Shape
     operands: Sequence[Recipe] = ()
     stored: Storage | None = field(default=None, kw_only=True)  # the value, where it is kept
+    readable: bool = field(init=False)  # False while it waits for weights that are elided
+
+    def __post_init__(self) -> None:
+        self.readable = not isinstance(self.stored, Elided) if self.stored else all(o.readable for o in self.operands)
 
     @property
     def nbytes(self) -> int:
         return count_bytes(self.dtype, math.prod(self.shape))
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether a pass may look at its values."""
+        return self.readable and not self.dtype.is_string() and self.nbytes <= SMALL_BYTES
 
     @property
     def label(self) -> str:
@@ -76,19 +87,22 @@ class Recipe:
                 if not stop(recipe):
                     stack.extend((operand, False) for operand in reversed(recipe.operands))
 
-    def sources(self) -> list[str]:
-        """The names of the weights that it reads."""
-        return [r.name for r in self.walk() if isinstance(r, Source) and r.name is not None]
+    def wanted(self) -> dict[str, Recipe]:
+        """The elided weights that it is made from, by name."""
+        return {step.stored.name: step for step in self.walk(_is_readable) if isinstance(step.stored, Elided)}
 
-    def replay(self, weights: Mapping[str, Array]) -> Recipe:
-        """The same steps on other weights, by name."""
+    def replay(self, weights: Mapping[str, Recipe]) -> Recipe:
+        """The same steps, with these in place of the elided weights."""
         again: dict[Recipe, Recipe] = {}
-        for step in self.walk():
-            again[step] = step._on([again[operand] for operand in step.operands], weights)
+        for step in self.walk(_is_readable):
+            if isinstance(step.stored, Elided):
+                again[step] = weights[step.stored.name]
+            else:
+                again[step] = step if step.readable else step._on([again[operand] for operand in step.operands])
         return again[self]
 
-    def _on(self, operands: Sequence[Recipe], weights: Mapping[str, Array]) -> Recipe:
-        return replace(self, operands=operands, stored=None)
+    def _on(self, operands: Sequence[Recipe]) -> Recipe:
+        return replace(self, operands=operands)
 
     def __add__(self, other: Recipe) -> Recipe:
         return elementwise("Add", [self, other])
@@ -153,9 +167,6 @@ class Source(Recipe):
     @property
     def label(self) -> str:
         return self.name or "constant"
-
-    def _on(self, operands: Sequence[Recipe], weights: Mapping[str, Array]) -> Recipe:
-        return self if self.name is None else replace(self, stored=InMemory(ir.Tensor(weights[self.name])))
 
 
 class Expand(Recipe):

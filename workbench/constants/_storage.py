@@ -116,6 +116,8 @@ class Noise(Storage):
 
 @dataclass(eq=False)
 class Elided(Storage):
+    """Values that were left out: of a text, or of a graph that is compiled without them."""
+
     name: str
 
     place = "elided"

@@ -33,6 +33,10 @@ def recipe_of(tensor: ir.TensorProtocol, name: str | None = None) -> Recipe:
     return Source(tensor.dtype, tuple(tensor.shape.numpy()), stored=storage, name=name)
 
 
+def is_readable(tensor: ir.TensorProtocol | None) -> bool:
+    return not isinstance(tensor, RecipeTensor) or tensor.recipe.readable
+
+
 def labelled_as(original: ir.TensorProtocol, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """`tensor`, which is new, with the name and the notes of the one that it stands for."""
     tensor.name, tensor.doc_string = original.name, original.doc_string

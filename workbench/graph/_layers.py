@@ -13,6 +13,7 @@ from workbench.constants._recipe import Recipe
 from workbench.graph._nodes import constant, is_op, name_of, operand, required
 
 LAYER_OPS = ("Conv", "Gemm", "MatMul")
+_ZEROS = "onnx-workbench.zeros"  # a key of a node's metadata
 Kind = Literal["pointwise", "depthwise", "convolution", "matmul"]
 
 
@@ -43,6 +44,18 @@ class Layer:
     @property
     def channels(self) -> int:
         return self.weight.shape[self.output_axis]
+
+    @property
+    def recorded_zeros(self) -> float | None:
+        """The share of zeros that pruning left, which lets a compiler plan without reading the weight."""
+        try:
+            share = float(self.node.metadata_props[_ZEROS])
+        except (KeyError, ValueError):
+            return None
+        return share if 0 <= share <= 1 else None
+
+    def record_zeros(self, share: float) -> None:
+        self.node.metadata_props[_ZEROS] = repr(share)
 
     def matrix(self) -> np.ndarray:
         """The weight with a row for each output channel."""

@@ -67,7 +67,10 @@ def _parse(file: BinaryIO, size: int, suffix: str) -> onnx.ModelProto:
         return parse_without_weights(file, size)
     except DecodeError as error:
         if head.startswith(b"PK"):
-            raise WorkbenchError("it is a zip archive, such as a PyTorch checkpoint, not an ONNX model.") from error
+            raise WorkbenchError(
+                "it is a zip archive, such as a PyTorch checkpoint, not an ONNX model. "
+                "If it is a saved function, use wb.runtime.load."
+            ) from error
         raise WorkbenchError("it is truncated, or it is not an ONNX model.") from error
 
 

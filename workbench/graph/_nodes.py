@@ -66,7 +66,7 @@ def argument(node: ir.Node, name: str, index: int, default: Any = None) -> Any:
         return np.asarray(node.attributes[name].value)
     if (value := operand(node, index)) is None:
         return default
-    return None if (recipe := constant(value)) is None else recipe.evaluate()
+    return recipe.evaluate() if (recipe := constant(value)) and recipe.readable else None
 
 
 def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:

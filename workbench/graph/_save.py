@@ -46,7 +46,7 @@ def save(model: Model, path: StrPath, *, side_file: bool = False) -> None:
             f"Cannot write '{path}': it takes {in_bytes(size)}, and the disk has {in_bytes(free)} free."
         )
     for destination in writers:
-        _protect_readers(destination, path)
+        protect_readers(destination, path)
     write_files(writers)
 
 
@@ -91,7 +91,7 @@ def _move_weights(model: ir.Model, location: str) -> list[Piece]:
     return pieces
 
 
-def _protect_readers(destination: Path, model_path: Path) -> None:
+def protect_readers(destination: Path, model_path: Path) -> None:
     """A model may be saved over itself: live constants then keep the old files open, and go on reading those."""
     for file in readers_of(destination):
         if file.owner.resolve() != model_path.resolve():

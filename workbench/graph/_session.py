@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
 from workbench._onnxruntime import Session
@@ -14,12 +16,16 @@ from workbench.graph._save import save
 from workbench.graph._sticks import is_ours
 
 
-def open_session(model: Model, *, threads: int = 1, optimized: bool, spin: bool = True) -> Session:
-    if any(map(is_ours, model._ir.graph)):
+def refuse_sticks(nodes: Iterable[ir.Node]) -> None:
+    if any(map(is_ours, nodes)):
         raise WorkbenchError(
             "A stickified graph is in an accelerator's storage format, which ONNX Runtime cannot run. "
             'Use wb.compile(model, backend="interpreter").'
         )
+
+
+def open_session(model: Model, *, threads: int = 1, optimized: bool, spin: bool = True) -> Session:
+    refuse_sticks(model._ir.graph)
     if weight_bytes(model._ir) <= PROTOBUF_LIMIT:
         return Session(model.to_onnx(), threads=threads, optimized=optimized, spin=spin)
     with as_file(model) as path:

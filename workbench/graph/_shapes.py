@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from workbench.constants._recipe import SMALL_BYTES
+from workbench.constants._tensors import is_readable
 from workbench.graph._model import Model
 from workbench.graph._nodes import constant, is_op, name_of, operand, static_shape, subgraphs, values_of
 from workbench.graph._serialize import serialize
@@ -146,7 +147,7 @@ def _annotate(value: ir.Value, proto: onnx.TypeProto, symbols: set[str] | None) 
 
 def _small_constant(value: ir.Value) -> onnx.TensorProto | None:
     recipe = constant(value)
-    if recipe is None or recipe.dtype.is_string() or recipe.nbytes > SMALL_BYTES:
+    if recipe is None or not recipe.is_at_hand:
         return None
     proto = ir.serde.serialize_tensor(ir.Tensor(recipe.evaluate(), recipe.dtype))
     proto.name = name_of(value)
@@ -154,7 +155,7 @@ def _small_constant(value: ir.Value) -> onnx.TensorProto | None:
 
 
 def _without_weights(model: ir.Model) -> onnx.ModelProto:
-    """The model with its large constants, and the defaults that a caller may override, turned into inputs."""
+    """The model with its large or elided constants, and the defaults that a caller may override, turned into inputs."""
     skeleton = model.clone()
     main = skeleton.graph
     to_standard_operators(main)
@@ -166,7 +167,7 @@ def _without_weights(model: ir.Model) -> onnx.ModelProto:
             recipe = constant(value)
             if value.is_graph_input():
                 graph.initializers.pop(name_of(value), None)
-            elif recipe and not recipe.dtype.is_string() and recipe.nbytes > SMALL_BYTES:
+            elif recipe and not recipe.dtype.is_string() and not recipe.is_at_hand:
                 if value.is_graph_output():
                     continue
                 main.inputs.append(stand_in := ir.val(value.name, recipe.dtype, recipe.shape))
@@ -175,5 +176,6 @@ def _without_weights(model: ir.Model) -> onnx.ModelProto:
                     graph.remove(node)
                 else:
                     graph.initializers.pop(name_of(value))
-    hollow_out(skeleton, is_large)  # those that are left: outputs, attributes, and constants in functions
+    # Those that are left: outputs, attributes, and constants in functions.
+    hollow_out(skeleton, lambda tensor: is_large(tensor) or not is_readable(tensor))
     return serialize(skeleton)

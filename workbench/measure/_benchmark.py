@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from workbench._errors import WorkbenchError, check_choices, check_count, listed
 from workbench._progress import progress
-from workbench.backends._compile import MOST_THREADS, compile
+from workbench.backends._stage import Timing
 from workbench.compress._prune import check_sparsity, prune
 from workbench.graph._model import Model, weight_bytes
 from workbench.graph._session import open_session
@@ -24,8 +24,10 @@ from workbench.measure._machine import describe_machine
 from workbench.measure._quality import accuracy, compare, drift
 from workbench.measure._record import Record
 from workbench.measure._timing import interleave
+from workbench.runtime._code import MOST_THREADS
+from workbench.runtime._compile import compile
 from workbench.runtime._feeds import Feeds, Shapes
-from workbench.runtime._function import Function, Timing
+from workbench.runtime._function import Function
 from workbench.zoo import Dataset
 
 Row = dict[str, Any]

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from workbench._errors import WorkbenchError, missing_extra
-from workbench.backends._compile import compile
 from workbench.graph._model import Model
 from workbench.graph._nodes import name_of
 from workbench.graph._session import as_file, open_session
 from workbench.graph._shapes import with_input_shapes
+from workbench.runtime._compile import compile
 from workbench.runtime._feeds import Feeds, Shapes
 
 OURS, PEER = "workbench", "onnxruntime"

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench._errors import WorkbenchError
-from workbench.backends._compile import compile
 from workbench.backends._interpreter import Interpreted
 from workbench.graph._model import Model, check_model
 from workbench.graph._session import open_session
@@ -16,6 +15,7 @@ from workbench.measure._machine import describe_machine
 from workbench.measure._quality import compare, drift
 from workbench.measure._record import Record
 from workbench.passes._pipeline import optimize
+from workbench.runtime._compile import compile
 from workbench.runtime._feeds import Feeds
 
 
@@ -51,7 +51,7 @@ def stickification(model: Model, feeds: Feeds | None = None) -> Record:
             "padding_bytes": geometry.padding,
             "clamped": constants[name].clamped if name in constants else clamped,
         }
-        for stage in function._stages
+        for stage in function._code.stages
         if isinstance(stage, Interpreted)
         for name, (geometry, clamped) in stage.sticks.items()
     ]

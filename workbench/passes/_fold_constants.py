@@ -105,7 +105,8 @@ class FoldConstant:
         return _replace(node, steps, editor)
 
     def _evaluated(self, node: ir.Node, operands: list[Recipe | None], editor: Editor) -> list[Recipe]:
-        """Such an operator can fail on its values, so it runs now, while declining is still possible."""
+        """Such an operator can fail on its values, so it runs now, while declining is still possible.
+        On weights that are elided it has to wait for them, unless it is in a branch that may never be taken."""
         given, results = [operand for operand in operands if operand], _declared(node)
         if any(recipe.dtype not in PLAIN_TYPES for recipe in (*given, *results)):
             raise ValueError("it has no lazy form, and works on a type that NumPy lacks")
@@ -116,6 +117,8 @@ class FoldConstant:
             )
         present = [operand is not None for operand in operands]
         operator = GeneralOperator(node.op_type, tuple(node.attributes.values()), present, len(results), editor.opset)
+        if not all(operand.readable for operand in given) and node.graph is editor.model.graph:
+            return [Evaluated(r.dtype, r.shape, given, operator=operator, output=i) for i, r in enumerate(results)]
         arrays = operator(given)
         if any(v.name and a.shape != r.shape for v, a, r in zip(node.outputs, arrays, results, strict=True)):
             raise ValueError("ONNX Runtime and ONNX's shape inference disagree about its result")

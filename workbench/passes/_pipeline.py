@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from workbench._errors import check_choice, check_choices
 from workbench.constants._pool import PIPELINES, Pool
 from workbench.graph._model import Model, Result, check_model
-from workbench.passes._common_subexpressions import COMMON_SUBEXPRESSIONS, ShareResult
+from workbench.passes._common_subexpressions import COMMON_SUBEXPRESSIONS
 from workbench.passes._dead_nodes import DEAD_NODES
 from workbench.passes._driver import Pass, run_passes
 from workbench.passes._fold_batch_norm import FOLD_BATCH_NORM
 from workbench.passes._fold_bias import FOLD_BIAS
 from workbench.passes._fold_constants import FOLD_CONSTANTS, FOLD_WEIGHTS
+from workbench.passes._fold_gemm_scales import FOLD_GEMM_SCALES
 from workbench.passes._fold_pad import FOLD_PAD
 from workbench.passes._fold_sticks import FOLD_STICKS
 from workbench.passes._identities import IDENTITIES
@@ -34,11 +34,7 @@ _DEFAULT = (
 _STICKIFY = (LOWER_TO_STICKS, CANCEL_STICKS, FOLD_STICKS)
 _BY_NAME = {each.name: each for each in (*_DEFAULT, *_STICKIFY, SCRUB)}
 
-_FOR_COMPILING = {
-    FOLD_CONSTANTS: FOLD_WEIGHTS,
-    COMMON_SUBEXPRESSIONS: replace(COMMON_SUBEXPRESSIONS, rule=ShareResult(compare_floats=False)),
-}
-COMPILE_PASSES = tuple(_FOR_COMPILING.get(each, each) for each in _DEFAULT)
+COMPILE_PASSES = (*(FOLD_WEIGHTS if each is FOLD_CONSTANTS else each for each in _DEFAULT), FOLD_GEMM_SCALES)
 
 
 def available(*, optional: bool = False) -> dict[str, str]:

@@ -44,7 +44,7 @@ def follow(node: ir.Node, partial: Mapping[ir.Value, np.ndarray]) -> np.ndarray 
             operands.append(None)
         elif value in partial and position < count:
             operands.append(literal(partial[value]))
-        elif (recipe := constant(value)) and recipe.nbytes <= SMALL_BYTES:
+        elif (recipe := constant(value)) and recipe.is_at_hand:
             operands.append(recipe.cast(ir.DataType.DOUBLE) if position < count else recipe)
         else:
             return None

@@ -1,3 +1,9 @@
-"""What runs a compiled model, whichever backend built it. Private."""
+"""Compiled functions: their files, the cache of their kernels, and the devices that they run on."""
 
-__all__: list[str] = []
+from workbench.backends._cache import kernel_cache
+from workbench.runtime._compile import load
+from workbench.runtime._device import Device
+from workbench.runtime._function import Function
+from workbench.runtime._provisioner import Provisioner
+
+__all__ = ["Device", "Function", "Provisioner", "kernel_cache", "load"]

@@ -1,133 +1,91 @@
-"""A compiled model."""
+"""A compiled model, as its user holds it."""
 
 from __future__ import annotations
 
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from workbench._display import Displayed, Table, counted
-from workbench.constants._recipe import Recipe
-from workbench.runtime._feeds import Feeds, Input, check_feeds
-
-
-@dataclass(frozen=True)
-class Choice:
-    """How a layer's weight is stored and multiplied, and why."""
-
-    sparse: bool
-    zeros: float  # the share of its weights that are zero
-    reason: str
-
-
-@dataclass(frozen=True, repr=False)
-class CompileReport(Displayed):
-    target: str
-    threads: int
-    layers: Mapping[str, Choice]  # by node name
-    fallbacks: Mapping[str, str]  # why each of these nodes runs in ONNX Runtime
-    seconds: Mapping[str, float]  # for each step of compiling
-
-    def _headline(self) -> str:
-        sparse = sum(choice.sparse for choice in self.layers.values())
-        return (
-            f"{self.target}, {counted(self.threads, 'thread')}: {counted(len(self.layers), 'layer')}, {sparse} of them "
-            f"sparse; {counted(len(self.fallbacks), 'fallback node')}; compiled in {sum(self.seconds.values()):.2f} s"
-        )
-
-    def _tables(self) -> list[Table]:
-        layers = [(n, f"{c.zeros:.0%}", "sparse" if c.sparse else "dense", c.reason) for n, c in self.layers.items()]
-        return [
-            Table("Left to ONNX Runtime", ["Node", "Why"], list(self.fallbacks.items()), len(self.fallbacks) > 8),
-            Table("Layers", ["Layer", "Zeros", "Kernel", "Why"], layers, folded=True),
-        ]
-
-
-@dataclass(frozen=True)
-class Timing:
-    name: str
-    kernel: str
-    seconds: float
-    multiply_adds: int = 0  # those really done: a sparse kernel's skip the zeros
-    bytes_touched: int = 0
-
-
-class Stage(ABC):
-    """Consecutive nodes that one engine runs."""
-
-    name: str
-    engine: str
-    inputs: Sequence[str]
-
-    @abstractmethod
-    def collect(self) -> None:
-        """Read the constants, and put them in the form that the code takes."""
-
-    @abstractmethod
-    def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The values that later stages or the caller need, in arrays that nothing else holds."""
-
-    def profile(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], list[Timing]]:
-        start = time.perf_counter()
-        results = self.run(values)
-        return results, [Timing(self.name, self.engine, time.perf_counter() - start)]
+from workbench._display import Displayed, Table
+from workbench._errors import WorkbenchError, listed
+from workbench._files import StrPath, as_path
+from workbench.backends._packing import Read
+from workbench.backends._stage import Timing
+from workbench.graph._model import Model
+from workbench.runtime._archive import write_archive
+from workbench.runtime._bundle import BundleView
+from workbench.runtime._code import Code
+from workbench.runtime._collector import Collector, reader_for
+from workbench.runtime._feeds import Feeds
+from workbench.runtime._instance import Instance
+from workbench.runtime._report import CompileReport
 
 
 class Function(Displayed):
-    """A model compiled for fixed shapes. Get one from `wb.compile`. Several threads may call it."""
+    """A model compiled for fixed shapes. Several threads may call it.
 
-    report: CompileReport
+    Get one from `wb.compile`, `wb.compile_without_constants` or `wb.runtime.load`.
+    """
 
-    def __init__(
-        self, inputs: Sequence[Input], outputs: Sequence[str], stages: Sequence[Stage], given: Mapping[str, Recipe]
-    ) -> None:
-        """`given` has the defaults of optional inputs, and the outputs that are constants."""
-        self._inputs = {each.name: each for each in inputs}
-        self._outputs = outputs
-        self._stages = stages
-        self._given = given
-        self._given_arrays: dict[str, np.ndarray] = {}
-        last_reader = {name: stage for stage in stages for name in stage.inputs if name not in outputs}
-        self._dead_after = [[name for name in stage.inputs if last_reader.get(name) is stage] for stage in stages]
+    def __init__(self, code: Code, seconds: Mapping[str, float]) -> None:
+        self._code = code
+        self._instance: Instance | None = None
+        settings = code.settings
+        self.report = CompileReport(
+            settings.engine.description, settings.threads, dict(code.plan), dict(code.fallbacks), seconds
+        )
 
     @property
     def fallback_nodes(self) -> list[str]:
         """The names of the nodes left to ONNX Runtime. `report` says why."""
         return list(self.report.fallbacks)
 
+    @property
+    def has_constants(self) -> bool:
+        return self._instance is not None
+
+    @property
+    def bundle(self) -> BundleView:
+        """Its symbol table and memory plan, to look at."""
+        collected = self._instance.constants if self._instance else {}
+        return self._code.bundle.view(self._code.source.label, {p: raw.nbytes for p, raw in collected.items()})
+
+    def collect_constants(self, model: Model) -> None:
+        """Take the weights of `model`, which has the graph that was compiled, by name. No code is generated.
+
+        Call it again to swap in other weights. If it fails, the old ones stay in use.
+        """
+        start = time.perf_counter()
+        self._collect(reader_for(self._code.source, model), start)
+
     def run(self, feeds: Feeds) -> dict[str, Any]:
         """The outputs by name. The arrays are the caller's to keep."""
-        return self._execute(feeds, None)
+        return self._collected().run(feeds)
 
-    def _collect(self) -> None:
-        self._given_arrays = {name: recipe.evaluate() for name, recipe in self._given.items()}
-        for stage in self._stages:
-            stage.collect()
+    def save(self, path: StrPath, *, constants: bool | None = None) -> None:
+        """Write it for `wb.runtime.load`, by default with its constants if it has them. No machine code is written."""
+        if not isinstance(constants, bool | None):
+            raise WorkbenchError(f"constants must be None, True or False, not {constants!r}.")
+        with_constants = self.has_constants if constants is None else constants
+        write_archive(as_path(path), self._code, self._collected().reader() if with_constants else None)
+
+    def _collect(self, read: Read, start: float) -> None:
+        collector = Collector(self._code, read)
+        instance = Instance(self._code, collector.in_one_block(), self._instance)
+        seconds = {**self.report.seconds, "collect": time.perf_counter() - start}
+        self._instance, self.report = instance, replace(self.report, layers=collector.layers, seconds=seconds)
+
+    def _collected(self) -> Instance:
+        if self._instance is None:
+            waiting = f", such as {listed(weights, 3)}" if (weights := self._code.source.weights) else ""
+            raise WorkbenchError(f"The function has no constants yet{waiting}. Call collect_constants(model) first.")
+        return self._instance
 
     def _profile(self, feeds: Feeds) -> list[Timing]:
         timings: list[Timing] = []
-        self._execute(feeds, timings)
+        self._collected().run(feeds, timings)
         return timings
-
-    def _execute(self, feeds: Feeds, timings: list[Timing] | None) -> dict[str, Any]:
-        if self._given_arrays and isinstance(feeds, Mapping):
-            feeds = {name: array for name, array in self._given_arrays.items() if name in self._inputs} | dict(feeds)
-        values = self._given_arrays | check_feeds(self._inputs, feeds)
-        passed_through = {name: values[name].copy() for name in self._outputs if name in values}
-        for stage, dead in zip(self._stages, self._dead_after, strict=True):
-            if timings is None:
-                values.update(stage.run(values))
-            else:
-                results, parts = stage.profile(values)
-                values.update(results)
-                timings.extend(parts)
-            for name in dead:
-                del values[name]
-        return {name: passed_through.get(name, values[name]) for name in self._outputs}
 
     def _headline(self) -> str:
         return self.report._headline()

@@ -6,13 +6,13 @@ import onnx_ir as ir
 
 from workbench.backends._backend import Plan
 from workbench.backends._partition import Part
+from workbench.backends._stage import Stage
 from workbench.backends.cpu import _support
 from workbench.backends.cpu._layout import Planes
 from workbench.backends.cpu._lower import Lowering, group_size
 from workbench.backends.cpu._program import Program
 from workbench.backends.cpu._target import host_target
 from workbench.backends.cpu._team import Team
-from workbench.runtime._function import Stage
 
 # By the vectors in a plane: the more of them share each weight and offset, the sooner skipping zeros pays.
 # These are roughly where the two kernels crossed on MobileNetV2's layers, with AVX-512 on Zen 5.

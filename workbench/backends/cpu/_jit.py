@@ -24,6 +24,11 @@ def assembly(module: ir.Module, target: Target) -> str:
         return _shared_machine(target).emit_assembly(_optimized(module, target))
 
 
+def define(name: str, address: int) -> None:
+    """Let code that is linked from now on call a function of this process."""
+    llvm.add_symbol(name, address)
+
+
 class Library:
     """Object code, linked into executable memory that lives as long as this does."""
 

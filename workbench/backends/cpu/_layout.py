@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from workbench.runtime._arena import round_up
+from workbench.backends._memory import round_up
 
 LINE = 16  # floats in a cache line
 MOST_BYTES = 2**32  # sparse kernels store offsets into an activation in 32 bits

@@ -9,28 +9,22 @@ import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
 from workbench.backends._backend import Plan
+from workbench.backends._packing import Slot
 from workbench.backends._partition import Part
+from workbench.backends.cpu._constants import Bounds, KernelConstants, Weights
 from workbench.backends.cpu._kernels.convolution import Convolution
 from workbench.backends.cpu._kernels.dense import DensePointwise
 from workbench.backends.cpu._kernels.depthwise import Depthwise
-from workbench.backends.cpu._kernels.kernel import HEADER, Kernel
+from workbench.backends.cpu._kernels.kernel import Kernel, Weighted
 from workbench.backends.cpu._kernels.simple import Copy, Elementwise, GlobalAverage
 from workbench.backends.cpu._kernels.sparse import SparsePointwise
-from workbench.backends.cpu._layout import LINE, MOST_BYTES, Planes
+from workbench.backends.cpu._layout import MOST_BYTES, Planes
 from workbench.backends.cpu._support import CLAMP_OPS, POOL_OPS, VIEW_OPS, axes_of, is_matrix_product, shape_of
 from workbench.backends.cpu._target import Target
-from workbench.constants._recipe import Recipe, literal
-from workbench.graph._layers import Layer, as_layer, as_matrix
-from workbench.graph._nodes import constant, is_op, name_of, only_reader, operand, required
+from workbench.graph._layers import Layer, as_layer
+from workbench.graph._nodes import is_op, name_of, only_reader, operand, required
 
 _GROUP_BYTES = 2**22  # a batch runs in groups of images whose largest activation is at most this size
-
-
-@dataclass(frozen=True)
-class Weights:
-    weight: Recipe
-    output_axis: int
-    bias: Recipe
 
 
 @dataclass(frozen=True)
@@ -42,20 +36,7 @@ class Operation:
     source: str
     result: str
     residual: str | None = None
-    weights: Weights | None = None
-    bounds: tuple[Recipe, Recipe] | None = None
-
-    def collect(self) -> tuple[np.ndarray, int]:
-        """Its constants as the kernel reads them, and the multiply-adds that it will do with them."""
-        header = np.zeros(HEADER, np.float32)
-        if self.bounds:
-            header[:2] = [bound.evaluate().item() for bound in self.bounds]
-        if self.weights is None:
-            return header, 0
-        matrix = as_matrix(self.weights.weight.evaluate(), self.weights.output_axis)
-        bias = np.broadcast_to(self.weights.bias.evaluate().ravel(), len(matrix)).copy()
-        margin = np.zeros(LINE, np.float32)  # a vector may start at the last weight
-        return np.concatenate([header, self.kernel.pack(matrix, bias), margin]), self.kernel.multiply_adds(matrix)
+    constants: KernelConstants | None = None
 
 
 def group_size(part: Part) -> int | None:
@@ -113,19 +94,24 @@ class Lowering:
                 bounds = _bounds(node)
 
         common = (self._target, self._threads, self._planes(source), self._planes(result), bool(residual), bool(bounds))
-        layer = as_layer(head)
         kernel: Kernel
-        if layer is None:
-            kernel = (GlobalAverage if is_op(head, *POOL_OPS) else Elementwise)(*common)
-        elif is_matrix_product(layer):
-            kernel = (SparsePointwise if self._plan[layer.name].sparse else DensePointwise)(*common)
+        if layer := as_layer(head):
+            bias = Slot.of(given) if (given := operand(head, 2)) else None
+            kernel = weighted = self._kernel_for(layer, common)
+            zeros = self._plan[layer.name].zeros if isinstance(kernel, SparsePointwise) else None
+            weights = Weights(weighted, Slot.of(required(head, 1)), layer.output_axis, bias, zeros)
         else:
-            axes, groups = axes_of(layer), head.attributes.get_int("group", 1)
-            kernel = depthwise = Depthwise(*common, *axes)
-            if not (groups == layer.channels == depthwise.source.channels and depthwise.fits):
-                kernel = Convolution(*common, *axes, groups)
-        weights = _weights(layer) if layer else None
-        return Operation(name_of(head), kernel, self._buffer(source), name_of(result), residual, weights, bounds)
+            kernel, weights = (GlobalAverage if is_op(head, *POOL_OPS) else Elementwise)(*common), None
+        constants = KernelConstants(name_of(head), weights, bounds) if weights or bounds else None
+        return Operation(name_of(head), kernel, self._buffer(source), name_of(result), residual, constants)
+
+    def _kernel_for(self, layer: Layer, common: tuple[Target, int, Planes, Planes, bool, bool]) -> Weighted:
+        if is_matrix_product(layer):
+            return (SparsePointwise if self._plan[layer.name].sparse else DensePointwise)(*common)
+        axes, groups = axes_of(layer), layer.node.attributes.get_int("group", 1)
+        depthwise = Depthwise(*common, *axes)
+        suits = groups == layer.channels == depthwise.source.channels and depthwise.fits
+        return depthwise if suits else Convolution(*common, *axes, groups)
 
     def _copy(self, value: ir.Value, inward: bool) -> Operation:
         planes, name = self._planes(value), name_of(value)
@@ -142,22 +128,12 @@ class Lowering:
         return self._stored_as.get(value, name_of(value))
 
 
-def _weights(layer: Layer) -> Weights:
-    weight, bias = layer.weight, constant(operand(layer.node, 2))
-    alpha, beta = (layer.node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
-    if bias is None or beta == 0:
-        bias = literal(0, np.float32)
-    return Weights(
-        weight if alpha == 1 else weight * literal(alpha, np.float32),
-        layer.output_axis,
-        bias if beta == 1 else bias * literal(beta, np.float32),
-    )
-
-
-def _bounds(node: ir.Node) -> tuple[Recipe, Recipe]:
+def _bounds(node: ir.Node) -> Bounds:
     if is_op(node, "Relu"):
-        return literal(0), literal(np.inf)
+        return 0.0, np.inf
     largest = float(np.finfo(np.float32).max)  # Clip's default, where Relu lets infinity through
-    low = constant(operand(node, 1)) or literal(node.attributes.get_float("min", -largest))
-    high = constant(operand(node, 2)) or literal(node.attributes.get_float("max", largest))
-    return low, high
+    low, high = operand(node, 1), operand(node, 2)
+    return (
+        Slot.of(low) if low else node.attributes.get_float("min", -largest),
+        Slot.of(high) if high else node.attributes.get_float("max", largest),
+    )

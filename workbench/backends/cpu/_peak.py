@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from workbench.backends._memory import allocate
 from workbench.backends.cpu._builder import Var
-from workbench.backends.cpu._jit import Library
-from workbench.backends.cpu._kernels.kernel import Call, Kernel, compiled
+from workbench.backends.cpu._kernels.kernel import Call, Kernel
 from workbench.backends.cpu._layout import LINE, Planes
+from workbench.backends.cpu._objects import link
 from workbench.backends.cpu._target import host_target
 from workbench.backends.cpu._team import STEP, Team
-from workbench.runtime._arena import allocate
 
 _CHAINS, _TURNS = 12, 400_000  # enough independent sums to hide an FMA's latency, for about a millisecond
 
@@ -36,7 +36,7 @@ class _Spin(Kernel):
 def peak_multiply_adds(threads: int, isa: str | None = None) -> float:
     target, planes = host_target(isa), Planes(1, _CHAINS + 1, 1, LINE)
     kernel, team = _Spin(target, threads, planes, planes, False, False), Team(target, threads)
-    library, memory = Library([compiled(kernel)], target), allocate(planes.nbytes)
+    library, memory = link([kernel], target), allocate(planes.nbytes)
     steps, bases = np.zeros(1, STEP), np.array([memory.ctypes.data], np.int64)
     steps["kernel"] = library.address(kernel.symbol)
 

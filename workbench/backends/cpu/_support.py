@@ -53,7 +53,8 @@ def refusal(node: ir.Node) -> str | None:
     if any(shape != source for shape in others):
         return "it broadcasts"
     bounds = [constant(value) for value in node.inputs[1:] if value is not None and is_op(node, "Clip")]
-    return None if all(bound and bound.nbytes == 4 for bound in bounds) else "its bounds are not constant scalars"
+    scalars = all(bound and bound.dtype == ir.DataType.FLOAT and bound.nbytes == 4 for bound in bounds)
+    return None if scalars else "its bounds are not constant scalars"
 
 
 def shape_of(value: ir.Value | None) -> Shape:
@@ -83,6 +84,8 @@ def _layer_refusal(node: ir.Node, source: Shape, result: Shape) -> str | None:
         return "the kernels multiply matrices, and convolve in one or two dimensions"
     if node.attributes.get_int("transA", 0):
         return "its first operand is transposed"
+    if any(node.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")):
+        return "its alpha and beta could not be folded"
     bias = constant(operand(node, 2))
     per_channel = (
         [(layer.channels,)] if is_op(node, "Conv") else [(), (1,), (1, 1), (layer.channels,), (1, layer.channels)]

@@ -14,14 +14,16 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from llvmlite import ir
 
+from workbench.backends._memory import allocate
 from workbench.backends.cpu._builder import I64, POINTER, VOID, Bool, Builder, Index, Int, Var
-from workbench.backends.cpu._jit import Library, object_code
+from workbench.backends.cpu._jit import define
+from workbench.backends.cpu._objects import link
 from workbench.backends.cpu._target import Target
-from workbench.runtime._arena import allocate
 
 # A kernel's address, and for each operand the index of a base address and an offset in bytes.
 STEP = np.dtype([("kernel", "i8"), *((name, "i8", 2) for name in ("source", "constants", "result", "residual"))])
@@ -29,6 +31,7 @@ STEP = np.dtype([("kernel", "i8"), *((name, "i8", 2) for name in ("source", "con
 _SLOT = 16  # words, so that no two slots share a cache line. Slot 0 says whether a call is under way.
 _STATE, _STEP, _BASES = range(3)
 _IDLE, _POSTED, _TAKEN = range(3)
+_GIVE_WAY = "workbench_give_way"  # by name, because its address differs from process to process
 _SPINS = 2**14  # about half a millisecond
 
 
@@ -79,7 +82,8 @@ def _dismiss(helpers: list[_Helper]) -> None:
 
 class _Driver:
     def __init__(self, target: Target) -> None:
-        self._library = Library([object_code(driver_module(target), target)], target)
+        define(_GIVE_WAY, _give_way())
+        self._library = link([DriverCode(target)], target)
         self.lead = self._function("lead", 6)
         self.serve = self._function("serve", 2)
 
@@ -90,13 +94,17 @@ class _Driver:
 _driver = functools.cache(_Driver)
 
 
-def driver_module(target: Target) -> ir.Module:
-    module = ir.Module("driver")
-    for name, emit, arguments in (("lead", _lead, 6), ("serve", _serve, 2)):
-        b = Builder(module, name, target, [Int] * arguments)
-        emit(b, *b.arguments)
-        b.finish()
-    return module
+@dataclass(frozen=True)
+class DriverCode:
+    target: Target
+
+    def module(self) -> ir.Module:
+        module = ir.Module("driver")
+        for name, emit, arguments in (("lead", _lead, 6), ("serve", _serve, 2)):
+            b = Builder(module, name, self.target, [Int] * arguments)
+            emit(b, *b.arguments)
+            b.finish()
+        return module
 
 
 def _lead(b: Builder, steps: Int, count: Int, bases: Int, slots: Int, threads: Int, ticks: Int) -> None:
@@ -159,7 +167,7 @@ def _relax(spins: Var[Int]) -> None:
     if b.target.is_x86:
         b.intrinsic("llvm.x86.sse2.pause", VOID)
     with b.when((count % 1024).equals(0)):
-        _call(b.integer(_give_way()))
+        b.intrinsic(_GIVE_WAY, VOID)
 
 
 def _give_way() -> int:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.backends.cpu._builder import Index, Int, Ptr, Var, Vec
-from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Kernel, in_blocks
+from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Weighted, blocks_of
 from workbench.backends.cpu._layout import power_of_two
 from workbench.graph._window import Axis
 
 
 @dataclass(frozen=True)
-class Convolution(Kernel):
+class Convolution(Weighted):
     """Vectors run along a row. A row of padding is read from a line of zeros; columns of padding are cleared by
     the shuffle that picks a tap's pixels, so only the tiles at the ends of a row have code of their own."""
 
@@ -48,15 +48,16 @@ class Convolution(Kernel):
         """Vectors in a tile."""
         return 3 if self.target.registers >= 32 else 2
 
-    def pack(self, matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        if self.result.channels // self.groups % self.rows == 0:
-            return in_blocks(matrix, bias, self.rows)
-        groups = zip(np.split(matrix, self.groups), np.split(bias, self.groups), strict=True)
-        return np.concatenate([in_blocks(*group, self.rows) for group in groups])
+    @property
+    def columns(self) -> int:
+        return self.depth * self.vertical.taps * self.horizontal.taps
+
+    def blocks(self) -> np.ndarray:
+        return blocks_of(self.result.channels, self.rows, self.groups)
 
     def emit(self, call: Call) -> None:
         b, source, result = call.b, self.source, self.result
-        outputs, taps = result.channels // self.groups, self.vertical.taps * self.horizontal.taps
+        outputs = result.channels // self.groups
         blocks = -(-outputs // self.rows)
         padding = b.table(np.zeros(source.width + 2 * self.overreach)) + self.overreach
         epilogue = Epilogue(self, call, self.lanes)
@@ -67,7 +68,7 @@ class Convolution(Kernel):
         for block in b.range(*self.share(call, self.groups * blocks, not self.splits_pixels)):
             group = block // blocks
             channel = group * outputs + b.min(block % blocks * self.rows, outputs - self.rows)
-            weights = call.constants + block * (self.rows * (self.depth * taps + 1))
+            weights = call.constants + block * (self.rows * (self.columns + 1))
             for line in b.range(*self.share(call, result.images * result.height, self.splits_pixels)):
                 image, y = line // result.height, line % result.height
                 planes = call.source + group * (self.depth * source.pitch) + image * source.area

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.backends.cpu._builder import Index, Int, Ptr, Var
-from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Kernel, in_blocks
+from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Weighted, blocks_of
 from workbench.backends.cpu._layout import LINE, power_of_two
 
 _NEAR_BYTES, _FAR_BYTES = 24 * 2**10, 256 * 2**10  # about half of a first-level and of a small second-level cache
@@ -27,7 +27,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class DensePointwise(Kernel):
+class DensePointwise(Weighted):
     label = "dense"
 
     def tiling(self) -> tuple[int, list[Tile]]:
@@ -44,8 +44,12 @@ class DensePointwise(Kernel):
             tiles = [Tile(width)] * ((vectors - 1) // width) + [Tile((vectors - 1) % width + 1, singles)]
         return min(rows, self.result.channels), tiles
 
-    def pack(self, matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        return in_blocks(matrix, bias, self.tiling()[0])
+    @property
+    def columns(self) -> int:
+        return self.source.channels
+
+    def blocks(self) -> np.ndarray:
+        return blocks_of(self.result.channels, self.tiling()[0])
 
     def emit(self, call: Call) -> None:
         b = call.b

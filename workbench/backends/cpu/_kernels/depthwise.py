@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.backends.cpu._builder import Builder, Index, Int, Var, Vec
-from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Kernel, in_blocks
+from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Weighted
 from workbench.graph._window import Axis
 
 _UNROLLED = 13  # a plane of up to this many vectors gets straight-line code, with its masks as constants
 
 
 @dataclass(frozen=True)
-class Depthwise(Kernel):
+class Depthwise(Weighted):
     """It walks a plane as one long row, so every lane is at work however narrow the map is.
 
     The rows above and below are then the same plane, a width earlier and later. They are loaded once and summed
@@ -38,8 +38,9 @@ class Depthwise(Kernel):
     def overreach(self) -> int:
         return self.vertical.span * self.source.width + 2 * self.lanes
 
-    def pack(self, matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        return in_blocks(matrix, bias, rows=1)
+    @property
+    def columns(self) -> int:
+        return self.vertical.taps * self.horizontal.taps
 
     def emit(self, call: Call) -> None:
         masks, epilogue = _EdgeMasks(self, call.b), Epilogue(self, call, self.lanes)

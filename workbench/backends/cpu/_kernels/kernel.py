@@ -12,7 +12,6 @@ import numpy as np
 from llvmlite import ir
 
 from workbench.backends.cpu._builder import Builder, Index, Int, Ptr, Vec
-from workbench.backends.cpu._jit import object_code
 from workbench.backends.cpu._layout import LINE, Planes
 from workbench.backends.cpu._target import Target
 
@@ -50,13 +49,6 @@ class Kernel(ABC):
 
     @abstractmethod
     def emit(self, call: Call) -> None: ...
-
-    def pack(self, matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        """The constants as the code reads them, from a weight with a row for each output channel."""
-        raise NotImplementedError
-
-    def multiply_adds(self, matrix: np.ndarray) -> int:
-        return matrix.size * self.result.pixels
 
     @property
     def overreach(self) -> int:
@@ -96,6 +88,43 @@ class Kernel(ABC):
         return module
 
 
+class Weighted(Kernel):
+    """A kernel whose constants are a bias, and a matrix with a row for each output channel.
+
+    Unless it says otherwise they lie as [block][bias, then each column][row]. In each group of channels the last
+    block overlaps the one before it, rather than being ragged.
+    """
+
+    @property
+    @abstractmethod
+    def columns(self) -> int: ...
+
+    def blocks(self) -> np.ndarray:
+        """For each block, its channels."""
+        return blocks_of(self.result.channels, 1)
+
+    def words(self, nonzero: int) -> int:
+        """The most that `pack` gives for a matrix with so many weights that are not zero."""
+        return self.blocks().size * (1 + self.columns)
+
+    def pack(self, matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        return np.column_stack([bias, matrix])[self.blocks()].swapaxes(1, 2).ravel()
+
+    def unpack(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        blocks, both = self.blocks(), np.empty((self.result.channels, 1 + self.columns), np.float32)
+        both[blocks] = packed.reshape(len(blocks), 1 + self.columns, -1).swapaxes(1, 2)
+        return both[:, 1:], both[:, 0]
+
+    def multiply_adds(self, packed: np.ndarray) -> int:
+        return self.result.channels * self.columns * self.result.pixels
+
+
+def blocks_of(channels: int, rows: int, groups: int = 1) -> np.ndarray:
+    each = channels // groups
+    starts = np.arange(0, channels, each)[:, None] + np.minimum(np.arange(0, each, rows), each - rows)
+    return starts.reshape(-1, 1) + np.arange(rows)
+
+
 class Epilogue:
     """Residual, clamp and store, while the sums are still in registers."""
 
@@ -107,14 +136,3 @@ class Epilogue:
         if self._adds:
             total = total + (self._call.residual + offset).load(total.lanes)
         (self._call.result + offset).store(total.clamp(*self._bounds) if self._bounds else total, count)
-
-
-def in_blocks(matrix: np.ndarray, bias: np.ndarray, rows: int) -> np.ndarray:
-    """[block][bias, then each input][row]. The last block overlaps the one before it, rather than being ragged."""
-    starts = np.minimum(np.arange(0, len(matrix), rows), len(matrix) - rows)
-    return np.column_stack([bias, matrix])[starts[:, None] + np.arange(rows)].swapaxes(1, 2).ravel()
-
-
-@functools.lru_cache(maxsize=1024)
-def compiled(kernel: Kernel) -> bytes:
-    return object_code(kernel.module(), kernel.target)

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.backends.cpu._builder import Index, Var
-from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Kernel
-from workbench.sparse._weight import to_csr
+from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Weighted
 
 _ROW = 4  # words that describe a row: its first entry, its end, the offset of its output plane, its bias
 _TILE_BYTES = 32 * 2**10
 
 
 @dataclass(frozen=True)
-class SparsePointwise(Kernel):
+class SparsePointwise(Weighted):
     """The constants are a table of rows, and then entries of two words: the offset of an input plane, and a weight.
     The code does not depend on where the zeros are, nor on how many there are."""
 
@@ -38,12 +37,16 @@ class SparsePointwise(Kernel):
         """Sums for each vector. A narrow tile alternates between two, so that it does not wait for its last FMA."""
         return 2 if self.width <= 5 else 1
 
-    def multiply_adds(self, matrix: np.ndarray) -> int:
-        return int(np.count_nonzero(matrix != 0)) * self.result.pixels
+    @property
+    def columns(self) -> int:
+        return self.source.channels
+
+    def words(self, nonzero: int) -> int:
+        return _ROW * self.result.channels + 2 * (nonzero + (self.chains - 1) * self.result.channels)
 
     def pack(self, matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        csr = to_csr(matrix)
-        counts = np.diff(csr.indptr)
+        row, column = np.divmod(np.flatnonzero(matrix != 0), self.columns)
+        counts = np.bincount(row, minlength=len(matrix))
         lengths = counts + -counts % self.chains
 
         # Rows of equal length go together, so that the end of the inner loop is predictable.
@@ -55,10 +58,27 @@ class SparsePointwise(Kernel):
         starts = ends - lengths
 
         entries = np.zeros((lengths.sum(), 2), np.int32)
-        places = np.arange(csr.nnz) + np.repeat(starts - csr.indptr[:-1], counts)
-        entries[places] = np.column_stack([csr.indices * self.source.pitch, csr.data.view(np.int32)])
+        places = np.arange(len(row)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+        entries[places, 0], entries[places, 1] = column * self.source.pitch, matrix[row, column].view(np.int32)
         rows = np.column_stack([starts, ends, np.arange(len(matrix)) * self.result.pitch, bias.view(np.int32)])
         return np.concatenate([rows[order].astype(np.int32).ravel(), entries.ravel()]).view(np.float32)
+
+    def unpack(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, entries = self._tables(packed)
+        starts, ends, planes, biases = rows.T
+        channels, weights = planes // self.result.pitch, entries[:, 1].view(np.float32)
+        matrix, bias = np.zeros((len(rows), self.columns), np.float32), np.empty(len(rows), np.float32)
+        real = weights != 0  # the others only fill up a row
+        matrix[np.repeat(channels, ends - starts)[real], entries[real, 0] // self.source.pitch] = weights[real]
+        bias[channels] = biases.view(np.float32)
+        return matrix, bias
+
+    def multiply_adds(self, packed: np.ndarray) -> int:
+        return int(np.count_nonzero(self._tables(packed)[1][:, 1])) * self.result.pixels
+
+    def _tables(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, entries = np.split(packed.view(np.int32), [_ROW * self.result.channels])
+        return rows.reshape(-1, _ROW), entries.reshape(-1, 2)
 
     def emit(self, call: Call) -> None:
         b = call.b

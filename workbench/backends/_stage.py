@@ -1,0 +1,103 @@
+"""What a backend makes of a part of the graph: code that holds no weights, and says what memory it needs."""
+
+from __future__ import annotations
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.backends._packing import Packing
+from workbench.backends._partition import Part
+from workbench.constants._storage import count_bytes
+from workbench.graph._nodes import name_of, reads, static_shape
+
+Values = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    size: int
+    first: int  # the step that writes it
+    last: int  # the last step that reads it
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What the runtime gives a stage to run in."""
+
+    constants: Mapping[Packing, np.ndarray]
+    arena: np.ndarray
+    offsets: Mapping[str, int]  # of the stage's buffers in the arena
+    frugal: bool  # there is a budget, so the stage is not to keep copies of its constants
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    kernel: str
+    seconds: float
+    multiply_adds: int = 0  # those really done: a sparse kernel's skip the zeros
+    bytes_touched: int = 0
+
+
+# Gives the stage's outputs, in arrays that nothing else holds. Given a list, it adds its timings to that.
+Runner = Callable[[Values, list[Timing] | None], dict[str, Any]]
+
+
+class Stage(ABC):
+    """Consecutive nodes that one engine runs. By default the engine allocates each node's results itself."""
+
+    engine: str
+    packings: Sequence[Packing]
+    margin: int | None = None  # if its buffers are in the arena: the bytes that it may read before and after them
+
+    def __init__(self, part: Part) -> None:
+        self.part = part
+        self.inputs = [name_of(value) for value in part.inputs]
+        self.outputs = [name_of(value) for value in part.outputs]
+
+    @property
+    def steps(self) -> list[str]:
+        return [name_of(node) for node in self.part.nodes]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """What lives and dies within the stage."""
+        nodes, leaving = self.part.nodes, set(self.part.outputs)
+        last = {value: step for step, node in enumerate(nodes) for value in reads(node)}
+        return [
+            Buffer(name_of(value), size, step, last.get(value, step))
+            for step, node in enumerate(nodes)
+            for value in node.outputs
+            if value not in leaving and (size := size_of(value))
+        ]
+
+    def link(self) -> None:  # noqa: B027
+        """Make or fetch the machine code, if it has any. All that comes before this is cheap."""
+
+    @abstractmethod
+    def bind(self, memory: Memory) -> Runner: ...
+
+    def timed(self, run: Callable[[Values], dict[str, Any]]) -> Runner:
+        def runner(values: Values, timings: list[Timing] | None) -> dict[str, Any]:
+            start = time.perf_counter()
+            results = run(values)
+            if timings is not None:
+                timings.append(Timing(self.part.name, self.engine, time.perf_counter() - start))
+            return results
+
+        return runner
+
+
+def size_of(value: ir.Value) -> int | None:
+    """In bytes. None if it is unknown until the function runs."""
+    if (shape := static_shape(value)) is None or value.dtype is None or value.dtype.is_string():
+        return None
+    return count_bytes(value.dtype, math.prod(shape))

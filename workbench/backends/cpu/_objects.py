@@ -1,0 +1,77 @@
+"""Object code: from this process's memory, from the kernel cache, or else from LLVM."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from workbench._progress import progress
+from workbench.backends._cache import kernel_cache
+from workbench.backends.cpu._jit import Library, object_code
+from workbench.backends.cpu._target import Target
+
+_PACKAGE = Path(__file__).parents[2]
+_SOURCES = ("backends/cpu/**/*.py", "backends/_memory.py", "graph/_window.py")  # all that decides what code is made
+_MOST_REMEMBERED = 1024
+
+
+class Unit(Protocol):
+    """Something to compile. Its `repr` holds all that its code depends on."""
+
+    def module(self) -> ir.Module: ...
+
+
+def compiler_version() -> str | None:
+    """A digest of the generator's own source, so that whoever edits a kernel never runs the old one."""
+    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.llvm_version_info}".encode())
+    with contextlib.suppress(OSError):
+        if files := sorted(path for pattern in _SOURCES for path in _PACKAGE.glob(pattern)):
+            digest.update(b"\0".join(path.read_bytes() for path in files))
+            return digest.hexdigest()
+    return None
+
+
+_IMPORTED_VERSION = compiler_version()
+_remembered: OrderedDict[tuple[Unit, Target], bytes] = OrderedDict()
+_lock = threading.Lock()
+
+
+def link(units: Iterable[Unit], target: Target) -> Library:
+    with _lock:
+        objects = {unit: _remembered.get((unit, target)) for unit in units}
+    if missing := [unit for unit, code in objects.items() if code is None]:
+        objects.update(zip(missing, _fetch(missing, target), strict=True))
+    with _lock:
+        for unit, code in objects.items():
+            _remembered[unit, target] = code or b""
+            _remembered.move_to_end((unit, target))
+        while len(_remembered) > _MOST_REMEMBERED:
+            _remembered.popitem(last=False)
+    return Library(filter(None, objects.values()), target)
+
+
+def _fetch(units: list[Unit], target: Target) -> list[bytes]:
+    cache, version, objects = kernel_cache(), compiler_version(), []
+    # After an edit, there is no telling whether this process runs the old source or has reloaded the new.
+    trusted = version is not None and version == _IMPORTED_VERSION
+    try:
+        for unit in progress("Compiling kernels", units):
+
+            def build(unit: Unit = unit) -> bytes:
+                return object_code(unit.module(), target)
+
+            key = f"{version} {dataclasses.astuple(target)} {unit!r}"
+            objects.append(cache._fetch(key, build) if trusted else build())
+    finally:
+        cache._trim()
+    return objects

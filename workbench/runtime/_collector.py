@@ -1,0 +1,96 @@
+"""Reading weights into the forms that a function's code takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from workbench._errors import WorkbenchError
+from workbench._progress import progress
+from workbench.backends._backend import Choice, Plan
+from workbench.backends._memory import allocate
+from workbench.backends._packing import Packing, Read, Slot
+from workbench.graph._model import Model
+from workbench.runtime._bundle import end_to_end
+from workbench.runtime._code import Code
+from workbench.runtime._plan import share_of_zeros
+from workbench.runtime._weightless import Weightless
+from workbench.runtime._weights import find_weights
+
+Constants = dict[Packing, np.ndarray]
+
+
+def reader_for(source: Weightless, model: Model) -> Read:
+    """Gives each constant of the graph, by replaying the passes on the model's weights."""
+    weights = find_weights(model, source.weights, source.facts)
+
+    def read(slot: Slot) -> np.ndarray:
+        try:
+            return source.recipe_for(slot).replay(weights).evaluate()
+        except WorkbenchError as error:
+            raise WorkbenchError(f"Cannot collect '{slot.name}' from '{model._label}'. {error}") from error
+
+    return read
+
+
+class Collector:
+    """One collection. It packs a constant at a time, and checks each mask against the plan on the way."""
+
+    def __init__(self, code: Code, read: Read) -> None:
+        self.code, self._read = code, read
+        self._zeros: dict[str, float] = {}
+        self._layers: dict[str, list[str]] = {}
+        for layer, weight in code.weight_of.items():
+            self._layers.setdefault(weight, []).append(layer)
+
+    def pack(self, packing: Packing) -> np.ndarray:
+        try:
+            return packing.pack(self._checked)
+        except MemoryError as error:
+            raise WorkbenchError(f"There is no memory to collect '{packing.name}'.") from error
+
+    def in_one_block(self) -> Constants:
+        """At the offsets of the symbol table. Sparse ones are packed first, since their masks decide their sizes."""
+        packings = self.code.bundle.packings
+        early = {p: self.pack(p) for p in with_progress(p for p in packings if p.is_sparse)}
+        sizes = [early[p].nbytes if p.is_sparse else p.nbytes for p in packings]
+        *offsets, end = end_to_end(sizes)
+        block = allocate(end)
+        constants = {p: block[offset:][:size] for p, offset, size in zip(packings, offsets, sizes, strict=True)}
+        for packing in with_progress(packings):
+            constants[packing][:] = early.pop(packing) if packing.is_sparse else self.pack(packing)
+        return constants
+
+    @property
+    def layers(self) -> Plan:
+        """The plan, with the zeros that were found."""
+        return {
+            name: _updated(choice, self._zeros.get(self.code.weight_of[name]))
+            for name, choice in self.code.plan.items()
+        }
+
+    def _checked(self, slot: Slot) -> np.ndarray:
+        array = self._read(slot)
+        if slot.name in self._layers and slot.name not in self._zeros:
+            zeros = share_of_zeros(array)
+            for layer in self._layers[slot.name]:
+                if zeros < (least := self.code.plan[layer].least_zeros):
+                    raise WorkbenchError(
+                        f"The mask of '{slot.name}' cannot use the compiled kernels: it has {zeros:.1%} zeros, and "
+                        f"'{layer}' has a sparse kernel that is for {least:.0%} or more. Compile this model itself, "
+                        "or compile with sparse=True, which takes any mask however slow that is."
+                    )
+            self._zeros[slot.name] = zeros
+        return array
+
+
+def with_progress(packings: Iterable[Packing]) -> Iterable[Packing]:
+    return progress("Collecting", list(packings), unit=" constants")
+
+
+def _updated(choice: Choice, zeros: float | None) -> Choice:
+    if zeros is not None and choice.zeros is not None and abs(zeros - choice.zeros) >= 0.005:
+        return replace(choice, zeros=zeros, reason=f"{choice.reason}; it was planned for {choice.zeros:.0%}")
+    return choice if zeros is None else replace(choice, zeros=zeros)

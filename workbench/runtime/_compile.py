@@ -1,0 +1,93 @@
+"""Compiling: the passes, and then three steps. Plan from the weights, generate code without them, collect them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from workbench._files import StrPath, as_path
+from workbench.backends._packing import Slot
+from workbench.graph._layers import Layer
+from workbench.graph._model import Model, check_model
+from workbench.graph._nodes import required
+from workbench.runtime._archive import read_archive
+from workbench.runtime._code import Code, Settings
+from workbench.runtime._collector import reader_for
+from workbench.runtime._feeds import Shapes
+from workbench.runtime._function import Function
+from workbench.runtime._plan import Expected, GivenPlan, expectations, share_of_zeros
+from workbench.runtime._report import timed
+from workbench.runtime._weightless import Weightless, specialize
+
+
+def compile(
+    model: Model,
+    shapes: Shapes | None = None,
+    *,
+    backend: str = "cpu",
+    threads: int = 1,
+    sparse: bool | None = None,
+    isa: str | None = None,
+) -> Function:
+    """Compile `model` for inputs of fixed `shapes`. A symbolic batch that is not given is 1.
+
+    backend: "cpu" for generated code, or "interpreter" for NumPy and scipy.sparse.
+    sparse:  None chooses for each layer by its zeros; True and False force the choice.
+    isa:     the widest instructions that "cpu" may use: "avx512", "avx2" or "baseline".
+    """
+    check_model(model)
+    settings, seconds = Settings(backend, threads, isa, sparse), dict[str, float]()
+    with timed(seconds, "passes"):
+        source = specialize(model, shapes)
+    read = reader_for(source, model)
+    function = _generate(source, settings, lambda x: share_of_zeros(read(Slot.of(required(x.node, 1)))), seconds)
+    function._collect(read, time.perf_counter())
+    return function
+
+
+def compile_without_constants(
+    model: Model,
+    shapes: Shapes | None = None,
+    *,
+    plan: GivenPlan | None = None,
+    backend: str = "cpu",
+    threads: int = 1,
+    sparse: bool | None = None,
+    isa: str | None = None,
+) -> Function:
+    """As `compile`, but no weight is read. The function runs once it has `collect_constants(model)`.
+
+    plan: the share of zeros to expect in each layer, by name, or the `report.layers` of another function.
+          A layer that it leaves out goes by what `wb.prune` recorded in the graph, or else is dense.
+    """
+    check_model(model)
+    settings, seconds = Settings(backend, threads, isa, sparse), dict[str, float]()
+    with timed(seconds, "passes"):
+        source = specialize(model, shapes)
+    return _generate(source, settings, expectations(plan, source), seconds)
+
+
+def load(path: StrPath, *, threads: int | None = None, isa: str | None = None) -> Function:
+    """A function that `save` wrote, compiled for this machine, with its constants if the file has them.
+
+    `threads` and `isa` are those that it was compiled with, unless they are given.
+    """
+    seconds: dict[str, float] = {}
+    start = time.perf_counter()
+    with read_archive(as_path(path)) as saved:
+        seconds["load"] = time.perf_counter() - start
+        settings = Settings(saved.backend, saved.threads if threads is None else threads, isa or saved.isa)
+        function = _generate(saved.source, settings, lambda layer: saved.plan.get(layer.name), seconds)
+        if saved.read:
+            function._collect(saved.read, time.perf_counter())
+    return function
+
+
+def _generate(
+    source: Weightless, settings: Settings, expect: Callable[[Layer], Expected], seconds: dict[str, float]
+) -> Function:
+    with timed(seconds, "plan"):
+        code = Code(source, settings, expect)
+    with timed(seconds, "generate"):
+        code.link()
+    return Function(code, seconds)

@@ -1,0 +1,56 @@
+"""Code with its constants and its arena: the thing that runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from workbench.backends._memory import allocate
+from workbench.backends._packing import Packing, Read, Slot
+from workbench.backends._stage import Memory, Timing
+from workbench.runtime._code import Code
+from workbench.runtime._feeds import Feeds, check_feeds
+
+
+class Instance:
+    """Other weights make another instance, so a call that is under way keeps the ones that it started with."""
+
+    def __init__(
+        self, code: Code, constants: Mapping[Packing, np.ndarray], replaced: Instance | None, frugal: bool = False
+    ) -> None:
+        self.code, self.constants = code, constants
+        self._arena: np.ndarray = replaced._arena if replaced else allocate(code.bundle.arena_bytes)
+        self._given = code.built_in | {each.slot.name: each.slot.from_raw(constants[each]) for each in code.given}
+        self._defaults = {name: array for name, array in self._given.items() if name in code.inputs}
+        last_reader = {name: stage for stage in code.stages for name in stage.inputs if name not in code.outputs}
+        self._steps = [
+            (
+                stage.bind(Memory(constants, self._arena, code.bundle.offsets.get(stage, {}), frugal)),
+                [name for name in stage.inputs if last_reader.get(name) is stage],
+            )
+            for stage in code.stages
+        ]
+
+    def run(self, feeds: Feeds, timings: list[Timing] | None = None) -> dict[str, Any]:
+        if self._defaults and isinstance(feeds, Mapping):
+            feeds = self._defaults | dict(feeds)
+        values = self._given | check_feeds(self.code.inputs, feeds)
+        passed_through = {name: values[name].copy() for name in self.code.outputs if name in values}
+        for runner, dead in self._steps:
+            values.update(runner(values, timings))
+            for name in dead:
+                del values[name]
+        return {name: passed_through.get(name, values[name]) for name in self.code.outputs}
+
+    def reader(self) -> Read:
+        """Gives the graph's constants back, unpacked."""
+        holders = {slot: packing for packing in self.constants for slot in packing.slots}
+
+        @functools.lru_cache(maxsize=1)  # a weight and its bias are asked for in a row
+        def unpacked(packing: Packing) -> dict[Slot, np.ndarray]:
+            return packing.unpack(self.constants[packing])
+
+        return lambda slot: unpacked(holders[slot])[slot]

@@ -1,0 +1,44 @@
+"""What compiling chose, and how long it took."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from workbench._display import Displayed, Table, counted
+from workbench.backends._backend import Choice
+
+
+@dataclass(frozen=True, repr=False)
+class CompileReport(Displayed):
+    target: str
+    threads: int
+    layers: Mapping[str, Choice]  # by node name
+    fallbacks: Mapping[str, str]  # why each of these nodes runs in ONNX Runtime
+    seconds: Mapping[str, float]  # for each step of compiling. "collect" is the last collection, if there was one
+
+    def _headline(self) -> str:
+        sparse = sum(choice.sparse for choice in self.layers.values())
+        return (
+            f"{self.target}, {counted(self.threads, 'thread')}: {counted(len(self.layers), 'layer')}, {sparse} of them "
+            f"sparse; {counted(len(self.fallbacks), 'fallback node')}; compiled in {sum(self.seconds.values()):.2f} s"
+        ) + ", without constants" * ("collect" not in self.seconds)
+
+    def _tables(self) -> list[Table]:
+        layers = [
+            (name, "-" if c.zeros is None else f"{c.zeros:.0%}", "sparse" if c.sparse else "dense", c.reason)
+            for name, c in self.layers.items()
+        ]
+        return [
+            Table("Left to ONNX Runtime", ["Node", "Why"], list(self.fallbacks.items()), len(self.fallbacks) > 8),
+            Table("Layers", ["Layer", "Zeros", "Kernel", "Why"], layers, folded=True),
+        ]
+
+
+@contextlib.contextmanager
+def timed(seconds: dict[str, float], step: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds[step] = time.perf_counter() - start

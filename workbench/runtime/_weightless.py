@@ -1,0 +1,112 @@
+"""The graph that code is generated from: for fixed shapes, through the passes, and with no weight in it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from workbench.backends._packing import Slot
+from workbench.backends._partition import cut_out
+from workbench.constants._recipe import Recipe
+from workbench.constants._storage import Elided
+from workbench.constants._tensors import RecipeTensor, StoredTensor, recipe_of
+from workbench.graph._model import Model
+from workbench.graph._nodes import constant, name_of, reads, values_of
+from workbench.graph._shapes import infer_shapes
+from workbench.passes._driver import run_passes
+from workbench.passes._editor import Editor
+from workbench.passes._pipeline import COMPILE_PASSES
+from workbench.runtime._feeds import Shapes, settle_shapes
+from workbench.runtime._weights import Facts, copied, flattened, take_weights_out
+
+
+@dataclass(frozen=True)
+class Weightless:
+    model: ir.Model  # each constant is small and part of the code, or else an elided initializer of the main graph
+    recipes: Mapping[str, Recipe]  # how the passes made each of the latter from the weights
+    facts: Facts
+    label: str
+
+    @functools.cached_property
+    def weights(self) -> dict[str, Recipe]:
+        """What a model must supply."""
+        return {name: weight for recipe in self.recipes.values() for name, weight in recipe.wanted().items()}
+
+    @functools.cached_property
+    def _values(self) -> dict[str, ir.Value]:
+        return {name_of(value): value for value in values_of(self.model.graph)}
+
+    def recipe_for(self, slot: Slot) -> Recipe:
+        recipe = self.recipes.get(slot.name) or constant(self._values[slot.name])
+        assert recipe is not None
+        return recipe
+
+    def piece(self, start: int, stop: int) -> Weightless:
+        """These nodes as a graph of their own. The last piece also gives the outputs that no node computes."""
+        graph = self.model.graph
+        nodes = list(graph)
+        earlier, own, later = set(nodes[:start]), nodes[start:stop], nodes[stop:]
+        made = [value for node in own for value in node.outputs]
+        needed = {*graph.outputs, *(value for node in later for value in reads(node))}
+        loose = [] if later else [value for value in dict.fromkeys(graph.outputs) if value.producer() is None]
+        read = dict.fromkeys([*(value for node in own for value in reads(node)), *loose])
+        inputs = [value for value in read if value.is_graph_input() or value.producer() in earlier]
+        model = cut_out(self.model, own, inputs, [*(value for value in made if value in needed), *loose])
+        for value in model.graph.inputs:
+            if value.const_value is not None:
+                model.graph.register_initializer(value)
+        recipes = {name: self.recipes[name] for name in model.graph.initializers if name in self.recipes}
+        return replace(self, model=model, recipes=recipes)
+
+
+def specialize(model: Model, shapes: Shapes | None) -> Weightless:
+    copy = flattened(model)
+    settled = settle_shapes(copy.graph, shapes)
+    for value in copy.graph.inputs:
+        if value.name in settled:
+            value.shape = ir.Shape(settled[name_of(value)])
+    facts = take_weights_out(copy)
+    run_passes(copy, COMPILE_PASSES)
+    recipes = _take_recipes_out(copy)
+    infer_shapes(copy)  # the passes give the outputs back their symbolic shapes
+    return Weightless(copy, recipes, facts, model._label)
+
+
+def _take_recipes_out(model: ir.Model) -> dict[str, Recipe]:
+    editor, recipes = Editor(model), {}
+    for graph in list(model.graphs()):
+        for value in values_of(graph):
+            recipe = constant(value) if value.const_value is None else recipe_of(value.const_value, value.name)
+            if recipe is None or recipe.dtype.is_string() or (value.is_graph_input() and graph is not model.graph):
+                continue
+            if recipe.is_at_hand:
+                if value.is_initializer():
+                    value.const_value = copied(ir.Tensor(recipe.evaluate(), recipe.dtype))
+                continue
+            if graph is not model.graph or value.producer():
+                value = _hoisted(value, recipe, editor)
+            recipes[name := name_of(value)] = recipe
+            value.const_value = StoredTensor(Elided(name), recipe.dtype, recipe.shape)
+    return recipes
+
+
+def _hoisted(value: ir.Value, recipe: Recipe, editor: Editor) -> ir.Value:
+    """An initializer of the main graph, in place of a subgraph's or of a Constant node."""
+    main, graph, name = editor.model.graph, value.graph, name_of(value)
+    assert graph is not None
+    if node := value.producer():
+        graph.remove(node)
+    else:
+        graph.initializers.pop(name)
+    if graph is not main and value.is_graph_output():  # a subgraph must compute its outputs itself
+        lifted = editor.add_constant(main.outputs[0], f"{name}.value", recipe)
+        graph.append(ir.node("Identity", [lifted], outputs=[result := ir.val(name, recipe.dtype, recipe.shape)]))
+        graph.outputs[:] = [result if each is value else each for each in graph.outputs]
+        value.replace_all_uses_with(lifted)
+        return lifted
+    main.register_initializer(lifted := ir.val(name, recipe.dtype, recipe.shape, const_value=RecipeTensor(recipe)))
+    value.replace_all_uses_with(lifted, replace_graph_outputs=True)
+    return lifted
