@@ -7,7 +7,8 @@ import numpy as np
 
 import workbench as wb
 from tests.helpers import reference
-from workbench.measure._pipelines import _describe, command_for, scratch_folder
+from workbench.measure._launch import command, scratch_folder
+from workbench.measure._pipelines import _describe, job_for
 from workbench.measure._process import free_memory, watch
 
 MOST_PEAK, MOST_GROWTH, SPEEDUP, MOST_MISPREDICTED = 300e6, 1.5, 3, 0.15
@@ -23,10 +24,10 @@ class Folder:
         wb.save(model, self.path / name, side_file=side_file)
         return self.path / name
 
-    def run(self, command):
+    def run(self, arguments):
         for old in self.path.glob("out.onnx*"):
             old.unlink()
-        trace = watch(command, 0.9 * free_memory(), self.path / "log")
+        trace = watch(arguments, 0.9 * free_memory(), self.path / "log")
         assert not trace.status, (self.path / "log").read_text()[-1000:]
         return trace
 
@@ -43,10 +44,10 @@ def rows(folder):
     expected = reference(full, TOKENS)["logits"]
     commands = {
         "ours": lambda: folder.optimize(full),
-        "peer": lambda: folder.run(command_for("onnxruntime", full, folder.output)),
+        "peer": lambda: folder.run(command(job_for("onnxruntime", full, folder.output), folder.path)),
     }
-    for name, command in commands.items():  # this warms the file cache too
-        command()
+    for name, run in commands.items():  # this warms the file cache too
+        run()
         error, left = folder.error(expected), _describe(folder.output)["unfolded"]
         met = error < 1e-4 and left <= 1  # the tied embedding's Transpose would grow the model
         yield f"Error of {name}; nodes unfolded", f"{error:.0e}; {left}", "1e-4; 1", met

@@ -1,5 +1,6 @@
 """The speed targets, on an ImageNet MobileNetV2 at 224x224 and batch 1."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,10 +13,10 @@ COMPILE_SECONDS = 3
 
 
 def measure(model, threads, folder, options):
-    """In a new process, so that compiling starts cold."""
+    """In a new process with no kernel cache, so that compiling starts cold."""
     record = Path(folder, "record.json")
     command = [sys.executable, "-m", "workbench", "bench", model, f"--threads={threads}", "-o", record, *options]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"WORKBENCH_CACHE_MB": "0"})
     return wb.measure.Record.load(record)
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import workbench as wb
 from tests.helpers import allocating_less_than, noise, parse, small_network
-from workbench.measure import _process
-from workbench.measure._pipelines import command_for
+from workbench.measure import _launch, _process
+from workbench.measure._pipelines import job_for
 
 
 def runs(record):
@@ -124,7 +124,7 @@ def test_an_interrupt_ends_the_child(tmp_path, monkeypatch):
 
 def test_a_child_ends_with_its_parent(tmp_path):
     wb.save(sized(1), tmp_path / "m.onnx")
-    command = command_for("lazy", tmp_path / "m.onnx", tmp_path / "out.onnx")
+    command = _launch.command(job_for("lazy", tmp_path / "m.onnx", tmp_path / "out.onnx"), tmp_path)
     assert subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode == 1
     assert not (tmp_path / "out.onnx").exists()
 

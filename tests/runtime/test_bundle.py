@@ -47,7 +47,7 @@ def test_symbols_are_aligned_and_apart(network, backend):
         assert all(s.offset % 64 == 0 and s.offset + s.size <= size for s in region(bundle, name))
         for a, b in itertools.combinations(region(bundle, name), 2):
             apart = a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
-            assert apart or (name == "activations" and (a.last < b.first or b.last < a.first))
+            assert apart or a.last < b.first or b.last < a.first
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

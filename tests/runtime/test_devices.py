@@ -204,7 +204,7 @@ def test_no_cut_goes_through_a_value_that_cannot_cross():
     text = """g (float[2,64] x) => (float[2,64] y) {
         s = SplitToSequence(x)  a = MatMul(x, u)  b = MatMul(a, v)
         t = ConcatFromSequence<axis=0>(s)  y = Add(b, t) }"""
-    with pytest.raises(wb.WorkbenchError, match="as far as the node 's'"):
+    with pytest.raises(wb.WorkbenchError, match="stops at the node 's'"):
         provisioner(25e3, 25e3).add("f", wb.load(parse(text, u=noise(64, 64), v=noise(64, 64, seed=1))))
 
 
@@ -219,7 +219,10 @@ def test_mobilenet_and_a_transformer_over_small_devices(fashion):
 
 @pytest.mark.parametrize(
     ("memories", "cause"),
-    [((40e3, 40e3), "'d0' 40,000, 'd1' 40,000.*'m4': every device has a piece"), ((9e3,), r"'m0': it needs 1\d,\d+ b")],
+    [
+        ((40e3, 40e3), "'d0' 40,000, 'd1' 40,000.*'m4': every device has a piece"),
+        ((9e3,), r"'m0': the next piece needs 1\d,\d+ b"),
+    ],
 )
 def test_no_room_anywhere(memories, cause):
     with pytest.raises(wb.WorkbenchError, match=rf"'f' does not fit. Whole, it needs [\d,]+ bytes.*{cause}"):

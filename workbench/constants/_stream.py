@@ -18,7 +18,7 @@ from workbench._errors import WorkbenchError
 from workbench.constants._box import Box, Shape, extents, index, runs, size, whole
 from workbench.constants._file import ScratchFile
 from workbench.constants._storage import PACKED_GROUP, FileRange, Storage
-from workbench.constants._tiler import Slab, Tiler
+from workbench.constants._tiler import Slab, Tiler, compute_if_small
 from workbench.constants._workers import Job, run_all
 
 if TYPE_CHECKING:
@@ -61,6 +61,8 @@ def materialize(recipe: Recipe) -> np.ndarray:
     """The value in a buffer of its own."""
     flat = recipe.same_bytes
     result = _allocate(flat.shape, flat.dtype.numpy())
+    if (small := compute_if_small(flat)) is not None:
+        return _copy(small, result).reshape(recipe.shape)
     tiler, slabs = _cut(flat, math.inf)
 
     def fill(tile: Box) -> None:

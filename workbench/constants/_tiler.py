@@ -8,6 +8,7 @@ is read in whole rows and written in whole rows, and neither file is gone throug
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -93,9 +94,7 @@ class Tiler:
             return arrays[operand][index(need, plan.steps[operand][0])]
 
         for step, (own, needs) in plan.steps.items():
-            arrays[step] = step.compute(own, [take(*need) for need in needs])
-            # onnx-ir trusts a lazy tensor's declaration, and would save a mismatch as garbage.
-            assert (arrays[step].dtype, arrays[step].shape) == (step.dtype.numpy(), extents(own)), step.label
+            arrays[step] = _computed(step, own, [take(*need) for need in needs])
             for operand in plan.done_after(step):
                 del arrays[operand]
         return take(self.recipe, box)
@@ -134,6 +133,29 @@ class Tiler:
 
     def _storage(self, recipe: Recipe) -> Storage | None:
         return self._spilled.get(recipe) or recipe.stored
+
+
+def compute_if_small(recipe: Recipe) -> np.ndarray | None:
+    """The whole value, if all its steps and sources together fit in one tile. Planning would take longer than this."""
+    steps = list(recipe.walk(stop=lambda step: step.stored))
+    sizes = [math.prod(step.shape) * step.dtype.numpy().itemsize for step in steps]
+    if not all(sizes) or sum(sizes) > TILE_BYTES:
+        return None
+    arrays: dict[Recipe, np.ndarray] = {}
+    for step in steps:
+        box = whole(step.shape)
+        if step.stored:
+            arrays[step] = step.stored.reader()(box)
+        else:
+            arrays[step] = _computed(step, box, [arrays[operand][index(need)] for operand, need in step.needs(box)])
+    return arrays[recipe]
+
+
+def _computed(step: Recipe, box: Box, operands: Sequence[np.ndarray]) -> np.ndarray:
+    array = step.compute(box, operands)
+    # onnx-ir trusts a lazy tensor's declaration, and would save a mismatch as garbage.
+    assert (array.dtype, array.shape) == (step.dtype.numpy(), extents(box)), step.label
+    return array
 
 
 def _bytes(recipe: Recipe, box: Box) -> int:

@@ -1,6 +1,7 @@
 """Measurements. Each gives a `Record`: plain data that can be saved, loaded and plotted."""
 
 from workbench.measure._benchmark import benchmark, sweep_sparsity
+from workbench.measure._compiling import compare_compiling
 from workbench.measure._inputs import example_feeds
 from workbench.measure._pipelines import compare_pipelines
 from workbench.measure._record import Record
@@ -10,6 +11,7 @@ from workbench.measure._sticks import stickification
 __all__ = [
     "Record",
     "benchmark",
+    "compare_compiling",
     "compare_pipelines",
     "example_feeds",
     "predict_memory",

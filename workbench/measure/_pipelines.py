@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
-import json
 import math
-import numbers
-import os
 import statistics
-import sys
-import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from workbench._display import in_bytes
 from workbench._errors import WorkbenchError, check_choices, check_count, missing_extra
-from workbench._files import StrPath, as_path
+from workbench._files import StrPath
 from workbench._load import load
 from workbench._progress import progress
 from workbench.constants._pool import PIPELINES
@@ -27,17 +20,24 @@ from workbench.constants._workers import THREADS
 from workbench.graph._load import load_file
 from workbench.graph._model import Model, weight_bytes
 from workbench.graph._nodes import constant, count_nodes, is_op
-from workbench.graph._save import save
 from workbench.graph._sticks import STICKIFIED_CONSTANT, is_ours
-from workbench.graph._text import TEXT_SUFFIXES
-from workbench.measure import _optimizers
+from workbench.measure import _jobs
+from workbench.measure._launch import (
+    MOST_REPEATS,
+    Run,
+    binary_file,
+    in_turns,
+    launch,
+    scratch_folder,
+    settle_limit,
+    without_paths,
+)
 from workbench.measure._machine import describe_machine
-from workbench.measure._process import Trace, free_memory, watch
+from workbench.measure._process import Trace
 from workbench.measure._record import Record
-from workbench.zoo import models
 
 Row = dict[str, Any]
-_MOST_SAMPLES, _MOST_REPEATS = 500, 100
+_MOST_SAMPLES = 500
 
 
 def compare_pipelines(
@@ -60,26 +60,20 @@ def compare_pipelines(
     folder:       where the temporary files go. It needs room for the model twice.
     """
     tools = check_choices("pipeline", pipelines, PIPELINES)
-    asked = list(_optimizers.PEERS) if peers is None else check_choices("peer", peers, _optimizers.PEERS)
+    asked = list(_jobs.PEERS) if peers is None else check_choices("peer", peers, _jobs.PEERS)
     missing = [name for name in asked if importlib.util.find_spec(name) is None]
     if missing and peers is not None:
         raise missing_extra(missing[0], "peers")
     if not (tools := tools + [name for name in asked if name not in missing]):
         raise WorkbenchError("There is nothing to compare: pipelines and peers are both empty.")
-    repeats = check_count("repeats", repeats, _MOST_REPEATS)
-    if memory_limit is not None and not (isinstance(memory_limit, numbers.Real) and float(memory_limit) > 0):
-        raise WorkbenchError(f"memory_limit must be a positive number of bytes, not {memory_limit!r}.")
-    limit = int(min(0.8 * free_memory(), memory_limit or math.inf))
+    repeats = check_count("repeats", repeats, MOST_REPEATS)
+    limit, loaded = settle_limit(memory_limit), load(model)
 
-    loaded = load(model)
-    path = as_path(model) if isinstance(model, str | os.PathLike) and model not in models() else None
     runs: dict[str, list[Run]] = {tool: [] for tool in tools}
     with scratch_folder(folder) as scratch:
-        if path is None or path.suffix.lower() in TEXT_SUFFIXES:
-            save(loaded, path := scratch / "model.onnx", side_file=True)
-        turns = [tools[(first + i) % len(tools)] for first in range(repeats) for i in range(len(tools))]
-        for tool in progress("Measuring", turns, unit=" runs"):
-            runs[tool].append(run_tool(tool, path, bool(stickify), limit, scratch))
+        path = binary_file(model, loaded, scratch)
+        for tool in progress("Measuring", in_turns(tools, repeats), unit=" runs"):
+            runs[tool].append(_run(tool, path, bool(stickify), limit, scratch))
 
     tables: dict[str, list[Row]] = {"runs": [], "samples": [], "marks": []}
     for tool, own in runs.items():
@@ -93,54 +87,19 @@ def compare_pipelines(
     return Record("pipelines", describe_machine(), settings, tables)
 
 
-@dataclass(frozen=True)
-class Run:
-    trace: Trace
-    marks: list[Row]
-    reason: str | None  # why there is no result
-    result: Row
+def job_for(tool: str, source: Path, output: Path, stickify: bool = False) -> _jobs.Job:
+    files = {"source": str(source), "output": str(output), "side_file": f"{output.name}.data"}
+    return {"task": "optimize", "tool": tool, "stickify": stickify, "threads": THREADS, **files}
 
 
-@contextlib.contextmanager
-def scratch_folder(within: StrPath | None) -> Iterator[Path]:
-    parent = Path(tempfile.gettempdir()) if within is None else as_path(within)
-    try:
-        made = tempfile.TemporaryDirectory(prefix="workbench-", dir=parent)
-    except OSError as error:
-        raise WorkbenchError(f"Cannot make temporary files in '{parent}': {error.strerror}.") from error
-    with made as name:
-        yield Path(name)
-
-
-def command_for(tool: str, source: Path, output: Path, stickify: bool = False) -> list[str]:
-    files = {"source": str(source), "output": str(output), "marks": str(output.with_name("marks"))}
-    job = {"tool": tool, "stickify": stickify, "side_file": f"{output.name}.data", "threads": THREADS}
-    return [sys.executable, "-P", _optimizers.__file__, json.dumps(job | files | {"path": list(map(str, sys.path))})]
-
-
-def run_tool(tool: str, source: Path, stickify: bool, limit: int, scratch: Path) -> Run:
+def _run(tool: str, source: Path, stickify: bool, limit: int, scratch: Path) -> Run:
     with scratch_folder(scratch) as folder:
-        output, log, marked = folder / "out.onnx", folder / "log", folder / "marks"
-        marked.touch()
-        trace = watch(command_for(tool, source, output, stickify), limit, log)
-        marks = [json.loads(line) for line in marked.read_text().split("\n")[:-1]]  # a kill may cut the last short
-        for mark in marks:
-            mark["seconds"] = mark.pop("at") - trace.start
-        if trace.stopped:
-            return Run(trace, marks, f"it passed the limit of {in_bytes(limit)}", {})
+        job = job_for(tool, source, output := folder / "out.onnx", stickify)
+        run = launch(job, limit, folder)
         try:
-            if trace.status:
-                raise WorkbenchError(_last_words(log, trace.status))
-            return Run(trace, marks, None, _describe(output))
+            return run if run.reason else replace(run, result=_describe(output))
         except WorkbenchError as error:
-            reason = str(error).replace(f"{folder}{os.sep}", "").replace(f"{source.parent}{os.sep}", "")
-            return Run(trace, marks, reason[:300], {})
-
-
-def _last_words(log: Path, status: int) -> str:
-    if status < 0:
-        return f"it was ended by signal {-status}" + ", perhaps for want of memory" * (status == -9)
-    return log.read_text(errors="replace").strip().rpartition("\n")[2] or f"it ended with status {status}"
+            return replace(run, reason=without_paths(str(error), job, folder))
 
 
 def _describe(output: Path) -> Row:
@@ -168,7 +127,7 @@ def _seconds(run: Run) -> float:
 def _summary(kept: Run, own: list[Run], peer: list[Run]) -> Row:
     times = [_seconds(run) for run in own if bool(run.reason) == bool(kept.reason)]
     row = {
-        "status": "stopped" if kept.trace.stopped else "failed" if kept.reason else "done",
+        "status": kept.status,
         "reason": kept.reason,
         "peak_bytes": max(run.trace.peak for run in own),
         "seconds": _seconds(kept),

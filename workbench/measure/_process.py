@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from workbench._files import StrPath
+from workbench.measure._jobs import high_water_mark
 
 _INTERVAL = 0.01  # seconds
 
@@ -43,7 +44,7 @@ def watch(command: Sequence[StrPath], limit: int, log: Path) -> Trace:
                 while child.poll() is None and not trace.stopped:
                     if resident := process.memory_info().rss:
                         trace.samples.append((time.monotonic() - trace.start, resident))
-                    trace.peak = max(trace.peak, resident, _high_water_mark(child.pid))
+                    trace.peak = max(trace.peak, resident, high_water_mark(child.pid))
                     trace.stopped = trace.peak > limit
                     time.sleep(0 if trace.stopped else _INTERVAL)
         finally:
@@ -58,14 +59,6 @@ def free_memory() -> int:
     import psutil
 
     return min([psutil.virtual_memory().available, *_room_in_cgroups(Path("/"))])
-
-
-def _high_water_mark(pid: int) -> int:
-    """Linux keeps the peak, so none is missed between samples. `ru_maxrss` would start from this process's."""
-    with contextlib.suppress(OSError):
-        if match := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text()):
-            return 1024 * int(match[1])
-    return 0
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:

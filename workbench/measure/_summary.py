@@ -11,6 +11,9 @@ from workbench.measure._engines import ENGINES
 Row = Mapping[str, Any]
 Column = tuple[str, str, Callable[[Row], str]]  # the field that must have a value, the heading, and the cell
 
+WAY_NAMES = {"early": "Early", "late": "Late", "cached": "Late, cached", "onnxruntime": ENGINES["onnxruntime"]}
+
+_WAY_COLUMN: Column = ("way", "Constants", lambda r: WAY_NAMES.get(r["way"], str(r["way"])))
 _STICK_COLUMNS: list[Column] = [
     ("bytes", "Stickified", lambda r: in_bytes(r["bytes"])),
     ("padding_bytes", "Of it padding", lambda r: f"{r['padding_bytes'] / (r['bytes'] or 1):.0%}"),
@@ -62,6 +65,20 @@ _COLUMNS: dict[str, list[Column]] = {
         ("checksum", "Checksum", lambda r: r["checksum"]),
         ("reason", "Not finished", lambda r: f"{r['status']}: {r['reason']}"),
     ],
+    "phases": [
+        _WAY_COLUMN,
+        ("phase", "Phase", lambda r: r["phase"]),
+        ("seconds", "Seconds", lambda r: f"{r['seconds']:.3f}"),
+        ("least_seconds", "Range", lambda r: f"{r['least_seconds']:.3f} - {r['most_seconds']:.3f}"),
+        ("peak_bytes", "Peak memory so far", lambda r: in_bytes(r["peak_bytes"])),
+    ],
+    "checks": [
+        _WAY_COLUMN,
+        ("status", "Status", lambda r: r["status"]),
+        ("error", "Error", lambda r: f"{r['error']:.0e}"),
+        ("agrees", "Agrees with ONNX Runtime", lambda r: "yes" if r["agrees"] else "NO"),
+        ("reason", "Why", lambda r: r["reason"]),
+    ],
     "outputs": [
         ("name", "Output", lambda r: r["name"]),
         ("error", "Largest error", lambda r: f"{r['error']:.2%}"),
@@ -96,6 +113,9 @@ def conditions(kind: str, machine: Row, settings: Row) -> str:
             return f"{weights}; predicted from shapes, not measured"
         return f"{weights}; {counted(settings['threads'], 'thread')}; {machine['cpu']}"
     shapes = ", ".join(f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in settings["shapes"].items())
+    if kind == "compiling":
+        weights = f"{in_bytes(settings['model_bytes'])} of weights"
+        return f"{weights}; {shapes}; {counted(settings['threads'], 'thread')}; {machine['cpu']}"
     if kind == "stickification":
         return f"{shapes}; simulated in the interpreter"
     return f"{shapes}; {counted(settings['threads'], 'thread')}; {machine['cpu']}, {settings['isa']}"

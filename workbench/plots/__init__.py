@@ -3,14 +3,18 @@
 from workbench.plots._constants import chain, stick_layout
 from workbench.plots._memory import compile_time, memory_over_time, peak_against_size, peak_memory
 from workbench.plots._patterns import sparsity_patterns
+from workbench.plots._runtime import compiling, devices, memory_plan
 from workbench.plots._speed import latency, layers, sweep
 
 __all__ = [
     "chain",
     "compile_time",
+    "compiling",
+    "devices",
     "latency",
     "layers",
     "memory_over_time",
+    "memory_plan",
     "peak_against_size",
     "peak_memory",
     "sparsity_patterns",

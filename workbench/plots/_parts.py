@@ -20,6 +20,7 @@ Rows = Sequence[Mapping[str, Any]]
 _SOURCES = {
     "benchmark": "wb.measure.benchmark",
     "sweep": "wb.measure.sweep_sparsity",
+    "compiling": "wb.measure.compare_compiling",
     "pipelines": "wb.measure.compare_pipelines",
     "prediction": "wb.measure.predict_memory",
 }

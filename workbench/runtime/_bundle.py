@@ -26,8 +26,8 @@ class Symbol:
     kind: str  # a constant's form; "input" or "output"; or the engine that holds an activation
     offset: int  # from the start of its region
     size: int
-    first: int | None = None  # of an activation: the step that writes it
-    last: int | None = None  # and the last that reads it
+    first: int  # the step that writes it. Only an activation does not live through all of them
+    last: int  # the last step that reads it
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +76,7 @@ class Bundle:
         self._graph, self._stages = graph, stages
         self.packings = list(dict.fromkeys(itertools.chain(given, *(stage.packings for stage in stages))))
         self._starts = list(itertools.accumulate((len(stage.steps) for stage in stages), initial=0))
+        self._always = 0, max(self._starts[-1] - 1, 0)
 
         self._native: list[Symbol] = []
         self.offsets: dict[Stage, dict[str, int]] = {}
@@ -105,7 +106,8 @@ class Bundle:
         sizes = sizes or {packing: packing.nbytes for packing in self.packings}
         *offsets, end = end_to_end(sizes[packing] for packing in self.packings)
         constants = [
-            Symbol(p.name, CONSTANTS, p.form, o, sizes[p]) for p, o in zip(self.packings, offsets, strict=True)
+            Symbol(p.name, CONSTANTS, p.form, o, sizes[p], *self._always)
+            for p, o in zip(self.packings, offsets, strict=True)
         ]
         activations = [*self._native, *self._elsewhere[0]]
         values = (*self._graph.inputs, *(value for node in self._graph for value in node.outputs if value.name))
@@ -117,7 +119,7 @@ class Bundle:
             io_bytes=self.io_bytes,
             activation_bytes=self.activation_bytes,
             arena_bytes=self.arena_bytes,
-            peak_live_bytes=max(live_bytes([Buffer(s.name, s.size, s.first or 0, s.last or 0) for s in activations])),
+            peak_live_bytes=max(live_bytes([Buffer(s.name, s.size, s.first, s.last) for s in activations])),
             unsized=tuple(name_of(value) for value in values if size_of(value) is None),
         )
 
@@ -127,7 +129,8 @@ class Bundle:
         sized = [(name_of(value), kind, size) for value, kind in values if (size := size_of(value)) is not None]
         offsets = end_to_end(size for _, _, size in sized)
         return [
-            Symbol(name, IO, kind, offset, size) for (name, kind, size), offset in zip(sized, offsets, strict=False)
+            Symbol(name, IO, kind, offset, size, *self._always)
+            for (name, kind, size), offset in zip(sized, offsets, strict=False)
         ]
 
     @functools.cached_property

@@ -17,18 +17,21 @@ from workbench.runtime._bundle import end_to_end
 from workbench.runtime._code import Code
 from workbench.runtime._plan import share_of_zeros
 from workbench.runtime._weightless import Weightless
-from workbench.runtime._weights import find_weights
+from workbench.runtime._weights import Weights, find_weights
 
 Constants = dict[Packing, np.ndarray]
 
 
-def reader_for(source: Weightless, model: Model) -> Read:
-    """Gives each constant of the graph, by replaying the passes on the model's weights."""
-    weights = find_weights(model, source.weights, source.facts)
+def reader_for(source: Weightless, model: Model, weights: Weights | None = None) -> Read:
+    """Gives each constant of the graph, by replaying the passes on the model's weights.
+
+    `weights` spares looking for them in the very model that was compiled.
+    """
+    found = find_weights(model, source.weights, source.facts) if weights is None else weights
 
     def read(slot: Slot) -> np.ndarray:
         try:
-            return source.recipe_for(slot).replay(weights).evaluate()
+            return source.recipe_for(slot).replay(found).evaluate()
         except WorkbenchError as error:
             raise WorkbenchError(f"Cannot collect '{slot.name}' from '{model._label}'. {error}") from error
 

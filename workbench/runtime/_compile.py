@@ -5,8 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+import numpy as np
+
 from workbench._files import StrPath, as_path
-from workbench.backends._packing import Slot
+from workbench.backends._packing import Read, Slot
 from workbench.graph._layers import Layer
 from workbench.graph._model import Model, check_model
 from workbench.graph._nodes import required
@@ -18,6 +20,8 @@ from workbench.runtime._function import Function
 from workbench.runtime._plan import Expected, GivenPlan, expectations, share_of_zeros
 from workbench.runtime._report import timed
 from workbench.runtime._weightless import Weightless, specialize
+
+_KEPT_BYTES = 2**25
 
 
 def compile(
@@ -38,10 +42,10 @@ def compile(
     check_model(model)
     settings, seconds = Settings(backend, threads, isa, sparse), dict[str, float]()
     with timed(seconds, "passes"):
-        source = specialize(model, shapes)
-    read = reader_for(source, model)
-    function = _generate(source, settings, lambda x: share_of_zeros(read(Slot.of(required(x.node, 1)))), seconds)
-    function._collect(read, time.perf_counter())
+        source, weights = specialize(model, shapes)
+    scan = _Scan(reader_for(source, model, weights))
+    function = _generate(source, settings, scan.zeros_of, seconds)
+    function._collect(scan.read, time.perf_counter())
     return function
 
 
@@ -63,7 +67,7 @@ def compile_without_constants(
     check_model(model)
     settings, seconds = Settings(backend, threads, isa, sparse), dict[str, float]()
     with timed(seconds, "passes"):
-        source = specialize(model, shapes)
+        source, _ = specialize(model, shapes)
     return _generate(source, settings, expectations(plan, source), seconds)
 
 
@@ -81,6 +85,24 @@ def load(path: StrPath, *, threads: int | None = None, isa: str | None = None) -
         if saved.read:
             function._collect(saved.read, time.perf_counter())
     return function
+
+
+class _Scan:
+    """Reads each layer's weight for the plan. Up to a limit it keeps them, so that collecting need not fold again."""
+
+    def __init__(self, read: Read) -> None:
+        self._read, self._room = read, _KEPT_BYTES
+        self._kept: dict[Slot, np.ndarray] = {}
+
+    def zeros_of(self, layer: Layer) -> float:
+        weight = self.read(slot := Slot.of(required(layer.node, 1)))
+        self._room -= slot.nbytes
+        if self._room >= 0:
+            self._kept[slot] = weight
+        return share_of_zeros(weight)
+
+    def read(self, slot: Slot) -> np.ndarray:
+        return self._kept.pop(slot) if slot in self._kept else self._read(slot)
 
 
 def _generate(

@@ -78,8 +78,9 @@ class Provisioner(Displayed):
                 raise WorkbenchError(f"There is a function '{name}' already. Evict it first.")
             for device in devices:
                 device._check_new(name)
-            source = specialize(model, shapes)
-            whole, read, known = Code(source, settings, expectations(plan, source)), reader_for(source, model), Known()
+            source, weights = specialize(model, shapes)
+            whole = Code(source, settings, expectations(plan, source))
+            read, known = reader_for(source, model, weights), Known()
             pieces = split(name, whole, devices, read, known)
             for _, code in pieces:
                 code.link()

@@ -46,8 +46,11 @@ def split(name: str, whole: Code, devices: Sequence[Device], read: Read, known: 
             asked = [d for d in left if d.functions] + [d for d in left if not d.functions][:1]
             reach = {d: _furthest(stops, functools.partial(needs, d, start), d.free) for d in asked}
             if not (offers := {device: stop for device, stop in reach.items() if stop is not None}):
-                nearest = needs((left or devices)[0], start, stops[0]) if left else None
-                raise _no_room(name, needs(devices[0], 0, len(nodes)), devices, nodes[start:], nearest)
+                why = "every device has a piece already"
+                if left:
+                    least = needs(left[0], start, stops[0]).total_bytes
+                    why = f"the next piece needs {least:,} bytes, and no device without one has over {left[0].free:,}"
+                raise _no_room(name, needs(devices[0], 0, len(nodes)), devices, nodes[start:], why)
             stop = max(offers.values())
             best = min(
                 (device for device in offers if offers[device] == stop),
@@ -84,12 +87,7 @@ def _furthest(stops: Sequence[int], needs: Callable[[int], Usage], free: int) ->
     return next((stop for stop in reversed(hopeful) if needs(stop).total_bytes <= free), None)
 
 
-def _no_room(
-    name: str, whole: Usage, devices: Sequence[Device], left: Sequence[ir.Node], nearest: Usage | None
-) -> WorkbenchError:
+def _no_room(name: str, whole: Usage, devices: Sequence[Device], left: Sequence[ir.Node], why: str) -> WorkbenchError:
     free = ", ".join(f"'{device.name}' {device.free:,}" for device in devices)
     message = f"The function '{name}' does not fit. Whole, it needs {whole._in_words()}; the bytes free are: {free}."
-    if left:
-        why = f"it needs {nearest.total_bytes:,} bytes by itself" if nearest else "every device has a piece already"
-        message += f" Split, it gets as far as the node '{left[0].name}': {why}."
-    return WorkbenchError(message)
+    return WorkbenchError(message + (f" Split, it stops at the node '{left[0].name}': {why}." if left else ""))

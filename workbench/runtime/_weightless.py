@@ -14,13 +14,13 @@ from workbench.constants._recipe import Recipe
 from workbench.constants._storage import Elided
 from workbench.constants._tensors import RecipeTensor, StoredTensor, recipe_of
 from workbench.graph._model import Model
-from workbench.graph._nodes import constant, name_of, reads, values_of
+from workbench.graph._nodes import constant, name_of, reads, static_shape, values_of
 from workbench.graph._shapes import infer_shapes
 from workbench.passes._driver import run_passes
 from workbench.passes._editor import Editor
 from workbench.passes._pipeline import COMPILE_PASSES
 from workbench.runtime._feeds import Shapes, settle_shapes
-from workbench.runtime._weights import Facts, copied, flattened, take_weights_out
+from workbench.runtime._weights import Facts, Weights, copied, flattened, take_weights_out
 
 
 @dataclass(frozen=True)
@@ -62,17 +62,21 @@ class Weightless:
         return replace(self, model=model, recipes=recipes)
 
 
-def specialize(model: Model, shapes: Shapes | None) -> Weightless:
+def specialize(model: Model, shapes: Shapes | None) -> tuple[Weightless, Weights]:
     copy = flattened(model)
     settled = settle_shapes(copy.graph, shapes)
     for value in copy.graph.inputs:
         if value.name in settled:
             value.shape = ir.Shape(settled[name_of(value)])
-    facts = take_weights_out(copy)
+    for value in copy.graph.outputs:
+        if value.producer():
+            value.shape = None  # or the passes would give it back its symbolic one
+    weights, facts = take_weights_out(copy)
     run_passes(copy, COMPILE_PASSES)
     recipes = _take_recipes_out(copy)
-    infer_shapes(copy)  # the passes give the outputs back their symbolic shapes
-    return Weightless(copy, recipes, facts, model._label)
+    if any(static_shape(value) is None for node in copy.graph.all_nodes() for value in node.outputs if value.name):
+        infer_shapes(copy)  # with what has been folded, more may be known
+    return Weightless(copy, recipes, facts, model._label), weights
 
 
 def _take_recipes_out(model: ir.Model) -> dict[str, Recipe]:

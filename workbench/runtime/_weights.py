@@ -22,6 +22,8 @@ from workbench.graph._names import name_everything
 from workbench.graph._nodes import constant, is_op, name_of, values_of
 from workbench.graph._tensors import replace_tensors
 
+Weights = Mapping[str, Recipe]  # by name, unread
+
 # What was built into the code, by the name of a value: the node that computes it, or the numbers that it holds.
 Facts = Mapping[str, str]
 
@@ -40,13 +42,14 @@ def flattened(model: Model) -> ir.Model:
     return copy
 
 
-def take_weights_out(model: ir.Model) -> Facts:
+def take_weights_out(model: ir.Model) -> tuple[Weights, Facts]:
     """Elide every weight, in place. What stays is copied, so that nothing keeps the model's memory or its files."""
-    deciding, facts = deciding_constants(model.graph), dict(_node_facts(model))
+    deciding, facts, weights = deciding_constants(model.graph), dict(_node_facts(model)), {}
     for value, recipe in _constants(model):
         if value in deciding or recipe.dtype.is_string():
             facts[name_of(value)] = _describe_values(recipe)
         else:
+            weights[name_of(value)] = recipe
             tensor = StoredTensor(Elided(name_of(value)), recipe.dtype, recipe.shape)
             if node := value.producer():
                 node.attributes.clear()
@@ -54,10 +57,10 @@ def take_weights_out(model: ir.Model) -> Facts:
             if node is None or value.const_value is not None:
                 value.const_value = tensor
     replace_tensors(model, lambda tensor: copied(tensor) if is_readable(tensor) else tensor)
-    return facts
+    return weights, facts
 
 
-def find_weights(model: Model, wanted: Mapping[str, Recipe], facts: Facts) -> dict[str, Recipe]:
+def find_weights(model: Model, wanted: Weights, facts: Facts) -> Weights:
     """The `wanted` weights of `model`, unread, after checking that the compiled code is right for it."""
     copy = flattened(model)
     found = {name_of(value): recipe for value, recipe in _constants(copy)}

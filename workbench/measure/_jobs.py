@@ -1,12 +1,15 @@
-"""The script that a measured process runs: one tool optimises one file.
+"""The script that a measured process runs: one tool optimises or compiles one file.
 
 It is started by its path, and each tool imports only what it needs, so that a peer does not pay for the workbench.
 """
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -79,6 +82,73 @@ def _onnxscript(job: Job, mark: Mark) -> None:
 PEERS = {"onnxruntime": _onnxruntime, "onnxsim": _onnxsim, "onnxslim": _onnxslim, "onnxscript": _onnxscript}
 
 
+def _compile_early(job: Job, mark: Mark) -> Any:
+    from workbench._load import load
+    from workbench.passes._pipeline import available, optimize
+    from workbench.runtime._compile import compile
+
+    def folded() -> Any:
+        return optimize(load(job["source"]), passes=[*available(), "scrub"], constants="eager").model
+
+    mark("imports")
+    model = folded()
+    mark("read and fold")
+    function = compile(model, job["shapes"], threads=job["threads"])
+    mark("compile")
+    del model
+    gc.collect()
+    function = compile(folded(), job["shapes"], threads=job["threads"])
+    mark("new weights")
+    return function.run
+
+
+def _compile_late(job: Job, mark: Mark) -> Any:
+    from workbench._load import load
+    from workbench.runtime._compile import compile_without_constants
+
+    mark("imports")
+    model = load(job["source"])
+    function = compile_without_constants(model, job["shapes"], threads=job["threads"])
+    mark("compile")
+    function.collect_constants(model)
+    mark("collect")
+    function.collect_constants(load(job["source"]))
+    mark("new weights")
+    return function.run
+
+
+def _open_session(job: Job, mark: Mark) -> Any:
+    import onnxruntime as ort
+
+    mark("imports")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = job["threads"]
+    for step in ("compile", "new weights"):
+        session = ort.InferenceSession(job["source"], options, providers=["CPUExecutionProvider"])
+        mark(step)
+    return lambda feeds: dict(enumerate(session.run(None, feeds)))
+
+
+def _compile(job: Job, mark: Mark) -> None:
+    """Every way keeps its old function until the new one is ready. Its outputs are saved, to be compared."""
+    import numpy as np
+
+    os.environ["WORKBENCH_CACHE"], os.environ["WORKBENCH_CACHE_MB"] = job["cache"], ""
+    way = {"early": _compile_early, "onnxruntime": _open_session}.get(job["tool"], _compile_late)
+    run = way(job, lambda step: mark(step, peak_bytes=high_water_mark(os.getpid())))
+    with np.load(job["feeds"]) as arrays:
+        outputs = run(dict(zip(job["shapes"], arrays.values(), strict=True))).values()
+    np.savez(job["output"], *(each for each in outputs if isinstance(each, np.ndarray) and each.dtype.kind in "fiub"))
+
+
+def high_water_mark(pid: int) -> int:
+    """Linux keeps the peak, so none is missed between samples. `ru_maxrss` would start from the parent's."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
+        if match := re.search(r"VmHWM:\s*(\d+) kB", status.read()):
+            return 1024 * int(match[1])
+    return 0
+
+
 def _end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)  # returns when the other end is closed, even by a kernel that was killed
     os._exit(1)
@@ -93,7 +163,7 @@ def _main(job: Job) -> None:
         def mark(step: str, **notes: int) -> None:
             file.write(json.dumps({"step": step, "at": time.monotonic(), **notes}) + "\n")
 
-        PEERS.get(job["tool"], _workbench)(job, mark)
+        (_compile if job["task"] == "compile" else PEERS.get(job["tool"], _workbench))(job, mark)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,130 @@
+"""Figures of compiled functions: what compiling costs, the memory plan, and the devices that hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench._display import counted, in_bytes
+from workbench._errors import WorkbenchError, check_choice
+from workbench.measure._record import Record
+from workbench.measure._summary import WAY_NAMES
+from workbench.plots._parts import bars, caption, check_kind, spread_of
+from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, RED, SKY, figure, shortened
+from workbench.runtime import Device, Function, Provisioner
+from workbench.runtime._bundle import ACTIVATIONS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_WAY_COLOURS = {"early": ORANGE, "late": BLUE, "cached": SKY, "onnxruntime": RED}
+_HOLDERS = {True: ("In the arena", SKY, ""), False: ("Allocated by NumPy or ONNX Runtime", ORANGE, "//")}
+_USES = {
+    "constant_bytes": ("Constants", BLUE, ""),
+    "activation_bytes": ("Activations", ORANGE, "//"),
+    "io_bytes": ("Inputs and outputs", GREEN, ".."),
+}
+
+
+def compiling(record: Record) -> Figure:
+    """The time of each phase, and the peak of memory by its end, with constants early and late."""
+    check_kind(record, "compiling")
+    if not (rows := record.tables.get("phases")):
+        raise WorkbenchError("No run of this record finished a phase.")
+    for row in rows:
+        check_choice("way", row["way"], _WAY_COLOURS)
+    repeats, colours = record.settings["repeats"], [_WAY_COLOURS[row["way"]] for row in rows]
+    legend = f"Fresh processes. Median and range of {repeats} runs" if repeats > 1 else "One fresh process each"
+    legend += "".join(f"; {c['way']} {c['status']}" for c in record.tables["checks"] if c["status"] != "done")
+    with figure(_compiling_finding(record), caption(record, legend), 1.6 + 0.3 * len(rows)) as fig:
+        time, memory = fig.subplots(1, 2, sharey=True)
+        bars(time, spread_of(rows, "least_seconds", "seconds", "most_seconds"), colours, "{:.2f} s")
+        bars(memory, spread_of(rows, *["peak_bytes"] * 3) / 1e6, colours, "{:,.0f} MB")
+        names = [f"{WAY_NAMES[row['way']]}: {shortened(row['phase'])}" for row in rows]
+        time.set(xlabel="Time (s)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
+        memory.set(xlabel="Peak resident memory so far (MB)")
+        for axes in (time, memory):
+            axes.set_xlim(0, 1.12 * axes.get_xlim()[1])
+    return fig
+
+
+def memory_plan(function: Function) -> Figure:
+    """Each activation as a box: its place in memory, against the steps for which it lives."""
+    from matplotlib.collections import PatchCollection
+    from matplotlib.patches import Patch, Rectangle
+
+    if not isinstance(function, Function):
+        raise WorkbenchError(f"This figure draws a compiled function, not a {type(function).__name__}.")
+    bundle = function.bundle
+    if not (symbols := [symbol for symbol in bundle.symbols if symbol.region == ACTIVATIONS]):
+        raise WorkbenchError("The function has no activations of a known size to draw.")
+    unit, scale = ("MB", 1e6) if bundle.activation_bytes >= 1e6 else ("kB", 1e3)
+    title = (
+        f"{in_bytes(sum(s.size for s in symbols))} of activations fit in {in_bytes(bundle.activation_bytes)}: "
+        f"{bundle.activation_bytes / bundle.peak_live_bytes:.2f}x the most that is live at once"
+    )
+    note = f"{bundle.model}; {function.report.target}; {counted(len(symbols), 'activation')}."
+    note += f" Not shown: {counted(len(bundle.unsized), 'value')} of unknown size." * bool(bundle.unsized)
+    with figure(title, note, 4.4) as fig:
+        axes, handles = fig.subplots(), []
+        for native, (label, colour, hatch) in _HOLDERS.items():
+            own = [s for s in symbols if (s.offset < bundle.arena_bytes) == native]
+            boxes = [Rectangle((s.first, s.offset / scale), s.last - s.first + 1, s.size / scale) for s in own]
+            style: dict[str, Any] = {"facecolor": colour, "edgecolor": INK, "linewidth": 0.4, "hatch": hatch}
+            axes.add_collection(PatchCollection(boxes, **style))
+            handles += [Patch(label=label, **style)] * bool(own)
+        peak = axes.axhline(bundle.peak_live_bytes / scale, color=RED, linestyle="--", label="Peak of live bytes")
+        axes.set(xlim=(0, len(bundle.steps)), ylim=(0, 1.04 * bundle.activation_bytes / scale))
+        axes.set(xlabel="Step", ylabel=f"Offset ({unit})")
+        axes.locator_params(axis="x", integer=True)
+        axes.legend(handles=[*handles, peak], loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2)
+    return fig
+
+
+def devices(given: Provisioner | Device | Iterable[Device]) -> Figure:
+    """What each device holds, within its budget."""
+    from matplotlib.patches import Patch
+
+    shown = list(given.devices if isinstance(given, Provisioner) else given if isinstance(given, Iterable) else [given])
+    if not shown or not all(isinstance(device, Device) for device in shown):
+        raise WorkbenchError(f"This figure draws a Provisioner or devices, not {given!r:.200}.")
+    usages = [device.functions for device in shown]
+    shared = sum(usage.shared_bytes for functions in usages for usage in functions.values())
+    title = (
+        f"{counted(len({name for functions in usages for name in functions}), 'function')} in "
+        f"{in_bytes(sum(device.used for device in shown))} on {counted(sum(map(bool, usages)), 'device')}"
+    ) + f"; shared constants save {in_bytes(shared)}" * bool(shared)
+    note = "Simulated devices: each outline is a budget within this process's memory."
+    widest = max(device.memory for device in shown) / 1e6
+    with figure(title, note, 1.7 + 0.62 * len(shown)) as fig:
+        axes = fig.subplots()
+        for row, (device, functions) in enumerate(zip(shown, usages, strict=True)):
+            axes.barh(row, device.memory / 1e6, 0.5, fill=False, edgecolor=GREY)
+            start = 0.0
+            for usage in functions.values():
+                for field, (_, colour, hatch) in _USES.items():
+                    size = getattr(usage, field) / 1e6
+                    axes.barh(row, size, 0.5, start, color=colour, hatch=hatch, edgecolor="white", linewidth=0.5)
+                    start += size
+                axes.vlines(start, row - 0.25, row + 0.25, color=INK)
+            sizes = [f"{shortened(name)}: {in_bytes(usage.total_bytes)}" for name, usage in functions.items()]
+            axes.text(0, row - 0.28, " " + " | ".join(sizes), va="bottom", size=8, clip_on=True)
+        axes.set(xlabel="Memory (MB)", xlim=(0, 1.01 * widest), ylim=(len(shown) - 0.6, -0.7))
+        axes.set(yticks=np.arange(len(shown)), yticklabels=[shortened(device.name) for device in shown])
+        keys = [Patch(label=n, facecolor=colour, hatch=hatch, edgecolor="white") for n, colour, hatch in _USES.values()]
+        axes.legend(handles=keys, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2)
+    return fig
+
+
+def _compiling_finding(record: Record) -> str:
+    phases = {(row["way"], row["phase"]): row for row in record.tables["phases"]}
+    way = "late" if ("late", "new weights") in phases else "cached"
+    if (way, "new weights") not in phases:
+        return "The time and memory of compiling"
+    code, again = phases[way, "compile"], phases[way, "new weights"]
+    return (
+        f"Without constants, the code is ready in {code['seconds']:.2f} s and {in_bytes(code['peak_bytes'])}; "
+        f"new weights then take {again['seconds']:.2f} s"
+    )
