@@ -38,7 +38,7 @@ class Session:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not repack:
             options.add_session_config_entry("session.disable_prepacking", "1")
-        self._lent = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in (lent or {}).items()}
+        self._lent = {name: _lend(array) for name, array in (lent or {}).items()}
         if self._lent:  # the first call stands in for the side file, and the second keeps it from keeping a copy
             options.add_external_initializers(list(self._lent), list(self._lent.values()))
             for name, value in self._lent.items():
@@ -55,3 +55,11 @@ class Session:
             return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
         except Exception as error:
             raise WorkbenchError(f"ONNX Runtime failed: {error}") from error
+
+
+def _lend(array: np.ndarray) -> Any:
+    """Through its bits, since ONNX Runtime does not know the types of ml_dtypes."""
+    import onnxruntime as ort
+
+    onnx_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), onnx_type)

@@ -14,6 +14,7 @@ import workbench as wb
 from tests.helpers import allocating_less_than, assert_same, feeds_for, noise, parse, reference, small_network
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, mixed
 from workbench.backends.cpu import _jit
+from workbench.constants import _general
 from workbench.constants._storage import Noise
 
 
@@ -186,7 +187,7 @@ def renamed(proto, old, new):
         (edited(block(1), w4=noise(8, 6)), r"'w4' is float32\[8, 6\], and the code was compiled for float32\[8, 5\]"),
         (edited(block(1), half=noise(24, 8, 1, 1)), r"'half' is float32\[24, 8, 1, 1\].*float16"),
         (edited(block(1), pads=[0, 0, 1, 1, 0, 0, 0, 0]), r"'pads' is int64\[8\] \[0, 0, 1, 1.*built in"),
-        (edited(block(1), rows=[-1, 8, 1]), r"'rows' is a constant, int64\[3\]"),
+        (edited(block(1), rows=[-1, 8, 1]), r"'rows' is int64\[3\]"),
         (wb.load(renamed(block(1), "float = 0.5", "float = 0.25")), "'y' is Gemm<alpha=0.25.*alpha=0.5"),
         (wb.load(renamed(block(1), "= Add", "= Mul")), "'sum' is Mul.*Add"),
         (block(1), "Expected a wb.Model"),
@@ -235,3 +236,91 @@ def test_a_call_sees_one_set_of_weights_during_a_swap(backend):
         y = fn.run(feeds)["y"]
         assert any(np.allclose(y, each, atol=1e-4) for each in expected)
     check(fn.run, mixed(1))
+
+
+def graph(body, outputs="y", opset=17, **weights):
+    return parse(f"g (float[2,4] x) => ({outputs}) {{ {body} }}", opset, **weights)
+
+
+def test_names_order_and_dead_nodes_make_no_other_graph():
+    fn = wb.compile(wb.load(graph("a = Mul(x, w)  b = Sin(x)  r = Reshape(a, s)  y = Add(r, b)", w=noise(4), s=[2, 4])))
+    body = "q = Sin(x)  dead = Cos(x)  p = Mul(x, w)  t = Reshape(p, shape)  y = Add(t, q)"
+    fn.collect_constants(wb.load(other := graph(body, w=noise(4, seed=1), shape=[2, 4])))
+    check(fn.run, other)
+
+
+def with_default(number):
+    return onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 17, "mine": 1]>
+        g (float[2,4] x) => (y) {{ y = mine.Scale(x) }}
+        <domain: "mine", opset_import: ["": 16]>
+        Scale <by: float = {number}.0> (p) => (q) {{ k = Constant<value_float: float = @by>()  q = Mul(p, k) }}""")
+
+
+W = noise(4)
+STRINGS = "s = Constant<value = string[2] {{{}}}>()  y = Identity(s)"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        (graph("y = Softmax(x)", opset=11), graph("y = Softmax(x)", opset=13), "opset 13.*opset 11"),
+        (graph("a, b = Split(x)", "a, b"), graph("b, a = Split(x)", "a, b"), "'a' is result 1 of Split"),
+        (graph("a, b = Split(x)  y = Sub(a, b)"), graph("b, a = Split(x)  y = Sub(a, b)"), "other operands"),
+        (graph("y = Mul(x, w)", w=W), graph("z = Mul(x, w)", "z", w=W), "it has no 'y'"),
+        (graph("y = Shape(w)", w=W), graph("y = Shape(w)", w=W[:3]), r"'w', float32\[3\]"),
+        (graph(STRINGS.format('"a, b", "c"')), graph(STRINGS.format('"a", "b, c"')), "'s' is string"),
+        (with_default(2), with_default(3), "'y' is mine.Scale"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_another_graph_is_refused(first, second, cause):
+    with pytest.raises(wb.WorkbenchError, match=f"not the one that was compiled: .*{cause}"):
+        wb.compile_without_constants(wb.load(first)).collect_constants(wb.load(second))
+
+
+def test_a_subgraphs_weight_that_is_listed_as_its_input():
+    """IR version 3 had no other way to write one."""
+
+    def network(number):
+        proto = graph(f"""n = Constant<value = int64 {{2}}>()  yes = Constant<value = bool {{1}}>()
+            y = Loop(n, yes, x) <body = b (int64 i, bool c, float[2,4] p, float[1] k) => (bool d, float[2,4] q)
+                <float[1] k = {{{number}}}> {{ d = Identity(c)  q = Mul(p, k) }}>""")
+        proto.ir_version = 3
+        return proto
+
+    fn = wb.compile(wb.load(network(2)))
+    fn.collect_constants(wb.load(network(3)))
+    np.testing.assert_allclose(fn.run({"x": noise(2, 4)})["y"], 9 * noise(2, 4), rtol=1e-6)
+
+
+def test_long_lists_of_indices():
+    for sizes in ([1] * 200, [1] * 10_000):
+        body = "s = SplitToSequence(x, sizes)  y = ConcatFromSequence<axis=0>(s)"
+        text = f"g (float[{len(sizes)}] x) => (y) {{ {body} }}"
+        check(wb.compile(wb.load(proto := parse(text, sizes=sizes))).run, proto)
+    table = np.tile([2, 4], (100, 1))
+    proto = graph("s = Gather(table, row)  r = Reshape(x, s)  y = MatMul(r, w)", table=table, row=7, w=noise(4, 3))
+    fn = wb.compile(wb.load(proto))
+    assert fn.fallback_nodes == []
+    check(fn.run, proto)
+
+
+def test_an_operator_whose_shape_is_inferred_wrongly_is_not_deferred():
+    body = "c = MaxPool<kernel_shape=[1,1], strides=[2,2], ceil_mode=1>(w)  s = ReduceSum(c)  y = Add(x, s)"
+    check(wb.compile(wb.load(proto := graph(body, w=noise(1, 1, 2, 2)))).run, proto)
+
+
+def test_an_integer_division_by_zero_is_refused_at_collection():
+    proto = graph("q = Div(a, b)  f = Cast<to=1>(q)  y = Add(x, f)", a=[6], b=[2])
+    with pytest.raises(wb.WorkbenchError, match="divides an integer by zero"):
+        wb.compile(wb.load(proto)).collect_constants(edited(proto, b=[0]))
+
+
+def test_constants_that_build_on_each_other_are_evaluated_once():
+    body = " ".join(f"p{i + 1} = MatMul(p{i}, p0)  x{i + 1} = MatMul(x{i}, p{i + 1})" for i in range(20))
+    proto = parse(f"g (float[2,4] x0) => (x20) {{ {body} }}", p0=np.linalg.qr(noise(4, 4))[0])
+    fn = wb.compile_without_constants(model := wb.load(proto))
+    with mock.patch.object(_general, "Session", wraps=_general.Session) as opened:
+        fn.collect_constants(model)
+    assert opened.call_count == 20
+    check(fn.run, proto)

@@ -1,8 +1,9 @@
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import HOSTILE, assert_same, feeds_for, noise, parse, reference
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, mixed
-from workbench.runtime import Device, Provisioner
+from workbench.runtime import Device, Provisioner, _splitting
 
 
 def chain(seed, layers=6):
@@ -86,10 +87,10 @@ def test_functions_that_share_weights_hold_them_once(backend):
     device = Device("d", 1.3 * fn.bundle.total_bytes, backend=backend)
     device.add("first", fn, first)
     device.add("second", wb.compile_without_constants(second, backend=backend), second)
-    layer = fn.bundle.constant_bytes // 6
-    assert (device.functions["second"].constant_bytes, device.functions["second"].shared_bytes) == (layer, 5 * layer)
+    assert device.functions["second"].constant_bytes == pytest.approx(4 * 64 * 64, rel=0.02)
+    assert device.functions["second"].shared_bytes == pytest.approx(5 * 4 * 64 * 64, rel=0.03)
     addresses = {raw.ctypes.data for each in device._residents.values() for raw in each.instance.constants.values()}
-    assert len(addresses) == 7
+    assert len(addresses) == len(fn._code.bundle.packings) + 1
     device.evict("first")
     assert device.used == fn.bundle.total_bytes
     check(partial(device.run, "second"), second.to_onnx())
@@ -263,3 +264,68 @@ def test_names_are_escaped():
     for shown in (host, host.devices[0]):
         assert "&lt;script&gt;" in shown._repr_html_()
         assert "<script>" not in shown._repr_html_()
+
+
+@pytest.mark.parametrize("isa", [None, "avx2", "baseline"])
+def test_every_batch_size_shares_dense_weights(fashion, isa):
+    device = Device("d", 1e9)
+    for batch, threads in ((1, 1), (2, 2), (8, 1)):
+        fn = wb.compile_without_constants(fashion, {"image": (batch, 3, 64, 64)}, threads=threads, isa=isa)
+        device.add(str(batch), fn, fashion)
+    assert [usage.constant_bytes > 0 for usage in device.functions.values()] == [True, False, False]
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.int8, bool])
+def test_onnx_runtime_borrows_other_types_too(dtype):
+    text = "g (int64[2] rows) => (y) { picked = Gather(w, rows)  y = Cast<to=1>(picked) }"
+    proto, feeds = parse(text, 21, w=(9 * noise(40, 40)).astype(dtype)), {"rows": np.array([3, 1])}
+    (device := Device("d", 1e6)).add("f", wb.compile(wb.load(proto)))
+    assert_same(device.run("f", feeds), reference(proto, feeds))
+    (held,) = device._residents["f"].constants.values()
+    held[:] = 0
+    assert not device.run("f", feeds)["y"].any()
+
+
+def test_activations_in_a_subgraph_count():
+    text = """g (float[1] x, bool c) => (float[1] y) { y = If(c) <
+        then_branch = t () => (float[1] p) {
+            s = Constant<value_ints = [1000000]>()  e = Expand(x, s)  p = ReduceSum(e) },
+        else_branch = e () => (float[1] q) { q = Neg(x) }> }"""
+    assert wb.compile(wb.load(parse(text))).bundle.activation_bytes == pytest.approx(4e6, rel=0.01)
+
+
+def test_a_device_says_what_it_cannot_count():
+    model = wb.load(parse("g (float[4] x) => (int64 y) { n = NonZero(x)  y = ReduceSum<keepdims=0>(n) }"))
+    with pytest.warns(UserWarning, match="cannot count 'n' of 'f'"):
+        Device("d", 1e3).add("f", wb.compile(model))
+
+
+def test_the_large_device_is_kept_for_the_large_layer():
+    text = "g (float[2,64] x) => (y) { a = MatMul(x, u)  b = MatMul(a, v)  y = MatMul(b, w) }"
+    proto = parse(text, u=noise(64, 64), v=noise(64, 64, seed=1), w=noise(64, 640))
+    (host := provisioner(185e3, 21e3, 21e3)).add("f", wb.load(proto))
+    assert host.functions == {"f": ["d1", "d2", "d0"]}
+    check(partial(host.run, "f"), proto)
+
+
+def test_a_refusal_does_not_try_every_cut():
+    body = " ".join(f"a{i + 1} = Sin(a{i})" for i in range(300))
+    model = wb.load(parse(f"g (float[1000] a0) => (a300) {{ {body} }}"))
+    with mock.patch.object(_splitting, "Code", wraps=_splitting.Code) as tried, pytest.raises(wb.WorkbenchError):
+        provisioner(7000, 7000).add("f", model)
+    assert tried.call_count < 20
+
+
+def test_evicting_waits_for_a_call_that_is_between_devices():
+    (host := provisioner(60e3, 60e3)).add("f", wb.load(chain(0)))
+    first, run = host.devices[0], host.devices[0].run
+    with ThreadPoolExecutor(1) as pool:
+
+        def run_while_replaced(name, feeds):
+            results = run(name, feeds)
+            wait([pool.submit(lambda: (host.evict("f"), host.add("f", wb.load(chain(1)))))], timeout=0.5)
+            return results
+
+        with mock.patch.object(first, "run", run_while_replaced):
+            check(partial(host.run, "f"), chain(0))
+    check(partial(host.run, "f"), chain(1))

@@ -125,3 +125,8 @@ def test_a_forked_child_runs_without_the_helpers():
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_an_empty_optional_passes_through():
+    proto = parse("g (optional(float[2]) o, float[2] x) => (optional(float[2]) o, float[2] y) { y = Neg(x) }")
+    assert wb.compile(wb.load(proto)).run({"o": None, "x": noise(2)})["o"] is None

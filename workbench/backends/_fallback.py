@@ -9,8 +9,8 @@ from workbench._onnxruntime import Session
 from workbench.backends._packing import Plain, Slot
 from workbench.backends._partition import Part, constants_read_by, cut_out
 from workbench.backends._stage import Memory, Runner, Stage
-from workbench.constants._elementwise import PLAIN_TYPES
 from workbench.constants._tensors import is_readable
+from workbench.graph._deciding import INDEX_TYPES
 from workbench.graph._model import PROTOBUF_LIMIT, Model
 from workbench.graph._serialize import serialize
 from workbench.graph._session import open_session, refuse_sticks
@@ -45,7 +45,7 @@ class Fallback(Stage):
             slot = packing.slot
             array = slot.from_raw(memory.constants[packing])
             weights[slot.name].const_value = tensor = ir.Tensor(array, slot.dtype)
-            if is_large(tensor) and slot.dtype in PLAIN_TYPES:  # it takes no other type from NumPy
+            if is_large(tensor) and _can_lend(slot):
                 lent[slot.name] = array
             else:
                 copied_bytes += slot.nbytes
@@ -58,3 +58,9 @@ class Fallback(Stage):
         return Session(
             serialize(model), threads=self._threads, optimized=False, spin=False, lent=lent, repack=not memory.frugal
         )
+
+
+def _can_lend(slot: Slot) -> bool:
+    """NumPy has no packed types. And ONNX Runtime's shape inference cannot borrow a list of indices that it wants."""
+    whole_bytes = slot.dtype.bitwidth >= 8 and slot.dtype.numpy().kind != "c"
+    return whole_bytes and not (slot.dtype in INDEX_TYPES and len(slot.shape) == 1)

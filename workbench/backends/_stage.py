@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ import onnx_ir as ir
 from workbench.backends._packing import Packing
 from workbench.backends._partition import Part
 from workbench.constants._storage import count_bytes
-from workbench.graph._nodes import name_of, reads, static_shape
+from workbench.graph._nodes import name_of, reads, static_shape, subgraphs
 
 Values = Mapping[str, Any]
 
@@ -70,14 +71,7 @@ class Stage(ABC):
     @property
     def buffers(self) -> list[Buffer]:
         """What lives and dies within the stage."""
-        nodes, leaving = self.part.nodes, set(self.part.outputs)
-        last = {value: step for step, node in enumerate(nodes) for value in reads(node)}
-        return [
-            Buffer(name_of(value), size, step, last.get(value, step))
-            for step, node in enumerate(nodes)
-            for value in node.outputs
-            if value not in leaving and (size := size_of(value))
-        ]
+        return _buffers(self.part.nodes, leaving=set(self.part.outputs))
 
     def link(self) -> None:  # noqa: B027
         """Make or fetch the machine code, if it has any. All that comes before this is cheap."""
@@ -94,6 +88,28 @@ class Stage(ABC):
             return results
 
         return runner
+
+
+def live_bytes(buffers: Sequence[Buffer]) -> list[int]:
+    """At each step."""
+    changes = [0] * (max((buffer.last for buffer in buffers), default=0) + 2)
+    for buffer in buffers:
+        changes[buffer.first] += buffer.size
+        changes[buffer.last + 1] -= buffer.size
+    return list(itertools.accumulate(changes[:-1]))
+
+
+def _buffers(nodes: Sequence[ir.Node], leaving: Collection[ir.Value] = ()) -> list[Buffer]:
+    """A node with subgraphs also takes the most that is live in any of them."""
+    last = {value: step for step, node in enumerate(nodes) for value in reads(node)}
+    buffers = []
+    for step, node in enumerate(nodes):
+        for value in node.outputs:
+            end = len(nodes) - 1 if value.is_graph_output() else last.get(value, step)
+            buffers += [] if value in leaving else [Buffer(name_of(value), size_of(value) or 0, step, end)]
+        inside = max((max(live_bytes(_buffers(list(graph)))) for graph in subgraphs(node)), default=0)
+        buffers.append(Buffer(f"inside {node.name}", inside, step, step))
+    return [buffer for buffer in buffers if buffer.size]
 
 
 def size_of(value: ir.Value) -> int | None:

@@ -50,7 +50,9 @@ def checked_elementwise(
     if op_type in INEXACT and not dtype.is_floating_point():
         return None
     _check_operands(op_type, given, attributes, dtype)
-    return elementwise(op_type, given, attributes, dtype)
+    if (step := elementwise(op_type, given, attributes, dtype)).divides_by_zero:
+        raise ValueError("it divides an integer by zero")
+    return step
 
 
 def _check_operands(
@@ -63,9 +65,6 @@ def _check_operands(
         apply(op_type, [np.ones((), operand.dtype.numpy()) for operand in operands], attributes, dtype)
     except (TypeError, KeyError):
         raise ValueError(f"it is not defined on {operands[0].dtype.numpy()}, or with these attributes") from None
-    divisor = operands[-1]
-    if op_type in ("Div", "Mod") and dtype.is_integer() and divisor.is_at_hand and not divisor.evaluate().all():
-        raise ValueError("it divides an integer by zero")
 
 
 def _cast_like(results: Results, x: Recipe, _like: Recipe, **attributes: Any) -> Recipe | None:

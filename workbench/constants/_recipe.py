@@ -12,13 +12,14 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from workbench._errors import WorkbenchError
 from workbench.constants._box import Box, Shape, along, cover, extents, flat_span, index
 from workbench.constants._elementwise import Array, apply
 from workbench.constants._storage import Elided, InMemory, Storage, count_bytes
@@ -28,7 +29,6 @@ from workbench.constants._stream import contiguous, read_all
 SMALL_BYTES = 1024
 
 Needs = Sequence[tuple["Recipe", Box]]
-_is_readable = operator.attrgetter("readable")
 
 
 @dataclass(eq=False, repr=False)
@@ -89,15 +89,15 @@ class Recipe:
 
     def wanted(self) -> dict[str, Recipe]:
         """The elided weights that it is made from, by name."""
-        return {step.stored.name: step for step in self.walk(_is_readable) if isinstance(step.stored, Elided)}
+        return {step.stored.name: step for step in self.walk() if isinstance(step.stored, Elided)}
 
-    def replay(self, weights: Mapping[str, Recipe]) -> Recipe:
-        """The same steps, with these in place of the elided weights."""
-        again: dict[Recipe, Recipe] = {}
-        for step in self.walk(_is_readable):
+    def replay(self, weights: Mapping[str, Recipe], done: MutableMapping[Recipe, Recipe] | None = None) -> Recipe:
+        """The same steps, with these in place of the elided weights. `done` has steps from before, and gets these."""
+        again = {} if done is None else done
+        for step in self.walk(stop=lambda step: step.readable or step in again):
             if isinstance(step.stored, Elided):
                 again[step] = weights[step.stored.name]
-            else:
+            elif step not in again:
                 again[step] = step if step.readable else step._on([again[operand] for operand in step.operands])
         return again[self]
 
@@ -193,6 +193,17 @@ class Elementwise(Expand):
     def compute(self, box: Box, arrays: Sequence[Array]) -> Array:
         return apply(self.op_type, arrays, self.attributes, self.dtype)
 
+    @property
+    def divides_by_zero(self) -> bool:
+        """As far as that can be seen at little cost. A runtime refuses it for integers, where NumPy gives 0."""
+        divides = self.op_type in ("Div", "Mod") and self.dtype.is_integer()
+        return divides and self.operands[-1].is_at_hand and not self.operands[-1].evaluate().all()
+
+    def _on(self, operands: Sequence[Recipe]) -> Recipe:
+        if (step := replace(self, operands=operands)).divides_by_zero:
+            raise WorkbenchError("It divides an integer by zero.")
+        return step
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Transpose(Recipe):
@@ -287,7 +298,7 @@ def elementwise(
     operands: Sequence[Recipe],
     attributes: Mapping[str, Any] | None = None,
     dtype: ir.DataType | None = None,
-) -> Recipe:
+) -> Elementwise:
     shape = broadcast(*(operand.shape for operand in operands))
     return Elementwise(dtype or operands[0].dtype, shape, operands, op_type=op_type, attributes=attributes or {})
 

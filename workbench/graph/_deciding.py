@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from workbench.graph._nodes import constant, is_op, operand, subgraphs
+from workbench.constants._recipe import Recipe
+from workbench.graph._nodes import constant, is_op, operand, required, subgraphs
 
+INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+_MOST_INDEX_BYTES = 2**16
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
 
 # The inputs whose values shape inference or a pass looks at. To leave one out is safe, but costs a static shape.
@@ -23,6 +26,11 @@ _DECIDING_INPUTS: dict[str, tuple[int, ...]] = {
 }
 
 
+def may_decide(recipe: Recipe) -> bool:
+    """Whether it is small enough to be part of the code."""
+    return recipe.is_at_hand or (recipe.readable and recipe.dtype in INDEX_TYPES and recipe.nbytes <= _MOST_INDEX_BYTES)
+
+
 def deciding_constants(graph: ir.Graph) -> set[ir.Value]:
     """The small constants that such inputs are computed from. Nothing is read to find them.
 
@@ -31,7 +39,7 @@ def deciding_constants(graph: ir.Graph) -> set[ir.Value]:
     nodes, computed = list(graph.all_nodes()), set[ir.Value]()
 
     def is_known(value: ir.Value | None) -> bool:
-        return value is None or value in computed or bool((recipe := constant(value)) and recipe.is_at_hand)
+        return value is None or value in computed or bool((recipe := constant(value)) and may_decide(recipe))
 
     for node in nodes:
         if is_op(node, "Shape", "Size") or (
@@ -43,7 +51,11 @@ def deciding_constants(graph: ir.Graph) -> set[ir.Value]:
     for node in reversed(nodes):
         if needed.intersection(node.outputs) and not is_op(node, "Shape", "Size"):
             needed.update(filter(None, node.inputs))
-        elif not node.domain:
-            inputs = (operand(node, index) for index in _DECIDING_INPUTS.get(node.op_type, ()))
-            needed.update(value for value in inputs if value is not None and is_known(value))
+        needed.update(filter(is_known, _deciding_inputs(node)))
     return {value for value in needed if constant(value)}
+
+
+def _deciding_inputs(node: ir.Node) -> list[ir.Value]:
+    picks_a_dimension = is_op(node, "Gather") and is_op(required(node, 0).producer(), "Shape")
+    positions = () if node.domain else (1,) if picks_a_dimension else _DECIDING_INPUTS.get(node.op_type, ())
+    return [value for position in positions if (value := operand(node, position))]

@@ -14,6 +14,7 @@ from workbench._errors import WorkbenchError
 from workbench.constants._file import WeightFile
 from workbench.graph._binary import parse_without_weights
 from workbench.graph._model import Model
+from workbench.graph._nodes import is_op, name_of, subgraphs
 from workbench.graph._serialize import root_cause
 from workbench.graph._side_files import attach_weights
 from workbench.graph._sticks import check_sticks
@@ -96,6 +97,19 @@ def _adopt(model: ir.Model, label: str, own: WeightFile | None) -> Model:
         model.graph.inputs.clear()
         model.graph.inputs.extend(inputs)
         model.ir_version = 4
+    _settle_subgraph_inputs(model)
     attach_weights(model, own)
     check_sticks(model)
     return Model(model, label)
+
+
+def _settle_subgraph_inputs(model: ir.Model) -> None:
+    """A subgraph has no optional inputs. One with an initializer is either always given, or else a constant."""
+    for node in model.graph.all_nodes():
+        for graph in subgraphs(node):
+            always_given = not is_op(node, "If") and len(graph.inputs) <= len(node.inputs)
+            for value in [value for value in graph.inputs if value.is_initializer()]:
+                if always_given:
+                    graph.initializers.pop(name_of(value)).const_value = None
+                else:
+                    graph.inputs.remove(value)

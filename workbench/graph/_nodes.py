@@ -50,6 +50,11 @@ def constant(value: ir.Value | None) -> Recipe | None:
     return None if tensor is None else recipe_of(tensor, value.name)
 
 
+def held_by(value: ir.Value) -> Recipe | None:
+    """A constant, or the default of an optional input."""
+    return constant(value) if value.const_value is None else recipe_of(value.const_value, value.name)
+
+
 def constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     """What a Constant node holds."""
     for name, content in attributes(node).items():

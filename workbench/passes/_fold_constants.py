@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ from workbench.passes._fold_groups import affordable, groups
 from workbench.passes._static_dims import dims_read_by, follow
 
 _QUANTISATION_OPS = ("DequantizeLinear", "QuantizeLinear", "DynamicQuantizeLinear")
+_REHEARSED_BYTES = 2**22
 _FREE_BYTES = 64  # a result this small takes less room than the node that computes it
 
 
@@ -117,15 +119,24 @@ class FoldConstant:
             )
         present = [operand is not None for operand in operands]
         operator = GeneralOperator(node.op_type, tuple(node.attributes.values()), present, len(results), editor.opset)
-        if not all(operand.readable for operand in given) and node.graph is editor.model.graph:
-            return [Evaluated(r.dtype, r.shape, given, operator=operator, output=i) for i, r in enumerate(results)]
-        arrays = operator(given)
-        if any(v.name and a.shape != r.shape for v, a, r in zip(node.outputs, arrays, results, strict=True)):
+        waits = not all(operand.readable for operand in given) and node.graph is editor.model.graph
+        arrays = _rehearsed(operator, given, size) if waits else operator(given)
+        if any(v.name and a.shape != r.shape for v, a, r in zip(node.outputs, arrays, results, strict=False)):
             raise ValueError("ONNX Runtime and ONNX's shape inference disagree about its result")
+        if waits:
+            return [Evaluated(r.dtype, r.shape, given, operator=operator, output=i) for i, r in enumerate(results)]
         return [
             Evaluated(result.dtype, array.shape, given, stored=editor.pool.keep(array), operator=operator, output=index)
             for index, (result, array) in enumerate(zip(results, arrays, strict=True))
         ]
+
+
+def _rehearsed(operator: GeneralOperator, operands: Sequence[Recipe], size: int) -> list[np.ndarray]:
+    """Its results with zeros for the elided weights, for their shapes. None where that is costly, or fails."""
+    stand_ins = [each if each.readable else literal(0, each.dtype.numpy()).expand(*each.shape) for each in operands]
+    with contextlib.suppress(WorkbenchError):
+        return operator(stand_ins) if size <= _REHEARSED_BYTES else []
+    return []
 
 
 def growth_of(node: ir.Node, operands: Sequence[Recipe | None], results: Sequence[Recipe]) -> int:

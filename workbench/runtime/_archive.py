@@ -27,13 +27,14 @@ from workbench.backends._packing import Read, Slot
 from workbench.constants._tensors import is_readable
 from workbench.graph._load import load_proto
 from workbench.graph._names import name_everything
-from workbench.graph._nodes import static_shape
+from workbench.graph._nodes import name_of, static_shape
 from workbench.graph._save import protect_readers
 from workbench.graph._serialize import serialize
 from workbench.graph._shapes import infer_shapes
 from workbench.graph._tensors import reference_to, replace_tensors, tensors_of
 from workbench.graph._text import ELIDED
 from workbench.runtime._code import BACKENDS, MOST_THREADS, Code
+from workbench.runtime._fingerprint import Fingerprint
 from workbench.runtime._steps import decode, encode
 from workbench.runtime._weightless import Weightless
 
@@ -63,9 +64,8 @@ def write_archive(path: Path, code: Code, read: Read | None) -> None:
     """`read` gives the constants, if they are to be in it."""
     source, settings = code.source, code.settings
     steps, last_steps = encode(source.recipes)
-    # Those that come from no weight are made again from their steps.
-    slots = dict.fromkeys(slot for packing in code.bundle.packings for slot in packing.slots if read)
-    stored = [slot for slot in slots if source.recipe_for(slot).wanted()]
+    slots = dict.fromkeys(slot for packing in code.bundle.packings for slot in packing.slots)
+    stored = [slot for slot in slots if slot.name in source.from_weights] if read else []
     members = {slot: f"constants/{number}" for number, slot in enumerate(stored)}
     manifest = {
         "format": FORMAT,
@@ -73,7 +73,8 @@ def write_archive(path: Path, code: Code, read: Read | None) -> None:
         "model": source.label,
         "settings": {"backend": settings.backend, "threads": settings.threads, "isa": settings.isa},
         "plan": {name: [c.sparse, c.zeros, c.reason, c.least_zeros] for name, c in code.plan.items()},
-        "facts": dict(source.facts),
+        "weights": list(source.fingerprint.weights),
+        "fingerprint": dict(source.fingerprint.values),
         "steps": steps,
         "recipes": last_steps,
         "constants": {slot.name: member for slot, member in members.items()} if read else None,
@@ -85,11 +86,10 @@ def write_archive(path: Path, code: Code, read: Read | None) -> None:
         raise WorkbenchError(f"Cannot write '{path}': the graph without its weights is past the limit of 256 MiB.")
 
     def write(file: BinaryIO) -> None:
+        # A ZipInfo has a fixed date, so equal functions give equal files.
         with zipfile.ZipFile(file, "w") as archive:
             for name, content in heads.items():
-                archive.writestr(
-                    zipfile.ZipInfo(name), content
-                )  # with a fixed date, so equal functions give equal files
+                archive.writestr(zipfile.ZipInfo(name), content)
             for slot in progress("Writing", stored, unit=" constants"):
                 assert read is not None
                 archive.writestr(zipfile.ZipInfo(members[slot]), slot.to_raw(read(slot)).data)
@@ -153,8 +153,8 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Saved:
 
     def read(slot: Slot) -> np.ndarray:
         with _naming(path):
-            if not (recipe := source.recipe_for(slot)).wanted():
-                return recipe.replay({}).evaluate()
+            if slot.name not in source.from_weights:
+                return source.recipe_for(slot).replay({}).evaluate()
             try:
                 raw = _member(archive, members[slot.name], slot.nbytes)
             except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
@@ -182,7 +182,12 @@ def _source(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Weightless:
             raise ValueError(f"the shape of '{value.name}' is not static")
     name_everything(model)
     infer_shapes(model)
-    return Weightless(model, recipes, {name: str(f) for name, f in manifest["facts"].items()}, str(manifest["model"]))
+    outputs = [name_of(value) for value in model.graph.outputs]
+    values = {name: (str(digest), str(words)) for name, (digest, words) in manifest["fingerprint"].items()}
+    if missing := [name for name in outputs if name not in values]:
+        raise ValueError(f"its fingerprint lacks '{missing[0]}'")
+    fingerprint = Fingerprint(dict.fromkeys(manifest["weights"]), outputs, values)
+    return Weightless(model, recipes, fingerprint, str(manifest["model"]))
 
 
 def _choice(sparse: Any, zeros: Any, reason: Any, least_zeros: Any) -> Choice:

@@ -12,9 +12,9 @@ import onnx_ir as ir
 from workbench._display import Displayed, Table, counted, in_bytes
 from workbench.backends._memory import round_up
 from workbench.backends._packing import Packing
-from workbench.backends._stage import Buffer, Stage, size_of
+from workbench.backends._stage import Buffer, Stage, live_bytes, size_of
 from workbench.graph._nodes import name_of
-from workbench.runtime._planner import live_bytes, place
+from workbench.runtime._planner import place
 
 CONSTANTS, IO, ACTIVATIONS = "constants", "io", "activations"
 
@@ -89,9 +89,9 @@ class Bundle:
                 self.arena_bytes = max(self.arena_bytes, size + 2 * stage.margin)
 
     @property
-    def working_bytes(self) -> int:
-        """All but the constants."""
-        return self.activation_bytes + self.io_bytes
+    def unsized(self) -> list[str]:
+        values = (*self._graph.inputs, *(value for node in self._graph.all_nodes() for value in node.outputs))
+        return [value.name for value in values if value.name and size_of(value) is None]
 
     @property
     def activation_bytes(self) -> int:
@@ -110,7 +110,6 @@ class Bundle:
             for p, o in zip(self.packings, offsets, strict=True)
         ]
         activations = [*self._native, *self._elsewhere[0]]
-        values = (*self._graph.inputs, *(value for node in self._graph for value in node.outputs if value.name))
         return BundleView(
             model=label,
             symbols=(*constants, *self._io, *activations),
@@ -120,7 +119,7 @@ class Bundle:
             activation_bytes=self.activation_bytes,
             arena_bytes=self.arena_bytes,
             peak_live_bytes=max(live_bytes([Buffer(s.name, s.size, s.first, s.last) for s in activations])),
-            unsized=tuple(name_of(value) for value in values if size_of(value) is None),
+            unsized=tuple(self.unsized),
         )
 
     @functools.cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from workbench._progress import progress
 from workbench.backends._backend import Choice, Plan
 from workbench.backends._memory import allocate
 from workbench.backends._packing import Packing, Read, Slot
+from workbench.constants._recipe import Recipe
 from workbench.graph._model import Model
 from workbench.runtime._bundle import end_to_end
 from workbench.runtime._code import Code
@@ -27,11 +29,14 @@ def reader_for(source: Weightless, model: Model, weights: Weights | None = None)
 
     `weights` spares looking for them in the very model that was compiled.
     """
-    found = find_weights(model, source.weights, source.facts) if weights is None else weights
+    found = find_weights(model, source.weights, source.fingerprint) if weights is None else weights
+    shared: dict[Recipe, Recipe] = {}  # the other steps are let go, since they may hold what they evaluated
 
     def read(slot: Slot) -> np.ndarray:
         try:
-            return source.recipe_for(slot).replay(found).evaluate()
+            recipe = source.recipe_for(slot).replay(found, ChainMap(new := dict[Recipe, Recipe](), shared))
+            shared.update((step, again) for step, again in new.items() if step in source.shared_steps)
+            return recipe.evaluate()
         except WorkbenchError as error:
             raise WorkbenchError(f"Cannot collect '{slot.name}' from '{model._label}'. {error}") from error
 

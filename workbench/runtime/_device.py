@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
@@ -160,6 +161,12 @@ class Device(Displayed):
                 raise WorkbenchError(
                     f"The function '{name}' needs {needed._in_words()}, and the device '{self._name}' has {free:,} of "
                     f"its {self._memory:,} free. Evict another, or have a Provisioner split it over several devices."
+                )
+            if unsized := code.bundle.unsized:
+                warnings.warn(
+                    f"The budget of '{self._name}' cannot count {listed(unsized, 3)} of '{name}', "
+                    "whose size is unknown until it runs.",
+                    stacklevel=1,
                 )
             held, own, constants = _held(self._residents), {}, {}
             for packing in with_progress(code.bundle.packings):

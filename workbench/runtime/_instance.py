@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -38,7 +39,7 @@ class Instance:
         if self._defaults and isinstance(feeds, Mapping):
             feeds = self._defaults | dict(feeds)
         values = self._given | check_feeds(self.code.inputs, feeds)
-        passed_through = {name: values[name].copy() for name in self.code.outputs if name in values}
+        passed_through = {name: copy.copy(values[name]) for name in self.code.outputs if name in values}
         for runner, dead in self._steps:
             values.update(runner(values, timings))
             for name in dead:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from workbench.backends._memory import round_up
-from workbench.backends._stage import Buffer
+from workbench.backends._stage import Buffer, live_bytes
 
 
 def place(buffers: Sequence[Buffer]) -> tuple[list[int], int]:
@@ -36,15 +35,6 @@ def place(buffers: Sequence[Buffer]) -> tuple[list[int], int]:
         if plans[-1][1] == max(live):
             break
     return min(plans, key=lambda plan: plan[1])
-
-
-def live_bytes(buffers: Sequence[Buffer]) -> list[int]:
-    """At each step."""
-    changes = [0] * (max((buffer.last for buffer in buffers), default=0) + 2)
-    for buffer in buffers:
-        changes[buffer.first] += buffer.size
-        changes[buffer.last + 1] -= buffer.size
-    return list(itertools.accumulate(changes[:-1]))
 
 
 def _first_fit(order: list[int], sizes: list[int], first: np.ndarray, last: np.ndarray) -> tuple[list[int], int]:

@@ -27,6 +27,13 @@ class _Placed:
     pieces: Placement
     turn: threading.Lock  # so that no call meets old weights on one device and new ones on the next
 
+    def check(self, name: str) -> None:
+        for device, code in self.pieces:
+            if not device._holds(name, code):
+                raise WorkbenchError(
+                    f"'{name}' was evicted from the device '{device.name}'. Evict it and add it again."
+                )
+
 
 class Provisioner(Displayed):
     """Places models on `devices`, and runs them there by name."""
@@ -65,7 +72,8 @@ class Provisioner(Displayed):
     ) -> None:
         """Compile `model` without constants, place it, and have the devices collect. A failure changes nothing.
 
-        It goes to the device where it takes the least new memory, and is split only if none has room for it.
+        It goes where most of its constants are already, or else to the device with the most room. It is split only
+        if none has room for all of it.
         The options are those of `wb.compile_without_constants`. `backend` is by default the first device's.
         """
         check_name(name, "function")
@@ -89,39 +97,32 @@ class Provisioner(Displayed):
 
     def collect_constants(self, name: str, model: Model) -> None:
         """Swap in the weights of `model` on every device that has a piece, or on none."""
-        with self._lock, (placed := self._intact(name)).turn:
+        with self._lock, (placed := self._find(name)).turn:
+            placed.check(name)
             _load(name, placed.pieces, reader_for(placed.whole.source, model), Known(), swap=True)
 
     def run(self, name: str, feeds: Feeds) -> dict[str, Any]:
-        placed = self._intact(name)
+        placed = self._find(name)
         values = check_feeds(placed.whole.inputs, feeds)
         with placed.turn:
+            placed.check(name)
             for device, code in placed.pieces:
                 values |= device.run(name, {each: values[each] for each in code.inputs if each in values})
         return {output: values[output] for output in placed.whole.outputs}
 
     def evict(self, name: str) -> None:
-        with self._lock:
-            for device, code in self._find(name).pieces:
+        with self._lock, (placed := self._find(name)).turn:
+            for device, code in placed.pieces:
                 with device._lock:
                     if device._holds(name, code):
                         device.evict(name)
-            self._placed = {other: placed for other, placed in self._placed.items() if other != name}
+            self._placed = {other: each for other, each in self._placed.items() if other != name}
 
     def _find(self, name: str) -> _Placed:
         known = self._placed
         if not isinstance(name, str) or name not in known:
             raise WorkbenchError(f"There is no function {name!r}. The provisioner has: {listed(known)}.")
         return known[name]
-
-    def _intact(self, name: str) -> _Placed:
-        placed = self._find(name)
-        for device, code in placed.pieces:
-            if not device._holds(name, code):
-                raise WorkbenchError(
-                    f"'{name}' was evicted from the device '{device.name}'. Evict it, and add it again."
-                )
-        return placed
 
     def _headline(self) -> str:
         used, memory = (sum(getattr(device, size) for device in self._devices) for size in ("used", "memory"))

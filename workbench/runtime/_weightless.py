@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,7 @@ from workbench.backends._packing import Slot
 from workbench.backends._partition import cut_out
 from workbench.constants._recipe import Recipe
 from workbench.constants._storage import Elided
-from workbench.constants._tensors import RecipeTensor, StoredTensor, recipe_of
+from workbench.constants._tensors import RecipeTensor, StoredTensor
 from workbench.graph._model import Model
 from workbench.graph._nodes import constant, name_of, reads, static_shape, values_of
 from workbench.graph._shapes import infer_shapes
@@ -20,20 +21,40 @@ from workbench.passes._driver import run_passes
 from workbench.passes._editor import Editor
 from workbench.passes._pipeline import COMPILE_PASSES
 from workbench.runtime._feeds import Shapes, settle_shapes
-from workbench.runtime._weights import Facts, Weights, copied, flattened, take_weights_out
+from workbench.runtime._fingerprint import Fingerprint
+from workbench.runtime._weights import Weights, constants_of, copied, flattened, take_weights_out
 
 
 @dataclass(frozen=True)
 class Weightless:
     model: ir.Model  # each constant is small and part of the code, or else an elided initializer of the main graph
     recipes: Mapping[str, Recipe]  # how the passes made each of the latter from the weights
-    facts: Facts
+    fingerprint: Fingerprint  # of the graph as it was given
     label: str
 
     @functools.cached_property
     def weights(self) -> dict[str, Recipe]:
         """What a model must supply."""
-        return {name: weight for recipe in self.recipes.values() for name, weight in recipe.wanted().items()}
+        return self._all.wanted()
+
+    @functools.cached_property
+    def shared_steps(self) -> set[Recipe]:
+        readers = Counter(operand for step in self._all.walk() for operand in step.operands)
+        return {step for step, count in readers.items() if count > 1}
+
+    @functools.cached_property
+    def from_weights(self) -> set[str]:
+        """The constants that come from a weight. The others are large, but follow from the graph alone."""
+        steps: set[Recipe] = set()
+        for step in self._all.walk():
+            if isinstance(step.stored, Elided) or not steps.isdisjoint(step.operands):
+                steps.add(step)
+        return {name for name, recipe in self.recipes.items() if recipe in steps}
+
+    @property
+    def _all(self) -> Recipe:
+        """Recipes may build on each other. Under one root, each step is walked once."""
+        return Recipe(ir.DataType.UNDEFINED, (), list(self.recipes.values()))
 
     @functools.cached_property
     def _values(self) -> dict[str, ir.Value]:
@@ -71,26 +92,21 @@ def specialize(model: Model, shapes: Shapes | None) -> tuple[Weightless, Weights
     for value in copy.graph.outputs:
         if value.producer():
             value.shape = None  # or the passes would give it back its symbolic one
-    weights, facts = take_weights_out(copy)
+    weights, fingerprint = take_weights_out(copy)
     run_passes(copy, COMPILE_PASSES)
     recipes = _take_recipes_out(copy)
     if any(static_shape(value) is None for node in copy.graph.all_nodes() for value in node.outputs if value.name):
         infer_shapes(copy)  # with what has been folded, more may be known
-    return Weightless(copy, recipes, facts, model._label), weights
+    return Weightless(copy, recipes, fingerprint, model._label), weights
 
 
 def _take_recipes_out(model: ir.Model) -> dict[str, Recipe]:
     editor, recipes = Editor(model), {}
-    for graph in list(model.graphs()):
-        for value in values_of(graph):
-            recipe = constant(value) if value.const_value is None else recipe_of(value.const_value, value.name)
-            if recipe is None or recipe.dtype.is_string() or (value.is_graph_input() and graph is not model.graph):
-                continue
-            if recipe.is_at_hand:
-                if value.is_initializer():
-                    value.const_value = copied(ir.Tensor(recipe.evaluate(), recipe.dtype))
-                continue
-            if graph is not model.graph or value.producer():
+    for value, recipe in constants_of(model):
+        if recipe.is_at_hand and value.is_initializer():
+            value.const_value = copied(ir.Tensor(recipe.evaluate(), recipe.dtype))
+        elif not recipe.is_at_hand and not recipe.dtype.is_string():
+            if value.graph is not model.graph or value.producer():
                 value = _hoisted(value, recipe, editor)
             recipes[name := name_of(value)] = recipe
             value.const_value = StoredTensor(Elided(name), recipe.dtype, recipe.shape)

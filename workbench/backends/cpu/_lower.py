@@ -11,7 +11,7 @@ from workbench._errors import WorkbenchError
 from workbench.backends._backend import Plan
 from workbench.backends._packing import Slot
 from workbench.backends._partition import Part
-from workbench.backends.cpu._constants import Bounds, KernelConstants, Weights
+from workbench.backends.cpu._constants import Bounds, Weights
 from workbench.backends.cpu._kernels.convolution import Convolution
 from workbench.backends.cpu._kernels.dense import DensePointwise
 from workbench.backends.cpu._kernels.depthwise import Depthwise
@@ -36,7 +36,8 @@ class Operation:
     source: str
     result: str
     residual: str | None = None
-    constants: KernelConstants | None = None
+    weights: Weights | None = None
+    bounds: Bounds | None = None
 
 
 def group_size(part: Part) -> int | None:
@@ -102,8 +103,7 @@ class Lowering:
             weights = Weights(weighted, Slot.of(required(head, 1)), layer.output_axis, bias, zeros)
         else:
             kernel, weights = (GlobalAverage if is_op(head, *POOL_OPS) else Elementwise)(*common), None
-        constants = KernelConstants(name_of(head), weights, bounds) if weights or bounds else None
-        return Operation(name_of(head), kernel, self._buffer(source), name_of(result), residual, constants)
+        return Operation(name_of(head), kernel, self._buffer(source), name_of(result), residual, weights, bounds)
 
     def _kernel_for(self, layer: Layer, common: tuple[Target, int, Planes, Planes, bool, bool]) -> Weighted:
         if is_matrix_product(layer):
@@ -130,10 +130,10 @@ class Lowering:
 
 def _bounds(node: ir.Node) -> Bounds:
     if is_op(node, "Relu"):
-        return 0.0, np.inf
+        return Bounds((0.0, np.inf))
     largest = float(np.finfo(np.float32).max)  # Clip's default, where Relu lets infinity through
-    low, high = operand(node, 1), operand(node, 2)
-    return (
-        Slot.of(low) if low else node.attributes.get_float("min", -largest),
-        Slot.of(high) if high else node.attributes.get_float("max", largest),
+    low, high = (
+        Slot.of(given) if (given := operand(node, index)) else node.attributes.get_float(name, default)
+        for index, name, default in ((1, "min", -largest), (2, "max", largest))
     )
+    return Bounds((low, high))

@@ -47,17 +47,17 @@ _lock = threading.Lock()
 
 
 def link(units: Iterable[Unit], target: Target) -> Library:
+    keys = dict.fromkeys((unit, target) for unit in units)
     with _lock:
-        objects = {unit: _remembered.get((unit, target)) for unit in units}
-    if missing := [unit for unit, code in objects.items() if code is None]:
-        objects.update(zip(missing, _fetch(missing, target), strict=True))
-    with _lock:
-        for unit, code in objects.items():
-            _remembered[unit, target] = code or b""
-            _remembered.move_to_end((unit, target))
-        while len(_remembered) > _MOST_REMEMBERED:
-            _remembered.popitem(last=False)
-    return Library(filter(None, objects.values()), target)
+        objects = {key: _remembered.pop(key) for key in keys if key in _remembered}
+        _remembered.update(objects)  # now the newest
+    if missing := [key for key in keys if key not in objects]:
+        objects.update(zip(missing, _fetch([unit for unit, _ in missing], target), strict=True))
+        with _lock:
+            _remembered.update(objects)
+            while len(_remembered) > _MOST_REMEMBERED:
+                _remembered.popitem(last=False)
+    return Library(objects.values(), target)
 
 
 def _fetch(units: list[Unit], target: Target) -> list[bytes]:

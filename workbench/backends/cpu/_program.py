@@ -33,7 +33,7 @@ class Program(Stage):
         super().__init__(part)
         self.operations, self.team = operations, team
         self.shapes = {name_of(value): shape_of(value) for value in (*part.inputs, *part.outputs)}
-        self.packings = [op.constants for op in operations if op.constants]
+        self.packings = [each for op in operations for each in (op.weights, op.bounds) if each]
         self.margin = round_up(4 * max(op.kernel.overreach for op in operations))
         self._images = images
 
@@ -64,8 +64,8 @@ class Program(Stage):
             source, result, residual = (
                 (_ARENA, memory.offsets.get(name or "", 0)) for name in (op.source, op.result, op.residual)
             )
-            constants = memory.constants[op.constants].ctypes.data if op.constants else 0
-            return self.library.address(op.kernel.symbol), source, (_NULL, constants), result, residual
+            weights, bounds = ((_NULL, memory.constants[c].ctypes.data if c else 0) for c in (op.weights, op.bounds))
+            return self.library.address(op.kernel.symbol), source, weights, result, residual, bounds
 
         # If the groups do not divide the batch, the last one overlaps the one before it.
         batch, images = next(iter(self.shapes.values()))[0], self._images
@@ -122,7 +122,7 @@ class _Bound:
             0,
             4 * (source.channels * source.pixels + result.channels * result.pixels * (1 + op.kernel.adds)),
         )
-        if op.constants:
-            raw = self._memory.constants[op.constants]
-            work, touched = op.constants.multiply_adds(raw), touched + raw.nbytes
+        if op.weights:
+            raw = self._memory.constants[op.weights]
+            work, touched = op.weights.multiply_adds(raw), touched + raw.nbytes
         return Timing(op.name, op.kernel.label, seconds, groups * work, groups * touched)

@@ -26,7 +26,8 @@ from workbench.backends.cpu._objects import link
 from workbench.backends.cpu._target import Target
 
 # A kernel's address, and for each operand the index of a base address and an offset in bytes.
-STEP = np.dtype([("kernel", "i8"), *((name, "i8", 2) for name in ("source", "constants", "result", "residual"))])
+_OPERANDS = ("source", "constants", "result", "residual", "bounds")
+STEP = np.dtype([("kernel", "i8"), *((name, "i8", 2) for name in _OPERANDS)])
 
 _SLOT = 16  # words, so that no two slots share a cache line. Slot 0 says whether a call is under way.
 _STATE, _STEP, _BASES = range(3)
@@ -144,7 +145,8 @@ def _serve(b: Builder, slots: Int, part: Int) -> None:
 
 def _execute(step: Int, bases: Int, part: Int) -> None:
     code = step.b.ir
-    operands = [_Word(bases, _Word(step, 1 + 2 * i).get()).get() + _Word(step, 2 + 2 * i).get() for i in range(4)]
+    words = range(1, 1 + 2 * len(_OPERANDS), 2)
+    operands = [_Word(bases, _Word(step, word).get()).get() + _Word(step, word + 1).get() for word in words]
     _call(_Word(step, 0).get(), *(code.inttoptr(address.raw, POINTER) for address in operands), part.raw)
 
 

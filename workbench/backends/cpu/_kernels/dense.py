@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.backends.cpu._builder import Index, Int, Ptr, Var
+from workbench.backends.cpu._builder import Index, Int, Ptr, Var, Vec
 from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Weighted, blocks_of
-from workbench.backends.cpu._layout import LINE, power_of_two
+from workbench.backends.cpu._layout import power_of_two
 
 _NEAR_BYTES, _FAR_BYTES = 24 * 2**10, 256 * 2**10  # about half of a first-level and of a small second-level cache
 _PREFETCH = 1024  # floats ahead in the weights
@@ -16,7 +17,7 @@ _PREFETCH = 1024  # floats ahead in the weights
 
 @dataclass(frozen=True)
 class Tile:
-    """The pixels whose sums are in registers together, for each of a block of output channels.
+    """The pixels whose sums are in registers together, for each output channel of a block or a few.
 
     Whole vectors run along pixels. The few pixels left over are taken singly, with vectors along channels:
     that way a 7x7 map costs 49 pixels' work, not 64, and a 2x2 map or a classifier still fills its vectors.
@@ -28,32 +29,44 @@ class Tile:
 
 @dataclass(frozen=True)
 class DensePointwise(Weighted):
+    """The blocks of weights are the same for every size of map and batch, so that functions can share them.
+    Where there are too few pixels to fill the registers, a tile takes several blocks at once."""
+
     label = "dense"
 
-    def tiling(self) -> tuple[int, list[Tile]]:
-        """The channels in a block, and the tiles of a plane. All tiles but the last are alike."""
-        lanes, roomy = self.target.lanes, self.target.registers >= 32
-        rows, width, spare = (8, 3, lanes // 4) if roomy else (6, 2, lanes // 8)
-        vectors, singles = divmod(self.result.pixels, lanes)
-        if vectors == 0:
-            rows, tiles = lanes * max(1, min(4, rows * width // singles)), [Tile(0, singles)]
-        else:
-            if singles > spare:
-                vectors, singles = vectors + 1, 0
-            rows *= 2 if vectors == 1 else 1
-            tiles = [Tile(width)] * ((vectors - 1) // width) + [Tile((vectors - 1) % width + 1, singles)]
-        return min(rows, self.result.channels), tiles
+    @property
+    def rows(self) -> int:
+        """Channels in a block."""
+        return min(8 if self.target.registers >= 32 else 6, self.result.channels)
 
     @property
     def columns(self) -> int:
         return self.source.channels
 
+    @property
+    def block_size(self) -> int:
+        return self.rows * (1 + self.columns)
+
     def blocks(self) -> np.ndarray:
-        return blocks_of(self.result.channels, self.tiling()[0])
+        return blocks_of(self.result.channels, self.rows)
+
+    def tiling(self) -> tuple[int, list[Tile]]:
+        """The blocks that are taken together, and the tiles of a plane. All tiles but the last are alike."""
+        lanes, roomy = self.target.lanes, self.target.registers >= 32
+        sums, width, spare = (24, 3, lanes // 4) if roomy else (12, 2, lanes // 8)
+        vectors, singles = divmod(self.result.pixels, lanes)
+        if vectors == 0:
+            together, tiles = max(1, lanes * min(4, sums // singles) // self.rows), [Tile(0, singles)]
+        else:
+            if singles > spare:
+                vectors, singles = vectors + 1, 0
+            together = 2 if vectors == 1 else 1
+            tiles = [Tile(width)] * ((vectors - 1) // width) + [Tile((vectors - 1) % width + 1, singles)]
+        return min(together, len(self.blocks())), tiles
 
     def emit(self, call: Call) -> None:
-        b = call.b
-        rows, tiles = self.tiling()
+        b, count = call.b, len(self.blocks())
+        together, tiles = self.tiling()
         usual, last = tiles[0], tiles[-1]
         alike = len(tiles) - (last != usual)
         step = usual.vectors * self.target.lanes
@@ -65,51 +78,67 @@ class DensePointwise(Weighted):
         start, stop = self.share(call, len(tiles), self.splits_pixels)
         for first in b.range(start, stop, panel):
             end = b.min(first + panel, stop)
-            for block in b.range(*self.share(call, -(-self.result.channels // rows), not self.splits_pixels)):
-                weights = call.constants + block * (rows * (self.source.channels + 1))
-                channel = b.min(block * rows, self.result.channels - rows)
+            for turn in b.range(*self.share(call, -(-count // together), not self.splits_pixels)):
+                block = b.min(turn * together, count - together) if together > 1 else turn
+                weights = call.constants + block * self.block_size
+                corners = [self._channel(block + n) * self.result.pitch for n in range(together)]
                 for tile in b.range(first, b.min(end, alike)):
-                    self._tile(call, weights, channel, rows, tile * step, usual)
+                    self._tile(call, weights, block, corners, tile * step, usual)
                 if last != usual:
                     with b.when(end > alike):
-                        self._tile(call, weights, channel, rows, alike * step, last)
+                        self._tile(call, weights, block, corners, alike * step, last)
 
-    def _tile(self, call: Call, weights: Ptr, channel: Int, rows: int, pixel: Index, tile: Tile) -> None:
-        b, lanes, pitch = call.b, self.target.lanes, self.result.pitch
-        across = min(lanes, power_of_two(rows))  # channels in a vector, for the single pixels
-        groups = range(0, rows if tile.singles else 0, across)
+    def _tile(self, call: Call, weights: Ptr, block: Int, corners: list[Int], pixel: Index, tile: Tile) -> None:
+        b, lanes, pitch, rows, together = call.b, self.target.lanes, self.result.pitch, self.rows, len(corners)
         singles = range(tile.vectors * lanes, tile.vectors * lanes + tile.singles)
-        whole = range(rows if tile.vectors else 0)
+        whole = list(itertools.product(range(together if tile.vectors else 0), range(rows)))
+        places = [n * self.block_size + row for n, row in whole]
 
-        sums = [[Var((weights + row).splat(lanes)) for _ in range(tile.vectors)] for row in whole]
-        single_sums = {(group, p): Var((weights + group).load(across)) for group in groups for p in singles}
-        for k in b.range(0, self.source.channels):
+        sums = [[Var((weights + place).splat(lanes)) for _ in range(tile.vectors)] for place in places]
+        single_sums = [[Var(bias) for bias in self._across(weights, together)] for _ in singles]
+        for k in b.range(0, self.columns):
             x, w = call.source + k * self.source.pitch + pixel, weights + (k + 1) * rows
-            if tile.vectors and self.result.pixels < 256:  # each weight is used briefly, and comes from far away
-                for line in range(0, rows, LINE):
-                    (w + _PREFETCH + line).prefetch()
+            # Each weight is used briefly, and comes from far away. Several streams, the processor fetches well itself.
+            if together == 1 and self.result.pixels < 256:
+                (w + _PREFETCH).prefetch()
             inputs = [(x + v * lanes).load(lanes) for v in range(tile.vectors)]
-            for row in whole:
-                weight = (w + row).splat(lanes)
-                for total, vector in zip(sums[row], inputs, strict=True):
+            for place, totals in zip(places, sums, strict=True):
+                weight = (w + place).splat(lanes)
+                for total, vector in zip(totals, inputs, strict=True):
                     total.add_product(weight, vector)
-            for group in groups:
-                column = (w + group).load(across)
-                for p in singles:
-                    single_sums[group, p].add_product(column, (x + p).splat(across))
+            columns = self._across(w, together) if singles else []
+            for p, totals in zip(singles, single_sums, strict=True):
+                for total, column in zip(totals, columns, strict=True):
+                    total.add_product(column, (x + p).splat(column.lanes))
 
-        corner = channel * pitch + pixel
         epilogue = Epilogue(self, call, lanes)
-        for row in whole:
-            for v, total in enumerate(sums[row]):
-                epilogue.store(total.get(), corner + (row * pitch + v * lanes))
-        if tile.singles:
+        for (n, row), totals in zip(whole, sums, strict=True):
+            for v, total in enumerate(totals):
+                epilogue.store(total.get(), corners[n] + pixel + (row * pitch + v * lanes))
+        if singles:
             # These sums lie across channels and the result along pixels, so they turn round through the stack.
-            stride = len(groups) * across
-            spilled = b.scratch(tile.singles * stride)
-            for (group, p), total in single_sums.items():
-                (spilled + (p - singles.start) * stride + group).store(total.get())
+            stride = sum(column.lanes for column in columns)
+            spilled = b.scratch(len(singles) * stride)
+            for index, total in enumerate(itertools.chain(*single_sums)):
+                (spilled + index * columns[0].lanes).store(total.get())
             epilogue = Epilogue(self, call, 1)
-            for r in b.range(0, rows):
-                for i, p in enumerate(singles):
-                    epilogue.store((spilled + r + i * stride).load(1), corner + r * pitch + p)
+            for taken in b.range(0, together):
+                corner = self._channel(block + taken) * pitch + pixel
+                for r in b.range(0, rows):
+                    for i, p in enumerate(singles):
+                        epilogue.store((spilled + taken * rows + r + i * stride).load(1), corner + r * pitch + p)
+
+    def _channel(self, block: Int) -> Int:
+        return block.b.min(block * self.rows, self.result.channels - self.rows)
+
+    def _across(self, column: Ptr, together: int) -> list[Vec]:
+        """One column of each block, end to end. A vector that spans blocks is a blend of a load from each."""
+        rows, vectors = self.rows, []
+        lanes = min(self.target.lanes, power_of_two(together * rows))
+        for start in range(0, together * rows, lanes):
+            spanned = range(start // rows, min((start + lanes - 1) // rows + 1, together))
+            vector, *others = ((column + (n * (self.block_size - rows) + start)).load(lanes) for n in spanned)
+            for n, other in zip(spanned[1:], others, strict=True):
+                vector = vector.shuffle(other, [lane + lanes * (start + lane >= n * rows) for lane in range(lanes)])
+            vectors.append(vector)
+        return vectors

@@ -15,8 +15,6 @@ from workbench.backends.cpu._builder import Builder, Index, Int, Ptr, Vec
 from workbench.backends.cpu._layout import LINE, Planes
 from workbench.backends.cpu._target import Target
 
-HEADER = LINE  # floats before a kernel's own constants; the first two are the bounds of the clamp
-
 
 @dataclass(frozen=True)
 class Call:
@@ -24,14 +22,11 @@ class Call:
 
     b: Builder
     source: Ptr
-    header: Ptr
+    constants: Ptr
     result: Ptr
     residual: Ptr
+    bounds: Ptr  # of the clamp
     part: Int
-
-    @property
-    def constants(self) -> Ptr:
-        return self.header + HEADER
 
 
 @dataclass(frozen=True)
@@ -82,7 +77,7 @@ class Kernel(ABC):
 
     def module(self) -> ir.Module:
         module = ir.Module(self.symbol)
-        b = Builder(module, self.symbol, self.target, [Ptr, Ptr, Ptr, Ptr, Int])
+        b = Builder(module, self.symbol, self.target, [Ptr, Ptr, Ptr, Ptr, Ptr, Int])
         self.emit(Call(b, *b.arguments))
         b.finish()
         return module
@@ -130,7 +125,7 @@ class Epilogue:
 
     def __init__(self, kernel: Kernel, call: Call, lanes: int) -> None:
         self._call, self._adds = call, kernel.adds
-        self._bounds = (call.header.splat(lanes), (call.header + 1).splat(lanes)) if kernel.clamps else None
+        self._bounds = (call.bounds.splat(lanes), (call.bounds + 1).splat(lanes)) if kernel.clamps else None
 
     def store(self, total: Vec, offset: Index, count: int | None = None) -> None:
         if self._adds:
