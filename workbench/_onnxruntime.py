@@ -21,13 +21,10 @@ class Session:
         optimized: bool,
         spin: bool = True,
         lent: Mapping[str, np.ndarray] | None = None,
-        repack: bool = True,
     ) -> None:
-        """`lent` has the values of the model's external initializers, which it then reads in place. With `repack` it
-        also keeps a copy of each matrix, in a form that it multiplies faster."""
-        # Its official builds report usage over the network unless this is set before the import.
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        import onnxruntime as ort
+        """`lent` has the values of the model's external initializers. It reads them in place, but for the matrices
+        that it repacks into a form that it multiplies faster."""
+        ort = _import()
 
         options = ort.SessionOptions()
         levels = ort.GraphOptimizationLevel
@@ -36,9 +33,7 @@ class Session:
         options.log_severity_level = 4  # its errors arrive as exceptions too
         if not spin:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if not repack:
-            options.add_session_config_entry("session.disable_prepacking", "1")
-        self._lent = {name: _lend(array) for name, array in (lent or {}).items()}
+        self._lent = {name: lend(array) for name, array in (lent or {}).items()}
         if self._lent:  # the first call stands in for the side file, and the second keeps it from keeping a copy
             options.add_external_initializers(list(self._lent), list(self._lent.values()))
             for name, value in self._lent.items():
@@ -57,9 +52,15 @@ class Session:
             raise WorkbenchError(f"ONNX Runtime failed: {error}") from error
 
 
-def _lend(array: np.ndarray) -> Any:
-    """Through its bits, since ONNX Runtime does not know the types of ml_dtypes."""
-    import onnxruntime as ort
-
+def lend(array: np.ndarray) -> Any:
+    """A value that looks at the array. It goes by the bits, since ONNX Runtime does not know ml_dtypes."""
     onnx_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), onnx_type)
+    return _import().OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(f"u{array.itemsize}"), onnx_type)
+
+
+def _import() -> Any:
+    # Its official builds report usage over the network unless this is set before the import.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime

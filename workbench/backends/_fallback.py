@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+import numpy as np
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
-from workbench._onnxruntime import Session
+from workbench._onnxruntime import Session, lend
 from workbench.backends._packing import Plain, Slot
 from workbench.backends._partition import Part, constants_read_by, cut_out
 from workbench.backends._stage import Memory, Runner, Stage
 from workbench.constants._tensors import is_readable
 from workbench.graph._deciding import INDEX_TYPES
-from workbench.graph._model import PROTOBUF_LIMIT, Model
+from workbench.graph._model import PROTOBUF_LIMIT, Model, weight_bytes
 from workbench.graph._serialize import serialize
 from workbench.graph._session import open_session, refuse_sticks
 from workbench.graph._tensors import is_large, reference_to
@@ -30,34 +33,33 @@ class Fallback(Stage):
         self.packings = [Plain(Slot.of(v)) for v in constants_read_by(part.nodes) if not is_readable(v.const_value)]
 
     def bind(self, memory: Memory) -> Runner:
-        try:
-            session = self._open(memory)
-        except WorkbenchError as error:
-            raise WorkbenchError(f"Cannot compile the node {self.part.name}. {error}") from error
-        return self.timed(lambda values: session.run({name: values[name] for name in self.inputs}))
-
-    def _open(self, memory: Memory) -> Session:
         model = cut_out(self._whole, self.part.nodes, self.part.inputs, self.part.outputs)
         for value in model.graph.inputs:
             value.const_value = None  # the function fills in defaults
-        weights, lent, copied_bytes = model.graph.initializers, {}, 0
+        lent, fed = {}, {}
         for packing in self.packings:
-            slot = packing.slot
+            slot, value = packing.slot, model.graph.initializers[packing.slot.name]
             array = slot.from_raw(memory.constants[packing])
-            weights[slot.name].const_value = tensor = ir.Tensor(array, slot.dtype)
-            if is_large(tensor) and _can_lend(slot):
+            value.const_value = tensor = ir.Tensor(array, slot.dtype)
+            if is_large(tensor) and _can_lend(slot) and memory.frugal:  # an input is never copied or repacked
+                model.graph.initializers.pop(slot.name).const_value = None
+                model.graph.inputs.append(value)
+                fed[slot.name] = lend(array)
+            elif is_large(tensor) and _can_lend(slot):
                 lent[slot.name] = array
-            else:
-                copied_bytes += slot.nbytes
+        try:
+            session = self._open(model, lent)
+        except WorkbenchError as error:
+            raise WorkbenchError(f"Cannot compile the node {self.part.name}. {error}") from error
+        return self.timed(lambda values: session.run(fed | {name: values[name] for name in self.inputs}))
 
-        # Unoptimised, it gives the reference result. Spinning threads would take cores from the next stage.
-        if copied_bytes > PROTOBUF_LIMIT:
+    def _open(self, model: ir.Model, lent: Mapping[str, np.ndarray]) -> Session:
+        """Unoptimised, it gives the reference result. Spinning threads would take cores from the next stage."""
+        if weight_bytes(model) - sum(array.nbytes for array in lent.values()) > PROTOBUF_LIMIT:
             return open_session(Model(model, self.part.name), threads=self._threads, optimized=False, spin=False)
         for name, array in lent.items():
-            weights[name].const_value = reference_to(ir.Tensor(array), "lent")
-        return Session(
-            serialize(model), threads=self._threads, optimized=False, spin=False, lent=lent, repack=not memory.frugal
-        )
+            model.graph.initializers[name].const_value = reference_to(ir.Tensor(array), "lent")
+        return Session(serialize(model), threads=self._threads, optimized=False, spin=False, lent=lent)
 
 
 def _can_lend(slot: Slot) -> bool:

@@ -22,15 +22,16 @@ class StoredTensor(RecipeTensor):
     """A weight of the model that is not in memory."""
 
     def __init__(self, storage: Storage, dtype: ir.DataType, shape: tuple[int, ...]) -> None:
-        super().__init__(Source(dtype, shape, stored=storage))
+        super().__init__(Source(dtype, tuple(shape), stored=storage))
 
 
 def recipe_of(tensor: ir.TensorProtocol, name: str | None = None) -> Recipe:
     """`name` is that of the value that holds the tensor."""
-    if isinstance(tensor, RecipeTensor) and not isinstance(tensor, StoredTensor):
+    if type(tensor) is StoredTensor:  # isinstance is slow on a protocol's classes, and passes ask this often
+        return Source(tensor.recipe.dtype, tensor.recipe.shape, stored=tensor.recipe.stored, name=name)
+    if isinstance(tensor, RecipeTensor):
         return tensor.recipe
-    storage = tensor.recipe.stored if isinstance(tensor, StoredTensor) else InMemory(tensor)
-    return Source(tensor.dtype, tuple(tensor.shape.numpy()), stored=storage, name=name)
+    return Source(tensor.dtype, tuple(tensor.shape.numpy()), stored=InMemory(tensor), name=name)
 
 
 def is_readable(tensor: ir.TensorProtocol | None) -> bool:

@@ -34,7 +34,9 @@ _DEFAULT = (
 _STICKIFY = (LOWER_TO_STICKS, CANCEL_STICKS, FOLD_STICKS)
 _BY_NAME = {each.name: each for each in (*_DEFAULT, *_STICKIFY, SCRUB)}
 
-COMPILE_PASSES = (*(FOLD_WEIGHTS if each is FOLD_CONSTANTS else each for each in _DEFAULT), FOLD_GEMM_SCALES)
+# With the weights elided there is no garbage to speak of, so its pass makes way.
+_FOR_COMPILING = {FOLD_CONSTANTS: FOLD_WEIGHTS, COLLECT_GARBAGE: FOLD_GEMM_SCALES}
+COMPILE_PASSES = tuple(_FOR_COMPILING.get(each, each) for each in _DEFAULT)
 
 
 def available(*, optional: bool = False) -> dict[str, str]:
