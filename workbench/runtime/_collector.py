@@ -87,8 +87,8 @@ class Collector:
                 if zeros < (least := self.code.plan[layer].least_zeros):
                     raise WorkbenchError(
                         f"The mask of '{slot.name}' cannot use the compiled kernels: it has {zeros:.1%} zeros, and "
-                        f"'{layer}' has a sparse kernel that is for {least:.0%} or more. Compile this model itself, "
-                        "or compile with sparse=True, which takes any mask however slow that is."
+                        f"'{layer}' has a sparse kernel that is for {least:.0%} or more. Give this model to "
+                        "wb.compile, or compile with sparse=True, which takes any mask however slow that is."
                     )
             self._zeros[slot.name] = zeros
         return array
