@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from workbench.constants._storage import count_bytes
 from workbench.constants._stream import contiguous
-from workbench.graph._nodes import constant, name_of
+from workbench.graph._nodes import held_by, name_of
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Slot:
 
     @classmethod
     def of(cls, value: ir.Value) -> Slot:
-        tensor = value.const_value if value.const_value is not None else constant(value)
-        assert tensor is not None
-        return cls(name_of(value), tensor.dtype, tuple(tensor.shape))  # type: ignore[arg-type]
+        recipe = held_by(value)
+        assert recipe is not None
+        return cls(name_of(value), recipe.dtype, recipe.shape)
 
     @property
     def size(self) -> int:
