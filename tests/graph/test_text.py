@@ -93,3 +93,10 @@ def test_text_that_does_not_fit_its_shape(tmp_path):
 def test_too_much_for_text(tmp_path):
     with pytest.raises(wb.WorkbenchError, match="256 MiB"):
         wb.save(wb.zoo.gpt2(), tmp_path / "m.onnxtxt")
+
+
+def test_a_constant_node_whose_tensor_has_a_name_in_quotes(tmp_path):
+    proto = parse("g (float[2] x) => (float[2] y) { k = Constant<value = float[2] {1, 2}>()  y = Add(x, k) }")
+    proto.graph.node[0].attribute[0].t.name = "layer.1/k"
+    wb.save(wb.load(proto), tmp_path / "m.onnxtxt")
+    assert wb.load(tmp_path / "m.onnxtxt").constants["k"].numpy().tolist() == [1, 2]

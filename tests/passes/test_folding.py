@@ -205,3 +205,16 @@ def test_a_long_list_of_refusals_is_cut_short():
     result = wb.optimize(wb.zoo.gpt2(4, 8, vocabulary=8))
     assert sum(event.pass_name == "fold-bias" for event in result.report.refusals) == 24
     assert "and 16 more" in str(result)
+
+
+@pytest.mark.parametrize(
+    "held", [noise(2), noise(400), np.array(["a", "b"], object)], ids=["small", "large", "strings"]
+)
+def test_folding_a_constant_node_leaves_the_given_model_as_it_was(held, tmp_path):
+    proto = parse("g (int64[1] x) => (y) { k = Constant<value = float[1] {0}>()  y = Gather(k, x) }")
+    proto.graph.node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(held))
+    onnx.save(proto, tmp_path / "m.onnx")
+    for model in (wb.load(proto), wb.load(tmp_path / "m.onnx")):
+        before = model.to_onnx()
+        np.testing.assert_array_equal(weights_of(wb.optimize(model).model)["k"], held)
+        assert model.to_onnx() == before

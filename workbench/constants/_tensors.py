@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+
 import onnx_ir as ir
 
-from workbench.constants._recipe import Recipe, Source
+from workbench.constants._recipe import SMALL_BYTES, Recipe, Source
 from workbench.constants._storage import InMemory, Storage
 
 
@@ -36,6 +38,19 @@ def recipe_of(tensor: ir.TensorProtocol, name: str | None = None) -> Recipe:
 
 def is_readable(tensor: ir.TensorProtocol | None) -> bool:
     return not isinstance(tensor, RecipeTensor) or tensor.recipe.readable
+
+
+def twin_of(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same values, under a name of its own. onnx-ir renames an initializer's tensor, which models may share."""
+    if tensor.dtype.is_string():
+        twin: ir.TensorProtocol = ir.StringTensor(tensor.numpy(), shape=ir.Shape(tensor.shape.numpy()))
+    elif isinstance(tensor, ir.LazyTensor):
+        twin = copy.copy(tensor)
+    elif tensor.nbytes <= SMALL_BYTES:
+        twin = ir.Tensor(tensor.numpy(), tensor.dtype)
+    else:
+        twin = StoredTensor(InMemory(tensor), tensor.dtype, tuple(tensor.shape.numpy()))
+    return labelled_as(tensor, twin)
 
 
 def labelled_as(original: ir.TensorProtocol, tensor: ir.TensorProtocol) -> ir.TensorProtocol:

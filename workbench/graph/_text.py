@@ -13,7 +13,7 @@ from workbench._errors import WorkbenchError
 from workbench.constants._recipe import Recipe
 from workbench.constants._stream import flat_chunks
 from workbench.graph._serialize import serialize
-from workbench.graph._tensors import hollow_out
+from workbench.graph._tensors import hollow_out, tensors_of
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 ELIDED = "<elided>"  # in the place of a side file's name
@@ -37,6 +37,9 @@ def text_of(model: ir.Model, elide_above: int | None) -> Iterator[str]:
     ONNX's printer writes the graph. It leaves out the values of some types, so all values are printed here.
     """
     marker, recipes = hollow_out(model, lambda tensor: not tensor.dtype.is_string())
+    for tensor in tensors_of(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor.name = ""  # the parser fails on an attribute's that is in quotes, and an initializer's comes back
     try:
         skeleton = onnx.printer.to_text(serialize(model))
     except UnicodeDecodeError as error:

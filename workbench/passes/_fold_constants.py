@@ -14,6 +14,7 @@ from workbench.constants._elementwise import PLAIN_TYPES
 from workbench.constants._general import Evaluated, GeneralOperator
 from workbench.constants._lazy_operators import lazy_results
 from workbench.constants._recipe import Recipe, literal
+from workbench.constants._tensors import twin_of
 from workbench.graph._layers import why_not_constant
 from workbench.graph._nodes import (
     attributes,
@@ -58,7 +59,7 @@ class FoldConstant:
             return None  # as folded as an output gets
         if is_op(node, "Constant"):
             tensor = constant_tensor(node)
-            return None if tensor is None else _replace(node, [tensor], editor)
+            return None if tensor is None else _replace(node, [twin_of(tensor)], editor)
         if is_op(node, "Shape", "Size"):
             return _fold_shape(node, editor)
         if (dims := follow(node, _partial_shapes(editor))) is not None:
