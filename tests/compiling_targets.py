@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import workbench as wb
-from tests.helpers import ROOT
+from tests.helpers import ROOT, print_targets
 from workbench.measure._launch import scratch_folder
 
 MOST_SHARE, MOST_WARM_SECONDS, MOST_ARENA, MOST_PEAK = 0.2, 0.3, 1.1, 400e6
@@ -80,10 +80,5 @@ def rows(path, folder):
 
 
 def main(model, within):
-    print("| What | Measured | Target |\n|---|---|---|")
-    missed = 0
     with scratch_folder(within) as folder:
-        for what, figure, target, met in rows(model, folder):
-            print(f"| {what} | {figure} | {target}{'' if met else ' MISSED'} |", flush=True)
-            missed += not met
-    return missed
+        return print_targets(rows(model, folder))

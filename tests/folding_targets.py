@@ -6,7 +6,7 @@ import sys
 import numpy as np
 
 import workbench as wb
-from tests.helpers import reference
+from tests.helpers import print_targets, reference
 from workbench.measure._launch import command, scratch_folder
 from workbench.measure._pipelines import _describe, job_for
 from workbench.measure._process import free_memory, watch
@@ -89,12 +89,8 @@ def rows(folder):
 
 
 def main(within, peers):
-    print("| What | Measured | Target |\n|---|---|---|")
-    missed = 0
     with scratch_folder(within) as path:
-        for what, figure, target, met in rows(Folder(path)):
-            print(f"| {what} | {figure} | {target}{'' if met else ' MISSED'} |", flush=True)
-            missed += not met
+        missed = print_targets(rows(Folder(path)))
         if peers:
             print(wb.measure.compare_pipelines(path / "full.onnx", peers=None, folder=path))
     return missed

@@ -139,6 +139,16 @@ def allocating_less_than(limit):
         tracemalloc.stop()
 
 
+def print_targets(rows):
+    """Each row is what was measured, the figure, the target, and whether it is met. Gives the number missed."""
+    print("| What | Measured | Target |\n|---|---|---|")
+    missed = 0
+    for what, figure, target, met in rows:
+        print(f"| {what} | {figure} | {target}{'' if met else ' MISSED'} |", flush=True)
+        missed += not met
+    return missed
+
+
 def small_network():
     """A stem, one inverted residual block and a classifier."""
     return parse(

@@ -7,6 +7,7 @@ import difflib
 import math
 import numbers
 from collections.abc import Collection, Iterable, Iterator
+from typing import TypeGuard
 
 
 class WorkbenchError(Exception):
@@ -50,6 +51,10 @@ def check_bytes(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1 <= float(value) < math.inf:
         raise WorkbenchError(f"{name} must be a positive number of bytes, not {value!r}.")
     return int(float(value))
+
+
+def is_share(value: object) -> TypeGuard[float]:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) <= 1
 
 
 def listed(names: Collection[str], most: int = 12) -> str:

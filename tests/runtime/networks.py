@@ -1,8 +1,11 @@
 """Small models that come with any number of sets of weights, and between them take every path to a stage."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 import workbench as wb
 from tests.helpers import assert_same, feeds_for, noise, parse, reference
@@ -119,3 +122,10 @@ def edited(proto, **weights):
     del copy.graph.initializer[:]
     copy.graph.initializer.extend(kept + new)
     return wb.load(copy)
+
+
+def failing_at(proto, name, error):
+    model = ir.from_proto(proto)
+    tensor = model.graph.initializers[name].const_value
+    model.graph.initializers[name].const_value = ir.LazyTensor(mock.Mock(side_effect=error), tensor.dtype, tensor.shape)
+    return wb.load(model)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import allocating_less_than, assert_same, feeds_for, noise, parse, reference, small_network
-from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, mixed
+from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, failing_at, mixed
 from workbench.backends.cpu import _jit
 from workbench.constants import _general
 from workbench.constants._storage import Noise
@@ -203,12 +203,9 @@ def test_a_failed_collection_leaves_the_old_weights(other, cause, backend):
 
 @pytest.mark.parametrize("error", [wb.WorkbenchError("the disk went"), KeyboardInterrupt()])
 def test_a_collection_that_fails_at_its_last_weight_leaves_the_old_ones(error):
-    fn, other = wb.compile(wb.load(mixed(0))), ir.from_proto(mixed(1))
-    other.graph.initializers["gain"].const_value = ir.LazyTensor(
-        mock.Mock(side_effect=error), ir.DataType.FLOAT, ir.Shape([40])
-    )
+    fn, other = wb.compile(wb.load(mixed(0))), failing_at(mixed(1), "gain", error)
     with pytest.raises(type(error)):
-        fn.collect_constants(wb.load(other))
+        fn.collect_constants(other)
     check(fn.run, mixed(0))
 
 

@@ -5,14 +5,13 @@ from unittest import mock
 
 import ml_dtypes
 import numpy as np
-import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import HOSTILE, assert_same, feeds_for, noise, parse, reference
-from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, mixed
+from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, failing_at, mixed
 from workbench.runtime import Device, Provisioner, _splitting
 
 
@@ -25,13 +24,6 @@ def chain(seed, layers=6):
 
 def provisioner(*memories, backend="cpu"):
     return Provisioner(Device(f"d{i}", memory, backend=backend) for i, memory in enumerate(memories))
-
-
-def failing_at(proto, name, error):
-    model = ir.from_proto(proto)
-    tensor = model.graph.initializers[name].const_value
-    model.graph.initializers[name].const_value = ir.LazyTensor(mock.Mock(side_effect=error), tensor.dtype, tensor.shape)
-    return wb.load(model)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

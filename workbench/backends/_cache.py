@@ -14,7 +14,7 @@ import re
 import stat
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from workbench._display import Displayed, Table, counted, in_bytes
@@ -30,7 +30,6 @@ class KernelCache(Displayed):
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit = folder, limit
-        self._written = False
 
     @property
     def folder(self) -> Path:
@@ -50,18 +49,22 @@ class KernelCache(Displayed):
         """Delete every entry. This process keeps the code that it has already loaded."""
         self._shrink(0)
 
-    def _fetch(self, key: str, build: Callable[[], bytes]) -> bytes:
+    def _fetch(self, builders: Iterable[tuple[str, Callable[[], bytes]]]) -> list[bytes]:
+        """The code for each key: the entry's, or else what its builder gives."""
         if not self._limit or not self._is_usable():
-            return build()
-        path = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
-        if (code := _read(path, key)) is None:
-            _write(path, key, code := build())
-            self._written = True
-        return code
-
-    def _trim(self) -> None:
-        if self._written:
-            self._shrink(self._limit)
+            return [build() for _, build in builders]
+        objects, written = [], False
+        try:
+            for key, build in builders:
+                path = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
+                if (code := _read(path, key)) is None:
+                    _write(path, key, code := build())
+                    written = True
+                objects.append(code)
+        finally:
+            if written:
+                self._shrink(self._limit)
+        return objects
 
     def _is_usable(self) -> bool:
         try:

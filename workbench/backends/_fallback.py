@@ -41,11 +41,13 @@ class Fallback(Stage):
             slot, value = packing.slot, model.graph.initializers[packing.slot.name]
             array = slot.from_raw(memory.constants[packing])
             value.const_value = tensor = ir.Tensor(array, slot.dtype)
-            if is_large(tensor) and _can_lend(slot) and memory.frugal:  # an input is never copied or repacked
+            if not is_large(tensor) or not _can_lend(slot):
+                continue
+            if memory.frugal:  # an input is never copied or repacked
                 model.graph.initializers.pop(slot.name).const_value = None
                 model.graph.inputs.append(value)
                 fed[slot.name] = lend(array)
-            elif is_large(tensor) and _can_lend(slot):
+            else:
                 lent[slot.name] = array
         try:
             session = self._open(model, lent)

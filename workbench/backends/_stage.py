@@ -90,9 +90,9 @@ class Stage(ABC):
         return runner
 
 
-def live_bytes(buffers: Sequence[Buffer]) -> list[int]:
-    """At each step."""
-    changes = [0] * (max((buffer.last for buffer in buffers), default=0) + 2)
+def live_bytes(buffers: Sequence[Buffer], steps: int = 1) -> list[int]:
+    """At each step, for at least so many."""
+    changes = [0] * (max([steps, *(buffer.last + 1 for buffer in buffers)]) + 1)
     for buffer in buffers:
         changes[buffer.first] += buffer.size
         changes[buffer.last + 1] -= buffer.size

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._display import Displayed, Table, counted
-from workbench._errors import WorkbenchError, check_choice
+from workbench._errors import WorkbenchError, check_choice, is_share
 from workbench._progress import progress
 from workbench.compress._prunable import prunable_layers
 from workbench.graph._layers import Layer
@@ -93,7 +92,7 @@ def prune(
 
 
 def check_sparsity(sparsity: object) -> float:
-    if isinstance(sparsity, bool) or not isinstance(sparsity, numbers.Real) or not 0 <= float(sparsity) <= 1:
+    if not is_share(sparsity):
         raise WorkbenchError(f"sparsity is a share from 0 to 1, such as 0.8 for 80% zeros, not {sparsity!r}.")
     return float(sparsity)
 

@@ -41,10 +41,7 @@ def save(model: Model, path: StrPath, *, side_file: bool = False) -> None:
     copy, size = model.to_ir(), weight_bytes(model._ir)
     writers_of = _text_writers if path.suffix.lower() in TEXT_SUFFIXES else _binary_writers
     writers = writers_of(copy, path, size, side_file)
-    if size > (free := shutil.disk_usage(path.parent).free):
-        raise WorkbenchError(
-            f"Cannot write '{path}': it takes {in_bytes(size)}, and the disk has {in_bytes(free)} free."
-        )
+    check_room(path, size)
     for destination in writers:
         protect_readers(destination, path)
     write_files(writers)
@@ -89,6 +86,13 @@ def _move_weights(model: ir.Model, location: str) -> list[Piece]:
 
     replace_tensors(model, moved)
     return pieces
+
+
+def check_room(path: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(path.parent).free):
+        raise WorkbenchError(
+            f"Cannot write '{path}': it takes {in_bytes(size)}, and the disk has {in_bytes(free)} free."
+        )
 
 
 def protect_readers(destination: Path, model_path: Path) -> None:

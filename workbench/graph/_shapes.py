@@ -15,16 +15,21 @@ from workbench.graph._nodes import constant, is_op, name_of, operand, static_sha
 from workbench.graph._serialize import serialize
 from workbench.graph._sticks import to_standard_operators
 from workbench.graph._tensors import hollow_out, is_large
+from workbench.graph._validate import graphs_of
 
 _MOST_FOLLOWED = 2**20  # elements
 
 
 def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Model:
     copy = model.to_ir()
-    for value in copy.graph.inputs:
+    set_input_shapes(copy.graph, shapes)
+    return Model(copy, model._label)
+
+
+def set_input_shapes(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> None:
+    for value in graph.inputs:
         if value.name in shapes:
             value.shape = ir.Shape(shapes[name_of(value)])
-    return Model(copy, model._label)
 
 
 @contextlib.contextmanager
@@ -58,7 +63,7 @@ def infer_shapes(model: ir.Model) -> None:
         for node in model.graph.all_nodes():  # one bad node should not cost the others their shapes
             refine_shapes(node, model.opset_imports)
         return
-    for proto in _graphs(inferred):
+    for proto in graphs_of(inferred.graph):
         for info in (*proto.value_info, *proto.output):
             if info.name in results:
                 _annotate(results[info.name], info.type, symbols)
@@ -67,18 +72,11 @@ def infer_shapes(model: ir.Model) -> None:
 def _infer(model: onnx.ModelProto) -> onnx.ModelProto:
     """To follow computed shapes, ONNX makes an object for each element of each vector. So first see how many."""
     plain = onnx.shape_inference.infer_shapes(model)
-    infos = (info for graph in _graphs(plain) for info in (*graph.input, *graph.value_info, *graph.output))
+    infos = (info for graph in graphs_of(plain.graph) for info in (*graph.input, *graph.value_info, *graph.output))
     lengths = (dims[0].dim_value for info in infos if len(dims := info.type.tensor_type.shape.dim) == 1)
     return (
         plain if sum(map(abs, lengths)) > _MOST_FOLLOWED else onnx.shape_inference.infer_shapes(model, data_prop=True)
     )
-
-
-def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
-    graphs = [model.graph]
-    for graph in graphs:
-        graphs.extend(a.g for node in graph.node for a in node.attribute if a.HasField("g"))
-    return graphs
 
 
 class ShapeRefiner:

@@ -27,7 +27,7 @@ def check_proto(model: onnx.ModelProto) -> None:
     context.ir_version = model.ir_version
     context.opset_imports = opsets = {opset.domain: opset.version for opset in model.opset_import}
 
-    for graph in _graphs(model.graph):
+    for graph in graphs_of(model.graph):
         for tensor in graph.initializer:
             _check_tensor(tensor)
         for node in graph.node:
@@ -94,7 +94,7 @@ def _check_body(body: ir.Graph) -> None:
 def densify(model: onnx.ModelProto) -> None:
     """Turn sparse tensors into plain ones. onnx-ir drops sparse initializers without an error."""
     room = PROTOBUF_LIMIT
-    for graph in _graphs(model.graph):
+    for graph in graphs_of(model.graph):
         constants = [a for node in graph.node for a in node.attribute if a.name == "sparse_value"]
         for sparse in (*graph.sparse_initializer, *(attribute.sparse_tensor for attribute in constants)):
             _check_tensor(sparse.values)
@@ -139,7 +139,7 @@ def _check_tensor(tensor: onnx.TensorProto) -> None:
         raise WorkbenchError(f"the data of '{tensor.name}' does not match its shape {list(tensor.dims)}.")
 
 
-def _graphs(main: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+def graphs_of(main: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     graphs = [main]
     for graph in graphs:
         yield graph

@@ -133,7 +133,7 @@ class FoldConstant:
 
 
 def _rehearsed(operator: GeneralOperator, operands: Sequence[Recipe], size: int) -> list[np.ndarray]:
-    """Its results with zeros for the elided weights, for their shapes. None where that is costly, or fails."""
+    """Its results with zeros for the elided weights, for their shapes. Empty where that is costly, or fails."""
     stand_ins = [each if each.readable else literal(0, each.dtype.numpy()).expand(*each.shape) for each in operands]
     with contextlib.suppress(WorkbenchError):
         return operator(stand_ins) if size <= _REHEARSED_BYTES else []

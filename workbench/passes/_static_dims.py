@@ -14,13 +14,13 @@ import onnx_ir as ir
 
 from workbench.constants._lazy_operators import lazy_results
 from workbench.constants._recipe import SMALL_BYTES, Recipe, literal
+from workbench.graph._deciding import INDEX_TYPES
 from workbench.graph._nodes import attributes, constant, required, static_shape
 
 # How many of its first inputs are data, if not all.
 _FOLLOWED = {"Add": 2, "Concat": None, "Mul": 2, "Sub": 2} | dict.fromkeys(
     ["Cast", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"], 1
 )
-_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 
 
 def dims_read_by(node: ir.Node) -> list[int | None] | None:
@@ -36,7 +36,7 @@ def follow(node: ir.Node, partial: Mapping[ir.Value, np.ndarray]) -> np.ndarray 
     if node.op_type not in _FOLLOWED or not any(value in partial for value in node.inputs):
         return None
     shape, count = static_shape(node.outputs[0]), _FOLLOWED[node.op_type] or len(node.inputs)
-    if shape is None or 8 * math.prod(shape) > SMALL_BYTES or node.outputs[0].dtype not in _INTEGERS:
+    if shape is None or 8 * math.prod(shape) > SMALL_BYTES or node.outputs[0].dtype not in INDEX_TYPES:
         return None
     operands: list[Recipe | None] = []
     for position, value in enumerate(node.inputs):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -17,7 +16,6 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from workbench._display import in_bytes
 from workbench._errors import WorkbenchError, check_choice, check_count
 from workbench._files import check_destination, write_files
 from workbench._progress import progress
@@ -28,7 +26,7 @@ from workbench.constants._tensors import is_readable
 from workbench.graph._load import load_proto
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import name_of, static_shape
-from workbench.graph._save import protect_readers
+from workbench.graph._save import check_room, protect_readers
 from workbench.graph._serialize import serialize
 from workbench.graph._shapes import infer_shapes
 from workbench.graph._tensors import reference_to, replace_tensors, tensors_of
@@ -95,10 +93,7 @@ def write_archive(path: Path, code: Code, read: Read | None) -> None:
                 archive.writestr(zipfile.ZipInfo(members[slot]), slot.to_raw(read(slot)).data)
 
     check_destination(path)
-    if (size := sum(slot.nbytes for slot in stored)) > (free := shutil.disk_usage(path.parent).free):
-        raise WorkbenchError(
-            f"Cannot write '{path}': it takes {in_bytes(size)}, and the disk has {in_bytes(free)} free."
-        )
+    check_room(path, sum(slot.nbytes for slot in stored))
     protect_readers(path, path)
     write_files({path: write})
 

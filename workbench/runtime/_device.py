@@ -133,6 +133,10 @@ class Device(Displayed):
             raise WorkbenchError(f"The device '{self._name}' has no function {name!r}. It has: {listed(residents)}.")
         return residents[name]
 
+    @property
+    def _is_empty(self) -> bool:
+        return not self._residents
+
     def _holds(self, name: str, code: Code) -> bool:
         resident = self._residents.get(name)
         return resident is not None and resident.instance.code is code
@@ -170,10 +174,7 @@ class Device(Displayed):
                 )
             held, own, constants = _held(self._residents), {}, {}
             for packing in with_progress(code.bundle.packings):
-                raw = collector.pack(packing)
-                if (digest := _digest(raw)) not in held:
-                    held[digest] = allocate(raw.nbytes)
-                    held[digest][:] = raw
+                digest = _hold(packing, collector, known, held)
                 constants[packing] = own[digest] = held[digest]
             instance = Instance(code, constants, old.instance if old else None, frugal=True)
             yield
@@ -229,6 +230,17 @@ def _needed(collector: Collector, known: Known, held: Mapping[Digest, np.ndarray
         key, size = known.get(packing, (packing, packing.nbytes))
         (shared if key in held else new)[key] = round_up(size)
     return Usage(sum(new.values()), bundle.activation_bytes, bundle.io_bytes, sum(shared.values()))
+
+
+def _hold(packing: Packing, collector: Collector, known: Known, held: dict[Digest, np.ndarray]) -> Digest:
+    """Add the constant to `held`, unless it is there. One that `_needed` found there is not packed again."""
+    if packing in known and known[packing][0] in held:
+        return known[packing][0]
+    raw = collector.pack(packing)
+    if (digest := _digest(raw)) not in held:
+        held[digest] = allocate(raw.nbytes)
+        held[digest][:] = raw
+    return digest
 
 
 def _digest(raw: np.ndarray) -> Digest:

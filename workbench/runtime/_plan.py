@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from workbench._errors import WorkbenchError, check_choice
+from workbench._errors import WorkbenchError, check_choice, is_share
 from workbench.backends._backend import Backend, Choice, Plan
 from workbench.backends._partition import Part
 from workbench.graph._layers import Layer, layers_of
@@ -49,8 +48,7 @@ def _check_plan(plan: GivenPlan, graph: Weightless) -> None:
     names = dict.fromkeys(layer.name for layer in layers_of(graph.model))
     for name, given in plan.items():
         check_choice("layer", name, names)
-        is_share = isinstance(given, numbers.Real) and not isinstance(given, bool) and 0 <= float(given) <= 1
-        if not is_share and not isinstance(given, Choice):
+        if not is_share(given) and not isinstance(given, Choice):
             raise WorkbenchError(f"The plan for '{name}' must be a share of zeros from 0 to 1, not {given!r}.")
 
 

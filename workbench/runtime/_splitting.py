@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import bisect
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 
 from workbench._errors import WorkbenchError
@@ -15,8 +14,8 @@ from workbench._progress import progress
 from workbench.backends._memory import round_up
 from workbench.backends._packing import Read
 from workbench.backends._partition import can_pass
-from workbench.backends._stage import size_of
-from workbench.graph._nodes import reads
+from workbench.backends._stage import Buffer, live_bytes, size_of
+from workbench.graph._nodes import name_of, reads
 from workbench.graph._sticks import layout_of
 from workbench.runtime._code import Code
 from workbench.runtime._collector import Collector
@@ -82,7 +81,7 @@ class _Search:
         return None
 
     def needs(self, device: Device, start: int, stop: int) -> Usage:
-        key = device if device.functions else None, start, stop  # empty ones have nothing to share
+        key = None if device._is_empty else device, start, stop  # empty ones have nothing to share
         if key not in self._usages:
             self._usages[key] = device._needs(Collector(self._code(start, stop), self._read), self._known)
         return self._usages[key]
@@ -102,23 +101,22 @@ class _Search:
 
     def _leaving(self, start: int) -> list[int]:
         """For each stop, the bytes that a piece from `start` would hand on."""
-        changes = [0] * (len(self.nodes) + 2)
+        end, spans = len(self.nodes), []
         for index, node in enumerate(self.nodes[start:], start):
             for value in node.outputs:
-                last = len(self.nodes) if value.is_graph_output() else self._last_read.get(value, index)
-                changes[index + 1] += (size := round_up(size_of(value) or 0))
-                changes[last + 1] -= size
-        return list(itertools.accumulate(changes))
+                last = end if value.is_graph_output() else self._last_read.get(value, index)
+                spans.append(Buffer(name_of(value), round_up(size_of(value) or 0), index + 1, last))
+        return live_bytes(spans, end + 1)
 
     def _find_cuts(self) -> list[int]:
         """The places between nodes where all that crosses is a plain tensor of a static shape."""
-        changes = [0] * (len(self.nodes) + 1)
-        for index, node in enumerate(self.nodes):
-            for value in node.outputs:
-                if value in self._last_read and (not can_pass(value) or size_of(value) is None or layout_of(value)):
-                    changes[index + 1] += 1
-                    changes[self._last_read[value] + 1] -= 1
-        return [place for place, blocked in enumerate(itertools.accumulate(changes[:-1])) if place and not blocked]
+        obstacles = [
+            Buffer(name_of(value), 1, index + 1, self._last_read[value])
+            for index, node in enumerate(self.nodes)
+            for value in node.outputs
+            if value in self._last_read and (not can_pass(value) or size_of(value) is None or layout_of(value))
+        ]
+        return [place for place, count in enumerate(live_bytes(obstacles, len(self.nodes))) if place and not count]
 
     def _cut_out(self, start: int, stop: int) -> Code:
         self._tick()
@@ -130,4 +128,4 @@ class _Search:
 
 def _kind(device: Device) -> Hashable:
     """Empty devices of one size are interchangeable."""
-    return device if device.functions else device.memory
+    return device.memory if device._is_empty else device

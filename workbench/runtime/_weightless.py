@@ -16,13 +16,13 @@ from workbench.constants._storage import Elided
 from workbench.constants._tensors import RecipeTensor, StoredTensor
 from workbench.graph._model import Model
 from workbench.graph._nodes import constant, name_of, reads, static_shape, values_of
-from workbench.graph._shapes import infer_shapes
+from workbench.graph._shapes import infer_shapes, set_input_shapes
 from workbench.passes._driver import run_passes
 from workbench.passes._editor import Editor
 from workbench.passes._pipeline import COMPILE_PASSES
 from workbench.runtime._feeds import Shapes, settle_shapes
 from workbench.runtime._fingerprint import Fingerprint
-from workbench.runtime._weights import Weights, constants_of, copied, flattened, take_weights_out
+from workbench.runtime._weights import Weights, constants_of, flattened, take_weights_out
 
 
 @dataclass(frozen=True)
@@ -85,10 +85,7 @@ class Weightless:
 
 def specialize(model: Model, shapes: Shapes | None) -> tuple[Weightless, Weights]:
     copy = flattened(model)
-    settled = settle_shapes(copy.graph, shapes)
-    for value in copy.graph.inputs:
-        if value.name in settled:
-            value.shape = ir.Shape(settled[name_of(value)])
+    set_input_shapes(copy.graph, settle_shapes(copy.graph, shapes))
     for value in copy.graph.outputs:
         if value.producer():
             value.shape = None  # or the passes would give it back its symbolic one
@@ -104,7 +101,7 @@ def _take_recipes_out(model: ir.Model) -> dict[str, Recipe]:
     editor, recipes = Editor(model), {}
     for value, recipe in constants_of(model):
         if recipe.is_at_hand and value.is_initializer():
-            value.const_value = copied(ir.Tensor(recipe.evaluate(), recipe.dtype))
+            value.const_value = ir.Tensor(recipe.evaluate(), recipe.dtype)
         elif not recipe.is_at_hand and not recipe.dtype.is_string():
             if value.graph is not model.graph or value.producer():
                 value = _hoisted(value, recipe, editor)

@@ -49,7 +49,7 @@ def take_weights_out(model: ir.Model) -> tuple[Weights, Fingerprint]:
                 node.attributes["value"] = ir.AttrTensor("value", tensor)
             if node is None or value.const_value is not None:
                 value.const_value = tensor
-    replace_tensors(model, lambda tensor: copied(tensor) if is_readable(tensor) else tensor)
+    replace_tensors(model, lambda tensor: _copied(tensor) if is_readable(tensor) else tensor)
     return weights, fingerprint(model, dict.fromkeys(weights))
 
 
@@ -76,7 +76,7 @@ def constants_of(model: ir.Model) -> list[tuple[ir.Value, Recipe]]:
     return [(value, recipe) for graph in model.graphs() for value in values_of(graph) if (recipe := held_by(value))]
 
 
-def copied(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+def _copied(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if isinstance(tensor, ir.StringTensor):
         return ir.StringTensor(list(tensor.string_data()), shape=tensor.shape)
     return ir.Tensor(np.array(recipe_of(tensor).evaluate()), tensor.dtype)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import threading
 from collections import OrderedDict
@@ -61,17 +62,12 @@ def link(units: Iterable[Unit], target: Target) -> Library:
 
 
 def _fetch(units: list[Unit], target: Target) -> list[bytes]:
-    cache, version, objects = kernel_cache(), compiler_version(), []
+    def build(unit: Unit) -> bytes:
+        return object_code(unit.module(), target)
+
+    cache, version, shown = kernel_cache(), compiler_version(), progress("Compiling kernels", units)
     # After an edit, there is no telling whether this process runs the old source or has reloaded the new.
-    trusted = version is not None and version == _IMPORTED_VERSION
-    try:
-        for unit in progress("Compiling kernels", units):
-
-            def build(unit: Unit = unit) -> bytes:
-                return object_code(unit.module(), target)
-
-            key = f"{version} {dataclasses.astuple(target)} {unit!r}"
-            objects.append(cache._fetch(key, build) if trusted else build())
-    finally:
-        cache._trim()
-    return objects
+    if version is None or version != _IMPORTED_VERSION:
+        return list(map(build, shown))
+    prefix = f"{version} {dataclasses.astuple(target)}"
+    return cache._fetch((f"{prefix} {unit!r}", functools.partial(build, unit)) for unit in shown)

@@ -118,10 +118,8 @@ class _Bound:
 
     def _timing(self, op: Operation, seconds: float) -> Timing:
         source, result, groups = op.kernel.source, op.kernel.result, len(self._steps)
-        work, touched = (
-            0,
-            4 * (source.channels * source.pixels + result.channels * result.pixels * (1 + op.kernel.adds)),
-        )
+        touched = 4 * (source.channels * source.pixels + result.channels * result.pixels * (1 + op.kernel.adds))
+        work = 0
         if op.weights:
             raw = self._memory.constants[op.weights]
             work, touched = op.weights.multiply_adds(raw), touched + raw.nbytes
