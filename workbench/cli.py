@@ -55,7 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _optimize(arguments: argparse.Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in ("passes", "disable", "constants", "stickify")}
+    options = {name: getattr(arguments, name) for name in ("passes", "disable", "layout", "constants", "stickify")}
+    options["channels_last_inputs"] = arguments.channels_last_input or arguments.channels_last_inputs
     _finish(wb.optimize(wb.load(arguments.model), **options), arguments)
 
 
@@ -119,6 +120,10 @@ def _parser() -> argparse.ArgumentParser:
     passes = ", ".join(wb.passes.available(optional=True))
     optimize.add_argument("--passes", **names, help=f"run only these, of: {passes}")
     optimize.add_argument("--disable", **names, help="leave these out")
+    optimize.add_argument("--layout", help="channels_last lowers to channels-last operators")
+    inputs = optimize.add_mutually_exclusive_group()
+    inputs.add_argument("--channels-last-inputs", action="store_true", help="make the image inputs N, H, W, C")
+    inputs.add_argument("--channels-last-input", action="append", metavar="NAME", help="the same for this input")
     optimize.add_argument("--constants", default="lazy", help="lazy (the default), deferred or eager")
     optimize.add_argument("--stickify", action="store_true", help="lower to the NNPA accelerator's storage format")
 

@@ -20,14 +20,14 @@ from workbench.constants._elementwise import PLAIN_TYPES, Operator, accepts
 from workbench.constants._recipe import Recipe
 from workbench.constants._sticks import Geometry
 from workbench.graph._nodes import attributes, constant, name_of, required
-from workbench.graph._sticks import is_ours
+from workbench.graph._sticks import is_stick_op
 
 
 class Interpreter:
     description = "NumPy interpreter"
 
     def refusal(self, node: ir.Node) -> str | None:
-        if is_ours(node):
+        if is_stick_op(node):
             return None
         if node.domain or node.op_type not in OPERATORS:
             return f"the interpreter has no {node.op_type}"
@@ -115,7 +115,7 @@ def _instruction(node: ir.Node, choice: Choice | None) -> Instruction:
         operands[1] = weight = Csr(Slot.of(required(node, 1)), choice.zeros)
         if node.op_type == "Conv":  # the matrix no longer tells
             given.setdefault("kernel_shape", weight.slot.shape[2:])
-    operator = stick_operator(node.op_type) if is_ours(node) else OPERATORS[node.op_type]
+    operator = stick_operator(node.op_type) if is_stick_op(node) else OPERATORS[node.op_type]
     return Instruction(name_of(node), operator, operands, given, name_of(node.outputs[0]))
 
 

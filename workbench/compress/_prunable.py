@@ -9,9 +9,9 @@ from typing import get_args
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError, check_choices
-from workbench.graph._layers import LAYER_OPS, Kind, Layer, layers_of, why_not_constant
+from workbench.graph._layers import Kind, Layer, layers_of, may_be_layer, why_not_constant
 from workbench.graph._names import name_everything
-from workbench.graph._nodes import constant, is_op, required
+from workbench.graph._nodes import constant, required
 from workbench.passes._driver import run_passes
 from workbench.passes._fold_constants import FOLD_WEIGHTS, fold_weights
 
@@ -22,7 +22,7 @@ def prunable_layers(model: ir.Model, wanted: Iterable[str] | None) -> list[Layer
     fold_computed_weights(model)
     layers = layers_of(model)
     if not layers:
-        candidate = next((node for node in model.graph.all_nodes() if is_op(node, *LAYER_OPS)), None)
+        candidate = next((node for node in model.graph.all_nodes() if may_be_layer(node)), None)
         detail = f" At '{candidate.name}', {why_not_constant(candidate, 1)}." if candidate else ""
         raise WorkbenchError(f"Nothing to prune: no convolution or matrix product has a constant float weight.{detail}")
 
@@ -45,7 +45,7 @@ def fold_computed_weights(model: ir.Model) -> None:
     for node in nodes:
         if all(value in fixed or constant(value) for value in node.inputs):
             fixed.update(node.outputs)
-    needed = {w for node in nodes if is_op(node, *LAYER_OPS) and (w := required(node, 1)) in fixed}
+    needed = {w for node in nodes if may_be_layer(node) and (w := required(node, 1)) in fixed}
     feeding = set()
     for node in reversed(nodes):
         if needed.intersection(node.outputs):

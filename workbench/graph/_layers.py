@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from workbench.constants._recipe import Recipe
 from workbench.graph._nodes import constant, is_op, name_of, operand, required
+from workbench.graph._portable import is_form_of
 
 LAYER_OPS = ("Conv", "Gemm", "MatMul")
 _ZEROS = "onnx-workbench.zeros"  # a key of a node's metadata
@@ -28,7 +29,7 @@ class Layer:
 
     @property
     def kind(self) -> Kind:
-        if not is_op(self.node, "Conv"):
+        if not is_form_of(self.node, "Conv"):
             return "matmul"
         group = self.node.attributes.get_int("group", 1)
         if group > 1 and self.weight.shape[1] == 1:
@@ -39,7 +40,7 @@ class Layer:
     def output_axis(self) -> int:
         """The axis of the weight that runs over output channels."""
         transposed = self.node.attributes.get_int("transB", 0)
-        return 0 if is_op(self.node, "Conv") or transposed else 1
+        return 0 if is_form_of(self.node, "Conv") or transposed else 1
 
     @property
     def channels(self) -> int:
@@ -66,10 +67,15 @@ def as_matrix(weight: np.ndarray, output_axis: int) -> np.ndarray:
     return weight.T if output_axis else weight.reshape(len(weight), -1)
 
 
+def may_be_layer(node: ir.Node) -> bool:
+    """A channels-last convolution keeps its weight as it was."""
+    return is_op(node, *LAYER_OPS) or is_form_of(node, "Conv")
+
+
 def as_layer(node: ir.Node | None) -> Layer | None:
-    if node is None or not is_op(node, *LAYER_OPS) or (weight := constant(operand(node, 1))) is None:
+    if node is None or not may_be_layer(node) or (weight := constant(operand(node, 1))) is None:
         return None
-    fits = len(weight.shape) >= 3 if is_op(node, "Conv") else len(weight.shape) == 2
+    fits = len(weight.shape) >= 3 if is_form_of(node, "Conv") else len(weight.shape) == 2
     return Layer(node, weight) if fits and weight.dtype.is_floating_point() and all(weight.shape) else None
 
 

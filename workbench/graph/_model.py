@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -13,6 +14,7 @@ import onnx_ir as ir
 from workbench._display import Displayed, Table, counted, in_bytes
 from workbench._errors import WorkbenchError
 from workbench.constants._constant import Constant
+from workbench.graph._dim_order import DimOrder, declare_orders, declared_order, declared_orders
 from workbench.graph._nodes import constant, count_nodes, describe_type, name_of, values_of
 from workbench.graph._serialize import serialize
 from workbench.graph._tensors import tensors_of
@@ -54,6 +56,20 @@ class Model(Displayed):
         recipes = {name_of(value): constant(value) for value in values_of(self._ir.graph)}
         return {name: Constant(recipe) for name, recipe in recipes.items() if recipe and not recipe.dtype.is_string()}
 
+    @property
+    def dim_orders(self) -> dict[str, tuple[int, ...]]:
+        """By name, the inputs and outputs that are not contiguous: their axes in memory, from the outermost in."""
+        return {name_of(value): order for value, order in declared_orders(self._ir.graph).items()}
+
+    def with_dim_order(self, orders: Mapping[str, DimOrder]) -> Model:
+        """The model with these inputs or outputs declared "channels_last", "channels_first", or in an order of axes.
+
+        Their shapes stay. A compiled function takes and gives arrays with those strides, without rearranging them.
+        """
+        copy = self.to_ir()
+        declare_orders(copy.graph, orders)
+        return Model(copy, self._label)
+
     def _headline(self) -> str:
         nodes = count_nodes(self._ir.graph)
         parameters = sum(tensor.size for tensor in tensors_of(self._ir))
@@ -71,7 +87,7 @@ class Model(Displayed):
         operators = Counter(".".join(filter(None, (node.domain, node.op_type))) for node in graph.all_nodes())
         largest = sorted(graph.initializers.values(), key=lambda v: -_size(v.const_value))[:10]
         return [
-            Table("Interface", ["Role", "Name", "Type"], [(r, name_of(v), describe_type(v)) for r, v in interface]),
+            Table("Interface", ["Role", "Name", "Type"], [(r, name_of(v), _with_order(v)) for r, v in interface]),
             Table("Operators", ["Operator", "Nodes"], operators.most_common()),
             Table(
                 "Largest weights",
@@ -104,6 +120,11 @@ def check_model(model: object) -> None:
 
 def weight_bytes(model: ir.Model) -> int:
     return sum(_size(tensor) for tensor in tensors_of(model))
+
+
+def _with_order(value: ir.Value) -> str:
+    order = declared_order(value)
+    return describe_type(value) + (f" in dim order {order}" if order else "")
 
 
 def _size(tensor: ir.TensorProtocol | None) -> int:

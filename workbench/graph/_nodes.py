@@ -11,6 +11,8 @@ import onnx_ir as ir
 from workbench.constants._recipe import Recipe
 from workbench.constants._tensors import recipe_of
 
+Dims = tuple[int | None, ...]  # None for a size that is not static
+
 _RANDOM_OPS = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
@@ -79,6 +81,12 @@ def static_shape(value: ir.Value | None) -> tuple[int, ...] | None:
         return None
     dims = tuple(dim for dim in value.shape if isinstance(dim, int) and dim >= 0)
     return dims if len(dims) == len(value.shape) else None
+
+
+def dims_of(value: ir.Value | None) -> Dims | None:
+    if value is None or value.shape is None:
+        return None
+    return tuple(dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape)
 
 
 def rank(value: ir.Value | None) -> int | None:

@@ -13,11 +13,11 @@ from workbench._errors import WorkbenchError
 from workbench._onnxruntime import Session
 from workbench.graph._model import PROTOBUF_LIMIT, Model, weight_bytes
 from workbench.graph._save import save
-from workbench.graph._sticks import is_ours
+from workbench.graph._sticks import is_stick_op
 
 
 def refuse_sticks(nodes: Iterable[ir.Node]) -> None:
-    if any(map(is_ours, nodes)):
+    if any(map(is_stick_op, nodes)):
         raise WorkbenchError(
             "A stickified graph is in an accelerator's storage format, which ONNX Runtime cannot run. "
             'Use wb.compile(model, backend="interpreter").'

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError, check_choice
 from workbench.constants._sticks import LAYOUTS, Geometry
 from workbench.graph._nodes import constant, operand, required
+from workbench.graph._portable import DEFINITIONS, DOMAIN, VERSION, is_portable
 from workbench.graph._tensors import bodies
 
-DOMAIN, VERSION = "onnx-workbench", 1
 STICK, UNSTICK, STICKIFIED_CONSTANT = "Stick", "Unstick", "StickifiedConstant"
 
 ELEMENTWISE_OPS = tuple("Abs Add Clip Div Erf Exp LeakyRelu Log Max Min Mul Neg Relu Sigmoid Sqrt Sub Tanh".split())
@@ -21,14 +21,15 @@ STANDARD_OPS = {f"Stick{op_type}": op_type for op_type in ("Conv", "Gemm", "MatM
 TO_HWCK, FROM_HWCK = (2, 3, 1, 0), (3, 2, 0, 1)  # ONNX's kernels are K, C, H, W
 
 
-def is_ours(node: ir.Node | None, *op_types: str) -> bool:
-    return node is not None and node.domain == DOMAIN and (not op_types or node.op_type in op_types)
+def is_stick_op(node: ir.Node | None, *op_types: str) -> bool:
+    ours = node is not None and node.domain == DOMAIN and not is_portable(node)
+    return node is not None and ours and (not op_types or node.op_type in op_types)
 
 
 def layout_of(value: ir.Value | None) -> str | None:
     """None for a value that is not stickified."""
     node = None if value is None else value.producer()
-    return node.attributes.get_string("layout") if node and is_ours(node) and node.op_type != UNSTICK else None
+    return node.attributes.get_string("layout") if node and is_stick_op(node) and node.op_type != UNSTICK else None
 
 
 def geometry_of(node: ir.Node) -> Geometry:
@@ -50,7 +51,7 @@ def check_sticks(model: ir.Model) -> None:
         )
     for node in (node for body in bodies(model) for node in body.all_nodes()):
         try:
-            if is_ours(node):
+            if is_stick_op(node):
                 if version is None or node.graph is not model.graph:
                     raise WorkbenchError(f"It belongs in the main graph of a model that imports '{DOMAIN}'.")
                 _check_node(node)
@@ -63,7 +64,7 @@ def check_sticks(model: ir.Model) -> None:
 
 
 def _check_node(node: ir.Node) -> None:
-    check_choice("operator", node.op_type, [STICK, UNSTICK, STICKIFIED_CONSTANT, *STANDARD_OPS])
+    check_choice("operator", node.op_type, [STICK, UNSTICK, STICKIFIED_CONSTANT, *STANDARD_OPS, *DEFINITIONS])
     if len(node.outputs) != 1 or operand(node, 0) is None or (node.op_type not in STANDARD_OPS and node.inputs[1:]):
         raise WorkbenchError("It has too few or too many inputs or outputs.")
     if node.op_type != UNSTICK:
@@ -83,7 +84,7 @@ def _check_node(node: ir.Node) -> None:
 
 def to_standard_operators(graph: ir.Graph) -> None:
     """The float32 graph with the same shapes, for inferring them. Stickified constants become inputs."""
-    for node in [node for node in graph if is_ours(node)]:
+    for node in [node for node in graph if is_stick_op(node)]:
         result = node.outputs[0]
         if node.op_type == STICKIFIED_CONSTANT:
             graph.inputs.append(

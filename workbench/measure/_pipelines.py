@@ -20,7 +20,7 @@ from workbench.constants._workers import THREADS
 from workbench.graph._load import load_file
 from workbench.graph._model import Model, weight_bytes
 from workbench.graph._nodes import constant, count_nodes, is_op
-from workbench.graph._sticks import STICKIFIED_CONSTANT, is_ours
+from workbench.graph._sticks import STICKIFIED_CONSTANT, is_stick_op
 from workbench.measure import _jobs
 from workbench.measure._launch import (
     MOST_REPEATS,
@@ -108,7 +108,7 @@ def _describe(output: Path) -> Row:
     unfolded = set()
     for node in model.graph.all_nodes():
         inputs = [value for value in node.inputs if value is not None]
-        folded = is_op(node, "Constant") or is_ours(node, STICKIFIED_CONSTANT)
+        folded = is_op(node, "Constant") or is_stick_op(node, STICKIFIED_CONSTANT)
         if inputs and not folded and all(constant(value) or value.producer() in unfolded for value in inputs):
             unfolded.add(node)
     checksum = 0

@@ -12,7 +12,8 @@ import onnx_ir as ir
 from workbench._progress import progress
 from workbench.constants._pool import Pool, PoolUsage
 from workbench.graph._model import weight_bytes
-from workbench.graph._nodes import count_nodes, is_used, name_of
+from workbench.graph._nodes import count_nodes, is_op, is_used, name_of
+from workbench.graph._portable import check_axes, define_operators
 from workbench.graph._shapes import inferred_shapes
 from workbench.graph._tensors import tensors_of
 from workbench.passes._editor import Editor
@@ -57,11 +58,12 @@ def run_passes(
     pool: Pool | None = None,
     watch: Callable[[str, PoolUsage], object] = lambda *_: None,
 ) -> OptimizeReport:
-    """Rewrite `model` in place. Every rule shrinks or lowers the graph, so the rounds come to an end.
+    """Rewrite `model` in place. `watch` hears of each step as it ends.
 
-    `watch` hears of each step as it ends.
+    Every rule shrinks or lowers the graph, or lessens what it transposes, so the rounds come to an end.
     """
     nodes_before, bytes_before = count_nodes(model.graph), weight_bytes(model)
+    transposes_before = _count_transposes(model)
     editor = Editor(model, pool)
     editor.pool.collect(tensors_of(model))
     runs: list[PassRun] = []
@@ -80,6 +82,8 @@ def run_passes(
         watch(each.name, editor.pool.usage)
 
     with inferred_shapes(model), progress("Optimising", unit=" nodes") as bar:
+        for node in model.graph:  # not subgraphs: a branch for another rank may never be taken
+            check_axes(node, with_ranks=True)
         editor.shapes.trust(model.graph)  # not subgraphs, where inference does not see the outer constants' values
         watch("shapes", editor.pool.usage)
         for stage in sorted({each.stage for each in passes}):
@@ -90,6 +94,7 @@ def run_passes(
                 for each in passes:
                     if each.stage <= stage:
                         run(each)
+    define_operators(model)
 
     def summary(name: str) -> PassSummary:
         own = [each for each in runs if each.name == name]
@@ -104,9 +109,15 @@ def run_passes(
         stickified=tuple(replace(each, kept=is_used(value)) for value, each in editor.stickified.items()),
         nodes_before=nodes_before,
         nodes_after=count_nodes(model.graph),
+        transposes_before=transposes_before,
+        transposes_after=_count_transposes(model),
         bytes_before=bytes_before,
         bytes_after=weight_bytes(model),
     )
+
+
+def _count_transposes(model: ir.Model) -> int:
+    return sum(is_op(node, "Transpose") for node in model.graph.all_nodes())
 
 
 def _sweep(each: Pass, editor: Editor) -> Iterable[Finding]:

@@ -21,6 +21,7 @@ class Editor:
         self.pool = pool or Pool()
         self.shapes = ShapeRefiner(model)
         self.stickified: dict[ir.Value, StickifiedConstant] = {}
+        self.turned: set[ir.Node] = set()  # Pads that were made channels-last
         self.growth = 0  # bytes that folding has added to the model
         self.seen: dict[Hashable, Any] = {}  # a rule's notes, for the length of one sweep
         self._node_names, self._value_names = name_everything(model)
@@ -61,6 +62,24 @@ class Editor:
         before.graph.insert_before(before, node)
         return result
 
+    def add_after(
+        self, value: ir.Value, suffix: str, op_type: str, attributes: Mapping[str, Any], domain: str = ""
+    ) -> ir.Value:
+        """A new node on a node's result. It takes over that value's readers, name and shape, and gives the new one."""
+        producer, name = value.producer(), name_of(value)
+        assert producer is not None
+        assert producer.graph is not None
+        value.name = self._value_names.fresh(f"{name}.{suffix}")
+        result = ir.Value(name=name, type=value.type, shape=value.shape, doc_string=value.doc_string)
+        result.metadata_props.update(value.metadata_props)
+        value.metadata_props.clear()
+        value.replace_all_uses_with(result, replace_graph_outputs=True)
+        own_name = self._node_names.fresh(f"{producer.name}.{op_type}")
+        producer.graph.insert_after(
+            producer, ir.node(op_type, [value], attributes, domain=domain, outputs=[result], name=own_name)
+        )
+        return result
+
     def set_input(self, node: ir.Node, index: int, value: ir.Value) -> None:
         if index >= len(node.inputs):
             node.resize_inputs(index + 1)
@@ -85,6 +104,11 @@ class Editor:
                 each.replace_input_with(index, None)
                 self.drop_if_unused(value)
         node.graph.remove(node)
+
+    def remove_if_unused(self, value: ir.Value) -> None:
+        """The node that has this as its one result."""
+        if (node := value.producer()) and not is_used(value):
+            self.remove(node)
 
     def drop_if_unused(self, value: ir.Value | None) -> bool:
         if value is None or not value.is_initializer() or value.is_graph_input() or is_used(value):

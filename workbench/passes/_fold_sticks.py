@@ -7,15 +7,15 @@ from workbench.constants._lazy_operators import lazy_results
 from workbench.constants._recipe import Recipe
 from workbench.constants._sticks import Geometry, stick, unstick
 from workbench.graph._nodes import attributes, constant, is_used, name_of, only_reader, required, static_shape
+from workbench.graph._portable import DOMAIN
 from workbench.graph._sticks import (
-    DOMAIN,
     ELEMENTWISE_OPS,
     STANDARD_OPS,
     STICK,
     STICKIFIED_CONSTANT,
     UNSTICK,
     geometry_of,
-    is_ours,
+    is_stick_op,
     layout_of,
 )
 from workbench.passes._driver import Declined, Outcome, Pass, Rewritten
@@ -30,9 +30,9 @@ _MOST_PADDING, _FREE_BYTES = 32, 2**20
 
 def fold_sticks(node: ir.Node, editor: Editor) -> Outcome:
     """Turn the Stick of a constant into a stickified constant, and fold element-wise operators on those."""
-    if not is_ours(node) or is_ours(node, STICKIFIED_CONSTANT):
+    if not is_stick_op(node) or is_stick_op(node, STICKIFIED_CONSTANT):
         return None
-    if is_ours(node, STICK):
+    if is_stick_op(node, STICK):
         data = constant(node.inputs[0])
         return None if data is None else _stickify(node, data, editor)
 
@@ -43,7 +43,7 @@ def fold_sticks(node: ir.Node, editor: Editor) -> Outcome:
         return Declined("its operands are not stickified until they are written")
     first = operands[0]
     assert first is not None
-    if is_ours(node, UNSTICK):
+    if is_stick_op(node, UNSTICK):
         if first.nbytes > _FREE_BYTES and not only_reader(required(node, 0)):
             return Declined(f"it would grow the model by {in_bytes(first.nbytes)}")
         _replace(node, editor.add_constant(node, name_of(node.outputs[0]), first), editor)
@@ -68,7 +68,7 @@ def fold_sticks(node: ir.Node, editor: Editor) -> Outcome:
 
 def _unstickified(value: ir.Value | None) -> Recipe | None:
     node = value.producer() if value else None
-    pages = constant(node.inputs[0]) if node and is_ours(node, STICKIFIED_CONSTANT) else None
+    pages = constant(node.inputs[0]) if node and is_stick_op(node, STICKIFIED_CONSTANT) else None
     return unstick(pages, geometry_of(node)) if node and pages else None
 
 
@@ -94,7 +94,7 @@ def _replace(node: ir.Node, result: ir.Value, editor: Editor) -> None:
     producers = dict.fromkeys(value.producer() for value in node.inputs if value is not None)
     editor.replace(node, result, keep_names=True)
     for producer in producers:
-        if producer and is_ours(producer, STICKIFIED_CONSTANT) and not is_used(producer.outputs[0]):
+        if producer and is_stick_op(producer, STICKIFIED_CONSTANT) and not is_used(producer.outputs[0]):
             editor.remove(producer)
 
 

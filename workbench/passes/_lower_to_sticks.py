@@ -9,15 +9,14 @@ import onnx_ir as ir
 
 from workbench.constants._recipe import literal
 from workbench.graph._nodes import is_op, is_used, name_of, rank, required, static_shape
+from workbench.graph._portable import DOMAIN, VERSION
 from workbench.graph._sticks import (
-    DOMAIN,
     ELEMENTWISE_OPS,
     STANDARD_OPS,
     STICK,
     TO_HWCK,
     UNSTICK,
-    VERSION,
-    is_ours,
+    is_stick_op,
     layout_of,
     stickified_inputs,
 )
@@ -89,7 +88,7 @@ def _by_rank(value: ir.Value) -> str:
 
 def _unsticked_layout(value: ir.Value) -> str | None:
     node = value.producer()
-    return layout_of(node.inputs[0]) if node and is_ours(node, UNSTICK) else None
+    return layout_of(node.inputs[0]) if node and is_stick_op(node, UNSTICK) else None
 
 
 def _raised(node: ir.Node, editor: Editor, value: ir.Value, to: int) -> ir.Value:
@@ -124,7 +123,7 @@ def _once(
 
 def cancel_sticks(node: ir.Node, editor: Editor) -> Outcome:
     """Remove an Unstick that is followed by a Stick to the same layout."""
-    if not is_ours(node, STICK) or (before := _unsticked_layout(plain := required(node, 0))) is None:
+    if not is_stick_op(node, STICK) or (before := _unsticked_layout(plain := required(node, 0))) is None:
         return None
     if before != (layout := layout_of(node.outputs[0])):
         return Declined(f"it changes the layout from {before} to {layout}")

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from workbench._errors import check_choice, check_choices
+from workbench._errors import WorkbenchError, check_choice, check_choices
 from workbench.constants._pool import PIPELINES, Pool
 from workbench.graph._model import Model, Result, check_model
+from workbench.graph._permutations import CHANNELS_LAST, LAYOUTS
+from workbench.passes._channel_axes import put_channels_last
+from workbench.passes._channels_last import CHANNELS_LAST_OPERATORS, STANDARD_OPERATORS
 from workbench.passes._common_subexpressions import COMMON_SUBEXPRESSIONS
 from workbench.passes._dead_nodes import DEAD_NODES
+from workbench.passes._dim_order import CONTIGUOUS_INSIDE, COPIES_TO_PERMUTES, SKIP_DIM_ORDER
 from workbench.passes._driver import Pass, run_passes
 from workbench.passes._fold_batch_norm import FOLD_BATCH_NORM
 from workbench.passes._fold_bias import FOLD_BIAS
@@ -16,27 +20,42 @@ from workbench.passes._fold_constants import FOLD_CONSTANTS, FOLD_WEIGHTS
 from workbench.passes._fold_gemm_scales import FOLD_GEMM_SCALES
 from workbench.passes._fold_pad import FOLD_PAD
 from workbench.passes._fold_sticks import FOLD_STICKS
+from workbench.passes._fold_transposes import FOLD_INTO_BATCHED_MATMUL, FOLD_INTO_RESHAPE, FOLD_TRANSPOSES
 from workbench.passes._identities import IDENTITIES
 from workbench.passes._lower_to_sticks import CANCEL_STICKS, LOWER_TO_STICKS
+from workbench.passes._merge_transposes import MERGE_TRANSPOSES
+from workbench.passes._move_transposes import MOVE_TO_ANY_FLAGS, MOVE_TRANSPOSES, IsView, MoveTransposes, moving
 from workbench.passes._pool import COLLECT_GARBAGE, SCRUB
 from workbench.passes._report import OptimizeReport
 
 _DEFAULT = (
     DEAD_NODES,
+    STANDARD_OPERATORS,
     IDENTITIES,
     FOLD_CONSTANTS,
     COMMON_SUBEXPRESSIONS,
+    MERGE_TRANSPOSES,
+    MOVE_TRANSPOSES,
+    FOLD_TRANSPOSES,
     FOLD_PAD,
     FOLD_BIAS,
     FOLD_BATCH_NORM,
     COLLECT_GARBAGE,
 )
+_CHANNELS_LAST = (CONTIGUOUS_INSIDE, COPIES_TO_PERMUTES, CHANNELS_LAST_OPERATORS, FOLD_INTO_BATCHED_MATMUL)
 _STICKIFY = (LOWER_TO_STICKS, CANCEL_STICKS, FOLD_STICKS)
-_BY_NAME = {each.name: each for each in (*_DEFAULT, *_STICKIFY, SCRUB)}
+_BY_NAME = {each.name: each for each in (*_DEFAULT, *_CHANNELS_LAST, SKIP_DIM_ORDER, *_STICKIFY, SCRUB)}
 
-# With the weights elided there is no garbage to speak of, so its pass makes way.
-_FOR_COMPILING = {FOLD_CONSTANTS: FOLD_WEIGHTS, COLLECT_GARBAGE: FOLD_GEMM_SCALES}
-COMPILE_PASSES = tuple(_FOR_COMPILING.get(each, each) for each in _DEFAULT)
+
+def passes_for_compiling(is_view: IsView) -> list[Pass]:
+    """The kernels take no flags. With the weights elided there is no garbage to speak of, so its pass makes way."""
+    changed = {
+        FOLD_CONSTANTS: FOLD_WEIGHTS,
+        MOVE_TRANSPOSES: moving(MoveTransposes(lambda *_: False, is_view)),
+        FOLD_TRANSPOSES: FOLD_INTO_RESHAPE,
+        COLLECT_GARBAGE: FOLD_GEMM_SCALES,
+    }
+    return [changed.get(each, each) for each in _DEFAULT]
 
 
 def available(*, optional: bool = False) -> dict[str, str]:
@@ -49,24 +68,41 @@ def optimize(
     *,
     passes: Iterable[str] | None = None,
     disable: Iterable[str] | None = None,
+    layout: str | None = None,
+    channels_last_inputs: bool | Iterable[str] = False,
     constants: str = "lazy",
     stickify: bool = False,
 ) -> Result[OptimizeReport]:
     """Run passes until none changes the graph: `passes` in the order given, or the default ones, less `disable`.
 
+    layout:    "channels_last" also lowers to channels-last operators, whose definitions the model carries.
+    channels_last_inputs: change the shapes of these inputs, or of all that have channels, to N, H, W, C.
     constants: "lazy" computes a folded constant when it is read or saved, and "eager" at every step.
                "deferred" folds eagerly, but stickifies only while saving.
     stickify:  also lower the graph to the accelerator's format.
     """
     check_model(model)
     check_choice("pipeline", constants, PIPELINES)
-    copy = model.to_ir()
-    report = run_passes(copy, choose_passes(passes, disable, stickify), Pool(constants))
-    return Result(Model(copy, model._label), report)
+    copy, chosen = model.to_ir(), choose_passes(passes, disable, stickify, layout)
+    if channels_last_inputs:
+        put_channels_last(copy, channels_last_inputs)
+    return Result(Model(copy, model._label), run_passes(copy, chosen, Pool(constants)))
 
 
-def choose_passes(passes: Iterable[str] | None, disable: Iterable[str] | None, stickify: bool) -> list[Pass]:
+def choose_passes(
+    passes: Iterable[str] | None, disable: Iterable[str] | None, stickify: bool, layout: str | None = None
+) -> list[Pass]:
+    if layout is not None:
+        check_choice("layout", layout, LAYOUTS)
     names = check_choices("pass", available() if passes is None else passes, _BY_NAME)
-    names += [each.name for each in _STICKIFY if stickify and each.name not in names]
+    added = (*_CHANNELS_LAST * (layout == CHANNELS_LAST), *_STICKIFY * bool(stickify))
+    names += [each.name for each in added if each.name not in names]
     disabled = check_choices("pass", disable or (), _BY_NAME)
-    return [_BY_NAME[name] for name in names if name not in disabled]
+    chosen = [_BY_NAME[name] for name in names if name not in disabled]
+    if not any(each in chosen for each in _CHANNELS_LAST):
+        return chosen
+    if LOWER_TO_STICKS in chosen:
+        raise WorkbenchError("Sticks have layouts of their own. Choose either stickify or the channels-last passes.")
+    # Going back to standard operators would undo these passes in every round.
+    mover = MOVE_TO_ANY_FLAGS if FOLD_INTO_BATCHED_MATMUL in chosen else MOVE_TRANSPOSES
+    return [mover if each is MOVE_TRANSPOSES else each for each in chosen if each is not STANDARD_OPERATORS]

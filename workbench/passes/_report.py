@@ -64,12 +64,16 @@ class OptimizeReport(Displayed):
     stickified: tuple[StickifiedConstant, ...]
     nodes_before: int
     nodes_after: int
+    transposes_before: int
+    transposes_after: int
     bytes_before: int
     bytes_after: int
 
     def _headline(self) -> str:
+        counts = self.transposes_before, self.transposes_after
+        transposes = "{:,} -> {:,} Transposes, ".format(*counts) if any(counts) else ""
         return (
-            f"{self.nodes_before:,} -> {self.nodes_after:,} nodes, "
+            f"{self.nodes_before:,} -> {self.nodes_after:,} nodes, {transposes}"
             f"{in_bytes(self.bytes_before)} -> {in_bytes(self.bytes_after)} of weights{self._stick_summary()}"
         )
 
