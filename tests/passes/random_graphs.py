@@ -30,7 +30,7 @@ class RandomGraph:
         steps += [self.conv, self.conv, self.pool, self.resize] * spatial
         for _ in range(self.random.randint(3, 24)):
             recent = list(self.shapes)[-self.random.choice([1, 1, 1, 2, 4, 30]) :]
-            if 0 < len(self.shapes[x := self.random.choice(recent)]) and math.prod(self.shapes[x]) < 3000:
+            if len(self.shapes[x := self.random.choice(recent)]) > 0 and math.prod(self.shapes[x]) < 3000:
                 self.random.choice(steps)(x, self.shapes[x])
         self.transpose(last := list(self.shapes)[-1], self.shapes[last])
 

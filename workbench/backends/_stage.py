@@ -16,7 +16,7 @@ import onnx_ir as ir
 from workbench.backends._packing import Packing
 from workbench.backends._partition import Part
 from workbench.constants._storage import count_bytes
-from workbench.graph._nodes import name_of, reads, static_shape, subgraphs
+from workbench.graph._nodes import is_op, name_of, reads, static_shape, subgraphs, with_nested
 
 Values = Mapping[str, Any]
 
@@ -48,6 +48,15 @@ class Timing:
     bytes_touched: int = 0
 
 
+@dataclass(frozen=True)
+class LayoutChoice:
+    """Of a kernel's source and result. Where they differ, the change is part of the kernel."""
+
+    reads: str
+    writes: str
+    reason: str
+
+
 # Gives the stage's outputs, in arrays that nothing else holds. Given a list, it adds its timings to that.
 Runner = Callable[[Values, list[Timing] | None], dict[str, Any]]
 
@@ -63,10 +72,16 @@ class Stage(ABC):
         self.part = part
         self.inputs = [name_of(value) for value in part.inputs]
         self.outputs = [name_of(value) for value in part.outputs]
+        self.layouts: Mapping[str, LayoutChoice] = {}  # by step, if it chooses any
 
     @property
     def steps(self) -> list[str]:
         return [name_of(node) for node in self.part.nodes]
+
+    @property
+    def transposes(self) -> list[str]:
+        """The steps that do nothing but put elements in another order."""
+        return [name_of(each) for node in self.part.nodes for each in with_nested(node) if is_op(each, "Transpose")]
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -24,6 +24,7 @@ from workbench.graph._permutations import (
     identity,
     inverse,
     is_identity,
+    permute,
     to_last,
 )
 
@@ -83,6 +84,10 @@ def in_order(array: Any, order: Perm | None, dtype: Any = None) -> np.ndarray:
     if order is None:
         return np.require(array, dtype, ["C", "A"])
     return np.require(array.transpose(order), dtype, ["C", "A"]).transpose(inverse(order))
+
+
+def empty_in_order(shape: Sequence[int], order: Perm | None, dtype: Any) -> np.ndarray:
+    return np.empty(permute(shape, order), dtype).transpose(inverse(order)) if order else np.empty(shape, dtype)
 
 
 def _checked(value: ir.Value, order: DimOrder) -> Perm:

@@ -64,7 +64,7 @@ class Layer:
 
 
 def as_matrix(weight: np.ndarray, output_axis: int) -> np.ndarray:
-    return weight.T if output_axis else weight.reshape(len(weight), -1)
+    return weight.swapaxes(0, output_axis).reshape(weight.shape[output_axis], -1)
 
 
 def may_be_layer(node: ir.Node) -> bool:

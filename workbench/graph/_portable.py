@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 import onnx
 import onnx_ir as ir
@@ -120,7 +121,7 @@ def define_operators(model: ir.Model) -> None:
 def _function(name: str, opset: int) -> ir.Function:
     definition = DEFINITIONS[name]
     schema = onnx.defs.get_schema(definition.standard, opset)
-    passed = [ir.RefAttr(key, key, ir.AttributeType[a.type.name]) for key, a in sorted(schema.attributes.items())]
+    passed = [ir.RefAttr(key, key, ir.AttributeType(cast(int, a.type))) for key, a in sorted(schema.attributes.items())]
     inputs, nodes = [ir.val(parameter.name) for parameter in schema.inputs], list[ir.Node]()
 
     def add(op_type: str, operands: list[ir.Value], given: list[ir.Attr], result: str) -> ir.Value:

@@ -1,9 +1,9 @@
-"""The geometry of a convolution, with ONNX's defaults and automatic padding worked out."""
+"""The geometry of a convolution or a pool, with ONNX's defaults and automatic padding worked out."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -35,6 +35,33 @@ class Axis:
     def keeps_size(self) -> bool:
         return self.stride == 1 and self.outputs == self.extent
 
+    @property
+    def period(self) -> tuple[int, int]:
+        """After so many outputs the pattern of taps repeats, so many inputs further on."""
+        return 1, self.stride
+
+    def position(self, output: int, tap: int) -> int | None:
+        """The input that a tap reads, padding included."""
+        return output * self.stride + tap * self.dilation - self.before
+
+
+@dataclass(frozen=True)
+class Spread(Axis):
+    """An axis of a transposed convolution: each input is spread over a window of outputs. The padding crops those."""
+
+    @property
+    def outputs(self) -> int:
+        return (self.extent - 1) * self.stride + self.span - self.before - self.after
+
+    @property
+    def period(self) -> tuple[int, int]:
+        return self.stride, 1
+
+    def position(self, output: int, tap: int) -> int | None:
+        """None for a tap that falls between two inputs."""
+        position, between = divmod(output + self.before - tap * self.dilation, self.stride)
+        return None if between else position
+
 
 def window_axes(extents: Sequence[int], taps: Sequence[int], attributes: Mapping[str, Any]) -> tuple[Axis, ...]:
     """Raises ValueError where the attributes do not fit the shapes."""
@@ -59,3 +86,29 @@ def window_axes(extents: Sequence[int], taps: Sequence[int], attributes: Mapping
     if any(axis.outputs < 1 for axis in axes):
         raise ValueError(f"its {list(taps)} window does not fit an input of {list(extents)}")
     return tuple(axes)
+
+
+def pool_axes(extents: Sequence[int], attributes: Mapping[str, Any]) -> tuple[Axis, ...]:
+    """With `ceil_mode`, a last window that hangs over the end gets padding of its own, if it starts on the map."""
+    axes = window_axes(extents, attributes["kernel_shape"], attributes)
+
+    def rounded_up(axis: Axis) -> Axis:
+        longer = replace(axis, after=axis.after + (axis.span - axis.before - axis.extent - axis.after) % axis.stride)
+        return longer if (longer.outputs - 1) * axis.stride < axis.before + axis.extent else axis
+
+    return tuple(map(rounded_up, axes)) if attributes.get("ceil_mode") else axes
+
+
+def spread_axes(extents: Sequence[int], taps: Sequence[int], attributes: Mapping[str, Any]) -> tuple[Spread, ...]:
+    """Raises ValueError also for padding that is only implied, since runtimes disagree about which side gets more."""
+    if "output_shape" in attributes or attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        raise ValueError("its padding is not given")
+    roomy = [2**62] * len(extents)  # any window fits a transposed convolution
+    extra = attributes.get("output_padding") or [0] * len(taps)
+    axes = tuple(
+        Spread(extent, a.taps, a.stride, a.dilation, a.before, a.after - more)
+        for extent, a, more in zip(extents, window_axes(roomy, taps, attributes), extra, strict=True)
+    )
+    if any(axis.outputs < 1 or not 0 <= more < axis.stride for axis, more in zip(axes, extra, strict=True)):
+        raise ValueError("its pads or output_padding are invalid")
+    return axes

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from workbench.graph._layers import as_layer
-from workbench.graph._nodes import constant, count_uses, dims_of, is_op, name_of, operand, rank
+from workbench.graph._nodes import constant, dims_of, is_op, name_of, only_reader, operand, rank
 from workbench.graph._permutations import Perm, as_reshape, identity, inverse, last_two_swapped, permute
 from workbench.graph._portable import is_form_of
 from workbench.passes._driver import Declined, Finding, Pass, Rewritten
@@ -97,7 +97,9 @@ def _folds(value: ir.Value) -> bool:
     """Whether it is a constant whose Transpose will fold: a small one, or one that has a single reader."""
     if (recipe := constant(value)) is None or recipe.dtype.is_string():
         return False
-    return recipe.nbytes <= fold_constants.node_growth or count_uses(value) == 1
+    while (reader := only_reader(value)) and is_op(reader, "Transpose"):
+        value = reader.outputs[0]
+    return recipe.nbytes <= fold_constants.node_growth or reader is not None
 
 
 def moving(rule: MoveTransposes) -> Pass:

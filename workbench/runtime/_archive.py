@@ -26,6 +26,7 @@ from workbench.constants._tensors import is_readable
 from workbench.graph._load import load_proto
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import name_of, static_shape
+from workbench.graph._permutations import LAYOUTS
 from workbench.graph._save import check_room, protect_readers
 from workbench.graph._serialize import serialize
 from workbench.graph._shapes import infer_shapes
@@ -55,6 +56,7 @@ class Saved:
     backend: str
     threads: int
     isa: str | None
+    layout: str | None
     read: Read | None  # if it has constants
 
 
@@ -69,7 +71,12 @@ def write_archive(path: Path, code: Code, read: Read | None) -> None:
         "format": FORMAT,
         "version": VERSION,
         "model": source.label,
-        "settings": {"backend": settings.backend, "threads": settings.threads, "isa": settings.isa},
+        "settings": {
+            "backend": settings.backend,
+            "threads": settings.threads,
+            "isa": settings.isa,
+            "layout": settings.layout,
+        },
         "plan": {name: [c.sparse, c.zeros, c.reason, c.least_zeros] for name, c in code.plan.items()},
         "weights": list(source.fingerprint.weights),
         "fingerprint": dict(source.fingerprint.values),
@@ -140,6 +147,8 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Saved:
     try:
         source, settings = _source(archive, manifest), manifest["settings"]
         check_choice("backend", settings["backend"], BACKENDS)
+        if (layout := settings.get("layout")) is not None:
+            check_choice("layout", layout, LAYOUTS)
         threads = check_count("threads", settings["threads"], MOST_THREADS)
     except WorkbenchError as error:
         raise ValueError(str(error).rstrip(".")) from error
@@ -158,7 +167,7 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Saved:
                 raise ValueError(f"'{slot.name}' has {len(raw)} bytes, and needs {slot.nbytes}")
             return slot.from_raw(raw)
 
-    return Saved(source, plan, settings["backend"], threads, settings["isa"], None if members is None else read)
+    return Saved(source, plan, settings["backend"], threads, settings["isa"], layout, None if members is None else read)
 
 
 def _source(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Weightless:

@@ -12,8 +12,10 @@ from workbench.backends._interpreter import Interpreter
 from workbench.backends._packing import Plain, Slot
 from workbench.backends._partition import partition
 from workbench.constants._tensors import is_readable, recipe_of
+from workbench.graph._dim_order import declared_order
 from workbench.graph._layers import Layer
 from workbench.graph._nodes import name_of, required
+from workbench.graph._permutations import LAYOUTS
 from workbench.runtime._bundle import Bundle
 from workbench.runtime._feeds import Input
 from workbench.runtime._plan import Expected, make_plan
@@ -26,17 +28,21 @@ MOST_THREADS = 256
 class Settings:
     """A caller's options, checked, and the backend that they choose."""
 
-    def __init__(self, backend: str, threads: int, isa: str | None, sparse: bool | None = None) -> None:
+    def __init__(
+        self, backend: str, threads: int, isa: str | None, layout: str | None, sparse: bool | None = None
+    ) -> None:
         check_choice("backend", backend, BACKENDS)
+        if layout is not None:
+            check_choice("layout", layout, LAYOUTS)
         if sparse is not None and not isinstance(sparse, bool):
             raise WorkbenchError(f"sparse must be None, True or False, not {sparse!r}.")
         self.backend, self.isa, self.sparse = backend, isa if backend == "cpu" else None, sparse
-        self.threads = check_count("threads", threads, MOST_THREADS)
+        self.layout, self.threads = layout, check_count("threads", threads, MOST_THREADS)
         self.engine: Backend = Interpreter()
         if backend == "cpu":
             from workbench.backends.cpu._backend import Cpu  # loads LLVM
 
-            self.engine = Cpu(self.threads, isa)
+            self.engine = Cpu(self.threads, isa, layout)
 
 
 class Code:
@@ -53,6 +59,7 @@ class Code:
         ]
         self.inputs = {name_of(value): Input.of(value) for value in graph.inputs}
         self.outputs = [name_of(value) for value in graph.outputs]
+        self.output_orders = {name_of(value): order for value in graph.outputs if (order := declared_order(value))}
         self.weight_of = {
             layer.name: name_of(required(layer.node, 1)) for part in parts if part.native for layer in part.layers
         }

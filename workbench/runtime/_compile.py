@@ -31,16 +31,18 @@ def compile(
     backend: str = "cpu",
     threads: int = 1,
     sparse: bool | None = None,
+    layout: str | None = None,
     isa: str | None = None,
 ) -> Function:
     """Compile `model` for inputs of fixed `shapes`. A symbolic batch that is not given is 1.
 
     backend: "cpu" for generated code, or "interpreter" for NumPy and scipy.sparse.
     sparse:  None chooses for each layer by its zeros; True and False force the choice.
+    layout:  None chooses for each layer by its cost; "channels_first" and "channels_last" force the choice.
     isa:     the widest instructions that "cpu" may use: "avx512", "avx2" or "baseline".
     """
     check_model(model)
-    settings, seconds = Settings(backend, threads, isa, sparse), dict[str, float]()
+    settings, seconds = Settings(backend, threads, isa, layout, sparse), dict[str, float]()
     with timed(seconds, "passes"):
         source, weights = specialize(model, shapes)
     scan = _Scan(reader_for(source, model, weights))
@@ -57,6 +59,7 @@ def compile_without_constants(
     backend: str = "cpu",
     threads: int = 1,
     sparse: bool | None = None,
+    layout: str | None = None,
     isa: str | None = None,
 ) -> Function:
     """As `compile`, but no weight is read. The function runs once it has `collect_constants(model)`.
@@ -65,7 +68,7 @@ def compile_without_constants(
           A layer that it leaves out goes by what `wb.prune` recorded in the graph, or else is dense.
     """
     check_model(model)
-    settings, seconds = Settings(backend, threads, isa, sparse), dict[str, float]()
+    settings, seconds = Settings(backend, threads, isa, layout, sparse), dict[str, float]()
     with timed(seconds, "passes"):
         source, _ = specialize(model, shapes)
     return _generate(source, settings, expectations(plan, source), seconds)
@@ -80,7 +83,9 @@ def load(path: StrPath, *, threads: int | None = None, isa: str | None = None) -
     start = time.perf_counter()
     with read_archive(as_path(path)) as saved:
         seconds["load"] = time.perf_counter() - start
-        settings = Settings(saved.backend, saved.threads if threads is None else threads, isa or saved.isa)
+        settings = Settings(
+            saved.backend, saved.threads if threads is None else threads, isa or saved.isa, saved.layout
+        )
         function = _generate(saved.source, settings, lambda layer: saved.plan.get(layer.name), seconds)
         if saved.read:
             function._collect(saved.read, time.perf_counter())

@@ -12,7 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError, check_choice, listed
+from workbench.graph._dim_order import declared_order, in_order
 from workbench.graph._nodes import describe_type, name_of, static_shape
+from workbench.graph._permutations import Perm
 
 Shapes = Mapping[str, Sequence[int]]
 Feeds = Mapping[str, Any]
@@ -27,14 +29,15 @@ class Input:
     dtype: np.dtype | None
     shape: tuple[int, ...] | None
     optional: bool
+    order: Perm | None  # None for contiguous
 
     @classmethod
     def of(cls, value: ir.Value) -> Input:
         dtype = value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None
-        return cls(name_of(value), dtype, static_shape(value), value.is_initializer())
+        return cls(name_of(value), dtype, static_shape(value), value.is_initializer(), declared_order(value))
 
     def check(self, feed: Any) -> Any:
-        """The feed as a contiguous, aligned array: a copy only if it is not one already."""
+        """The feed as an aligned array in the input's dim order: a copy only if it is not one already."""
         if self.dtype is None:
             return feed
         try:
@@ -52,7 +55,7 @@ class Input:
                 f"The feed '{self.name}' has shape {array.shape}, but the function was compiled for {self.shape}. "
                 "Reshape it, or compile with other shapes=."
             )
-        return np.require(array, self.dtype, ["C", "A"])
+        return in_order(array, self.order, self.dtype)
 
 
 def check_feeds(inputs: Mapping[str, Input], feeds: Feeds) -> dict[str, Any]:

@@ -33,7 +33,13 @@ class Function(Displayed):
         self._instance: Instance | None = None
         settings = code.settings
         self.report = CompileReport(
-            settings.engine.description, settings.threads, dict(code.plan), dict(code.fallbacks), seconds
+            target=settings.engine.description,
+            threads=settings.threads,
+            layers=dict(code.plan),
+            layouts={name: choice for stage in code.stages for name, choice in stage.layouts.items()},
+            transposes=tuple(name for stage in code.stages for name in stage.transposes),
+            fallbacks=dict(code.fallbacks),
+            seconds=seconds,
         )
 
     @property

@@ -12,6 +12,7 @@ import numpy as np
 from workbench.backends._memory import allocate
 from workbench.backends._packing import Packing, Read, Slot
 from workbench.backends._stage import Memory, Timing
+from workbench.graph._dim_order import in_order
 from workbench.runtime._code import Code
 from workbench.runtime._feeds import Feeds, check_feeds
 
@@ -44,7 +45,8 @@ class Instance:
             values.update(runner(values, timings))
             for name in dead:
                 del values[name]
-        return {name: passed_through.get(name, values[name]) for name in self.code.outputs}
+        outputs = {name: passed_through.get(name, values[name]) for name in self.code.outputs}
+        return outputs | {name: in_order(outputs[name], order) for name, order in self.code.output_orders.items()}
 
     def reader(self) -> Read:
         """Gives the graph's constants back, unpacked."""

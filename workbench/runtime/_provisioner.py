@@ -68,6 +68,7 @@ class Provisioner(Displayed):
         backend: str | None = None,
         threads: int = 1,
         sparse: bool | None = None,
+        layout: str | None = None,
         isa: str | None = None,
     ) -> None:
         """Compile `model` without constants, place it, and have the devices collect. A failure changes nothing.
@@ -78,7 +79,7 @@ class Provisioner(Displayed):
         """
         check_name(name, "function")
         check_model(model)
-        settings = Settings(self._devices[0].backend if backend is None else backend, threads, isa, sparse)
+        settings = Settings(self._devices[0].backend if backend is None else backend, threads, isa, layout, sparse)
         if not (devices := [device for device in self._devices if device.backend == settings.backend]):
             raise WorkbenchError(f"No device is for the backend '{settings.backend}', which '{name}' asks for.")
         with self._lock:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from workbench._display import Displayed, Table, counted
 from workbench.backends._backend import Choice
+from workbench.backends._stage import LayoutChoice
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,6 +17,8 @@ class CompileReport(Displayed):
     target: str
     threads: int
     layers: Mapping[str, Choice]  # by node name
+    layouts: Mapping[str, LayoutChoice]  # by the name of a kernel's first node
+    transposes: tuple[str, ...]  # the steps that do nothing but put elements in another order
     fallbacks: Mapping[str, str]  # why each of these nodes runs in ONNX Runtime
     seconds: Mapping[str, float]  # for each step of compiling. "collect" is the last collection, if there was one
 
@@ -31,9 +34,12 @@ class CompileReport(Displayed):
             (name, "-" if c.zeros is None else f"{c.zeros:.0%}", "sparse" if c.sparse else "dense", c.reason)
             for name, c in self.layers.items()
         ]
+        layouts = [(name, c.reads, c.writes, c.reason) for name, c in self.layouts.items()]
         return [
+            Table("Transposed at run time", ["Step"], [[name] for name in self.transposes], len(self.transposes) > 8),
             Table("Left to ONNX Runtime", ["Node", "Why"], list(self.fallbacks.items()), len(self.fallbacks) > 8),
             Table("Layers", ["Layer", "Zeros", "Kernel", "Why"], layers, folded=True),
+            Table("Layouts", ["Step", "Reads", "Writes", "Why"], layouts, folded=True),
         ]
 
 

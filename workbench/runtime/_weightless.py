@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from workbench.backends._packing import Slot
 from workbench.backends._partition import cut_out
+from workbench.backends.cpu._support import is_view
 from workbench.constants._recipe import Recipe
 from workbench.constants._storage import Elided
 from workbench.constants._tensors import RecipeTensor, StoredTensor
@@ -90,7 +91,7 @@ def specialize(model: Model, shapes: Shapes | None) -> tuple[Weightless, Weights
         if value.producer():
             value.shape = None  # or the passes would give it back its symbolic one
     weights, fingerprint = take_weights_out(copy)
-    run_passes(copy, passes_for_compiling(lambda *_: False))
+    run_passes(copy, passes_for_compiling(is_view))
     recipes = _take_recipes_out(copy)
     if any(static_shape(value) is None for node in copy.graph.all_nodes() for value in node.outputs if value.name):
         infer_shapes(copy)  # with what has been folded, more may be known

@@ -18,7 +18,10 @@ from workbench.graph._deciding import deciding_constants
 from workbench.graph._model import Model, check_model
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import held_by, name_of, values_of
+from workbench.graph._portable import define_operators, is_portable
 from workbench.graph._tensors import replace_tensors
+from workbench.passes._channels_last import to_standard_operator
+from workbench.passes._editor import Editor
 from workbench.runtime._fingerprint import Fingerprint, fingerprint
 
 Weights = Mapping[str, Recipe]  # by name, unread
@@ -30,6 +33,11 @@ def flattened(model: Model) -> ir.Model:
     """A copy with its functions inlined, and a name of its own for every value."""
     check_model(model)
     copy = model.to_ir()
+    if any(map(is_portable, copy.graph.all_nodes())):  # inlined like the others, they would lose their names and notes
+        editor = Editor(copy)
+        for node in list(copy.graph.all_nodes()):
+            to_standard_operator(node, editor)
+        define_operators(copy)
     if copy.functions:
         with contextlib.suppress(ValueError, ir.passes.PassError):  # the calls that stay go to ONNX Runtime
             copy = InlinePass()(copy.clone()).model

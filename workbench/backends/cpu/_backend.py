@@ -20,8 +20,8 @@ _BREAK_EVEN = ((32, 0.48), (8, 0.58), (1, 0.73), (0, 0.84))
 
 
 class Cpu:
-    def __init__(self, threads: int, isa: str | None) -> None:
-        self._target, self._threads = host_target(isa), threads
+    def __init__(self, threads: int, isa: str | None, layout: str | None) -> None:
+        self._target, self._threads, self._layout = host_target(isa), threads, layout
         self._team = Team(self._target, threads)
         self.description = f"{self._target.isa} code"
 
@@ -36,5 +36,4 @@ class Cpu:
         return shares
 
     def generate(self, part: Part, plan: Plan) -> Stage:
-        lowering = Lowering(part, plan, self._target, self._threads)
-        return Program(part, lowering.operations(), lowering.images, self._team)
+        return Program(part, Lowering(part, plan, self._target, self._threads, self._layout), self._team)

@@ -89,6 +89,9 @@ class Vec(Value):
         raised = code.select(code.fcmp_ordered(">", low.raw, self.raw), low.raw, self.raw)
         return Vec(self.b, code.select(code.fcmp_ordered("<", high.raw, raised), high.raw, raised))
 
+    def maximum(self, other: Vec) -> Vec:
+        return self.b.select(Bool(self.b, self.b.ir.fcmp_ordered(">", self.raw, other.raw)), self, other)
+
     def pick(self, lanes: Sequence[int | None]) -> Vec:
         """These lanes, with a zero for each None."""
         return self.shuffle(self.b.zeros(self.lanes), [self.lanes if lane is None else lane for lane in lanes])
@@ -102,6 +105,18 @@ class Vec(Value):
         """The sum of a power of two of lanes, in a vector of one."""
         half = self.lanes // 2
         return (self.pick(range(half)) + self.pick(range(half, self.lanes))).total() if half else self
+
+
+def transposed(rows: Sequence[Vec]) -> list[Vec]:
+    """The columns of up to as many vectors as they have lanes. A column is padded to a power of two of lanes."""
+    lanes, count = rows[0].lanes, 1 << (len(rows) - 1).bit_length()
+    vectors, half = [*rows, *[rows[-1]] * (count - len(rows))], count // 2
+    zipped = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+    for _ in range(count.bit_length() - 1):  # each perfect shuffle rotates an element's index by one bit
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [a.shuffle(z, part) for a, z in pairs for part in (zipped[:lanes], zipped[lanes:])]
+    starts = (divmod(column * count, lanes) for column in range(lanes))
+    return [vectors[vector].pick(range(start, start + count)) for vector, start in starts]
 
 
 class Ptr(Value):
@@ -122,9 +137,9 @@ class Ptr(Value):
     def integer(self) -> Int:
         return Int(self.b, self.b.ir.sext(self.b.ir.load(self.raw, typ=I32, align=4), I64))
 
-    def prefetch(self) -> None:
-        """Start fetching this cache line. Any address will do."""
-        read, keep_close, data = (ir.Constant(I32, flag) for flag in (0, 3, 1))
+    def prefetch(self, level: int = 1) -> None:
+        """Start fetching this line into the cache of that level. Any address will do."""
+        read, keep_close, data = (ir.Constant(I32, flag) for flag in (0, 4 - level, 1))
         self.b.intrinsic("llvm.prefetch.p0", VOID, self.raw, read, keep_close, data)
 
     def store(self, vector: Vec, count: int | None = None) -> None:

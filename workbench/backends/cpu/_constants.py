@@ -41,7 +41,10 @@ class Weights(Packing):
 
     def unpack(self, raw: np.ndarray) -> dict[Slot, np.ndarray]:
         matrix, bias = self.kernel.unpack(raw.view(np.float32)[:-LINE])
-        arrays = {self.weight: (matrix.T if self.output_axis else matrix).reshape(self.weight.shape)}
+        a, b, *taps = self.weight.shape
+        arrays = {
+            self.weight: matrix.reshape(*((b, a) if self.output_axis else (a, b)), *taps).swapaxes(0, self.output_axis)
+        }
         if self.bias:  # it may be one number for all channels
             arrays[self.bias] = bias[: self.bias.size].reshape(self.bias.shape)
         return arrays

@@ -1,41 +1,46 @@
-"""From nodes to kernels. A layer takes the residual and the activation after it into its epilogue."""
+"""From steps to kernel calls, in the layouts that were chosen."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
 from workbench.backends._backend import Plan
 from workbench.backends._packing import Slot
 from workbench.backends._partition import Part
+from workbench.backends._stage import LayoutChoice
+from workbench.backends.cpu._choose import Chooser, copy_between
 from workbench.backends.cpu._constants import Bounds, Weights
-from workbench.backends.cpu._kernels.convolution import Convolution
-from workbench.backends.cpu._kernels.dense import DensePointwise
-from workbench.backends.cpu._kernels.depthwise import Depthwise
+from workbench.backends.cpu._kernels.copy import Copy
 from workbench.backends.cpu._kernels.kernel import Kernel, Weighted
-from workbench.backends.cpu._kernels.simple import Copy, Elementwise, GlobalAverage
 from workbench.backends.cpu._kernels.sparse import SparsePointwise
-from workbench.backends.cpu._layout import MOST_BYTES, Planes
-from workbench.backends.cpu._support import CLAMP_OPS, POOL_OPS, VIEW_OPS, axes_of, is_matrix_product, shape_of
+from workbench.backends.cpu._layout import MOST_BYTES, Kind, Layout
+from workbench.backends.cpu._steps import Step, Steps, Tensor
+from workbench.backends.cpu._support import shape_of
 from workbench.backends.cpu._target import Target
-from workbench.graph._layers import Layer, as_layer
-from workbench.graph._nodes import is_op, name_of, only_reader, operand, required
+from workbench.graph._nodes import name_of, operand, required
 
 _GROUP_BYTES = 2**22  # a batch runs in groups of images whose largest activation is at most this size
 
 
 @dataclass(frozen=True)
+class Place:
+    buffer: str
+    outside: bool = False  # a caller's array, and not in the arena
+    offset: int = 0  # in bytes
+
+
+@dataclass(frozen=True)
 class Operation:
-    """A kernel, and the values that it works on."""
+    """A kernel, and what it works on."""
 
     name: str
     kernel: Kernel
-    source: str
-    result: str
-    residual: str | None = None
+    source: Place
+    result: Place
+    residual: Place | None = None
     weights: Weights | None = None
     bounds: Bounds | None = None
 
@@ -51,89 +56,72 @@ def group_size(part: Part) -> int | None:
 
 
 class Lowering:
-    def __init__(self, part: Part, plan: Plan, target: Target, threads: int) -> None:
-        self._part, self._plan, self._target, self._threads = part, plan, target, threads
-        self._members = set(part.nodes)
-        self._stored_as: dict[ir.Value, str] = {}  # a view shares the buffer of the value that it looks at
+    def __init__(self, part: Part, plan: Plan, target: Target, threads: int, layout: str | None) -> None:
+        self._plan, self._target, self._threads = plan, target, threads
+        self._names = {name_of(value) for node in part.nodes for value in node.outputs}  # of buffers in the arena
+        self._copies: dict[tuple[Tensor, Kind], Place] = {}
         self.images = group_size(part)
+        self.operations: list[Operation] = []
+        self.layouts: dict[str, LayoutChoice] = {}
 
-    def operations(self) -> list[Operation]:
-        chains: dict[ir.Node, list[ir.Node]] = {}
-        fused: set[ir.Node] = set()
-        for node in self._part.nodes:
-            if node not in fused:
-                chain = self._chain(node, fused)
-                fused.update(chain)
-                chains[chain[-1]] = chain
+        steps = Steps(part, plan).all
+        self._chooser = Chooser(steps, target, layout)
+        for step in steps:
+            self._lower(step)
 
-        operations = [self._copy(value, inward=True) for value in self._part.inputs]
-        for node in self._part.nodes:  # a chain runs where its last node stood, when its residual is ready
-            if is_op(node, *VIEW_OPS):
-                self._stored_as[node.outputs[0]] = self._buffer(required(node, 0))
-            elif node in chains:
-                operations.append(self._fuse(chains[node]))
-        return operations + [self._copy(value, inward=False) for value in self._part.outputs]
+    def _lower(self, step: Step) -> None:
+        option, kind = self._chooser.option(step), self._chooser.kind
+        kernel = option.kernel(step, self._target, self._threads, self.images)
+        self._check_size(step.result, kernel.result)
+        readable = option.can_read(step.source, kind(step.source))
+        source = _place(step.source) if readable else self._copied(step.source, option.reads)
+        residual = None
+        if other := step.residual:
+            readable = kind(other) is option.writes and not other.outside
+            residual = _place(other) if readable else self._copied(other, option.writes)
 
-    def _chain(self, head: ir.Node, taken: set[ir.Node]) -> list[ir.Node]:
-        chain = [head]
-        if is_op(head, *VIEW_OPS, *CLAMP_OPS):
-            return chain
-        for op_types in (CLAMP_OPS,) if is_op(head, "Add") else (("Add",), CLAMP_OPS):
-            reader = only_reader(chain[-1].outputs[0])
-            if reader in self._members and reader not in taken and is_op(reader, *op_types):
-                chain.append(reader)
-        return chain
+        final = replace(_place(step.result), offset=4 * (step.channel or 0) * kernel.result.channel_step)
+        result = final if option.writes is kind(step.result) else self._fresh(step.result.buffer, option.writes)
+        self.operations.append(
+            Operation(step.name, kernel, source, result, residual, self._weights(step, kernel), step.bounds)
+        )
+        if result != final:
+            self._copy(step.result, option.writes, kind(step.result), result, final)
+        if not isinstance(kernel, Copy):
+            self.layouts[step.name] = LayoutChoice(option.reads.name, option.writes.name, self._chooser.reason(step))
 
-    def _fuse(self, chain: list[ir.Node]) -> Operation:
-        head, source, result = chain[0], required(chain[0], 0), chain[-1].outputs[0]
-        residual = bounds = None
-        for node in chain:
-            if is_op(node, "Add"):
-                own = source if node is head else head.outputs[0]
-                residual = self._buffer(required(node, 1 if node.inputs[0] is own else 0))
-            elif is_op(node, *CLAMP_OPS):
-                bounds = _bounds(node)
+    def _weights(self, step: Step, kernel: Kernel) -> Weights | None:
+        if (layer := step.layer) is None:
+            return None
+        assert isinstance(kernel, Weighted)
+        bias = Slot.of(given) if (given := operand(layer.node, 2)) else None
+        zeros = self._plan[layer.name].zeros if isinstance(kernel, SparsePointwise) else None
+        return Weights(kernel, Slot.of(required(layer.node, 1)), layer.output_axis, bias, zeros)
 
-        common = (self._target, self._threads, self._planes(source), self._planes(result), bool(residual), bool(bounds))
-        kernel: Kernel
-        if layer := as_layer(head):
-            bias = Slot.of(given) if (given := operand(head, 2)) else None
-            kernel = weighted = self._kernel_for(layer, common)
-            zeros = self._plan[layer.name].zeros if isinstance(kernel, SparsePointwise) else None
-            weights = Weights(weighted, Slot.of(required(head, 1)), layer.output_axis, bias, zeros)
-        else:
-            kernel, weights = (GlobalAverage if is_op(head, *POOL_OPS) else Elementwise)(*common), None
-        return Operation(name_of(head), kernel, self._buffer(source), name_of(result), residual, weights, bounds)
+    def _copied(self, tensor: Tensor, kind: Kind) -> Place:
+        """In the arena, in this layout. Later readers share the copy."""
+        if (tensor, kind) not in self._copies:
+            self._copies[tensor, kind] = place = self._fresh(tensor.buffer, kind)
+            self._copy(tensor, self._chooser.kind(tensor), kind, _place(tensor), place)
+        return self._copies[tensor, kind]
 
-    def _kernel_for(self, layer: Layer, common: tuple[Target, int, Planes, Planes, bool, bool]) -> Weighted:
-        if is_matrix_product(layer):
-            return (SparsePointwise if self._plan[layer.name].sparse else DensePointwise)(*common)
-        axes, groups = axes_of(layer), layer.node.attributes.get_int("group", 1)
-        depthwise = Depthwise(*common, *axes)
-        suits = groups == layer.channels == depthwise.source.channels and depthwise.fits
-        return depthwise if suits else Convolution(*common, *axes, groups)
+    def _copy(self, tensor: Tensor, before: Kind, after: Kind, source: Place, result: Place) -> None:
+        layouts = before.of(tensor.shape, self.images), after.of(tensor.shape, self.images)
+        self._check_size(tensor, layouts[1])
+        self.operations.append(
+            Operation(tensor.buffer, copy_between(self._target, self._threads, *layouts), source, result)
+        )
 
-    def _copy(self, value: ir.Value, inward: bool) -> Operation:
-        planes, name = self._planes(value), name_of(value)
-        kernel = Copy(self._target, self._threads, planes, planes, False, False, inward)
-        return Operation(name, kernel, self._buffer(value), name)
+    def _fresh(self, name: str, kind: Kind) -> Place:
+        while name in self._names:
+            name = f"{name}, {kind.name}"
+        self._names.add(name)
+        return Place(name)
 
-    def _planes(self, value: ir.Value) -> Planes:
-        planes = Planes.of(shape_of(value), self.images)
-        if planes.nbytes > MOST_BYTES:  # only where the batch cannot be cut into groups
-            raise WorkbenchError(f"'{value.name}' would take more than 4 GiB. Compile for a smaller batch.")
-        return planes
-
-    def _buffer(self, value: ir.Value) -> str:
-        return self._stored_as.get(value, name_of(value))
+    def _check_size(self, tensor: Tensor, layout: Layout) -> None:
+        if layout.nbytes > MOST_BYTES:  # only where the batch cannot be cut into groups
+            raise WorkbenchError(f"'{tensor.buffer}' would take more than 4 GiB. Compile for a smaller batch.")
 
 
-def _bounds(node: ir.Node) -> Bounds:
-    if is_op(node, "Relu"):
-        return Bounds((0.0, np.inf))
-    largest = float(np.finfo(np.float32).max)  # Clip's default, where Relu lets infinity through
-    low, high = (
-        Slot.of(given) if (given := operand(node, index)) else node.attributes.get_float(name, default)
-        for index, name, default in ((1, "min", -largest), (2, "max", largest))
-    )
-    return Bounds((low, high))
+def _place(tensor: Tensor) -> Place:
+    return Place(tensor.buffer, tensor.outside)

@@ -22,7 +22,8 @@ from workbench.backends.cpu._jit import Library, object_code
 from workbench.backends.cpu._target import Target
 
 _PACKAGE = Path(__file__).parents[2]
-_SOURCES = ("backends/cpu/**/*.py", "backends/_memory.py", "graph/_window.py")  # all that decides what code is made
+# All that decides what code is made.
+_SOURCES = ("backends/cpu/**/*.py", "backends/_memory.py", "graph/_resize.py", "graph/_window.py")
 _MOST_REMEMBERED = 1024
 
 

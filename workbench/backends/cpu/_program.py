@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +15,13 @@ from workbench.backends._memory import round_up
 from workbench.backends._partition import Part
 from workbench.backends._stage import Buffer, Memory, Runner, Stage, Timing, Values
 from workbench.backends.cpu._jit import Library
-from workbench.backends.cpu._kernels.simple import Copy
-from workbench.backends.cpu._lower import Operation
+from workbench.backends.cpu._kernels.copy import Copy
+from workbench.backends.cpu._lower import Lowering, Operation, Place
 from workbench.backends.cpu._objects import link
+from workbench.backends.cpu._steps import array_order
 from workbench.backends.cpu._support import shape_of
 from workbench.backends.cpu._team import STEP, Team
+from workbench.graph._dim_order import empty_in_order, in_order
 from workbench.graph._nodes import name_of
 
 # An operand is an offset from one of these addresses, or from a caller's array, which come after them.
@@ -29,25 +32,30 @@ class Program(Stage):
     engine = "native"
     library: Library
 
-    def __init__(self, part: Part, operations: Sequence[Operation], images: int | None, team: Team) -> None:
+    def __init__(self, part: Part, lowering: Lowering, team: Team) -> None:
         super().__init__(part)
-        self.operations, self.team = operations, team
+        self.team, self.layouts, self._images = team, lowering.layouts, lowering.images
+        self.operations = operations = lowering.operations
+        self.orders = {name_of(value): array_order(value) for value in (*part.inputs, *part.outputs)}
         self.shapes = {name_of(value): shape_of(value) for value in (*part.inputs, *part.outputs)}
         self.packings = [each for op in operations for each in (op.weights, op.bounds) if each]
         self.margin = round_up(4 * max(op.kernel.overreach for op in operations))
-        self._images = images
 
     @property
     def steps(self) -> list[str]:
         return [op.name for op in self.operations]
 
     @property
+    def transposes(self) -> list[str]:
+        return [op.name for op in self.operations if isinstance(op.kernel, Copy) and op.kernel.transposes]
+
+    @property
     def buffers(self) -> list[Buffer]:
         buffers: dict[str, Buffer] = {}
         for step, op in enumerate(self.operations):
-            if not isinstance(op.kernel, Copy) or op.kernel.inward:
-                buffers[op.result] = Buffer(op.result, op.kernel.result.nbytes, step, step)
-            for name in filter(None, (op.source, op.residual)):
+            if not op.result.outside:  # the operands of a Concat write one buffer in turn
+                buffers.setdefault(op.result.buffer, Buffer(op.result.buffer, op.kernel.result.nbytes, step, step))
+            for name in (each.buffer for each in (op.source, op.residual, op.result) if each and not each.outside):
                 buffers[name] = replace(buffers[name], last=step)
         return list(buffers.values())
 
@@ -60,10 +68,17 @@ class Program(Stage):
     def table(self, memory: Memory) -> np.ndarray:
         """A row of steps for each group of images."""
 
+        base_of = {name: 2 + index for index, name in enumerate(self.shapes)}
+
+        def address(place: Place | None) -> tuple[int, int]:
+            if place is None:
+                return _NULL, 0
+            if place.outside:
+                return base_of[place.buffer], place.offset
+            return _ARENA, memory.offsets[place.buffer] + place.offset
+
         def step(op: Operation) -> tuple[Any, ...]:
-            source, result, residual = (
-                (_ARENA, memory.offsets.get(name or "", 0)) for name in (op.source, op.result, op.residual)
-            )
+            source, result, residual = map(address, (op.source, op.result, op.residual))
             weights, bounds = ((_NULL, memory.constants[c].ctypes.data if c else 0) for c in (op.weights, op.bounds))
             return self.library.address(op.kernel.symbol), source, weights, result, residual, bounds
 
@@ -72,13 +87,11 @@ class Program(Stage):
         firsts = [min(first, batch - images) for first in range(0, batch, images)] if images else [0]
         steps = np.tile(np.array([step(op) for op in self.operations], STEP), (len(firsts), 1))
 
-        # Groups differ only in the part of a caller's array that they copy.
-        base_of = {name: 2 + index for index, name in enumerate(self.shapes)}
+        # Groups differ only in the part of a caller's array that they work on.
         for index, op in enumerate(self.operations):
-            if isinstance(op.kernel, Copy):
-                image_bytes = 4 * op.kernel.source.channels * op.kernel.source.area
-                outside = steps["source" if op.kernel.inward else "result"]
-                outside[:, index] = [(base_of[op.result], first * image_bytes) for first in firsts]
+            for role, place in (("source", op.source), ("result", op.result)):
+                if place.outside:
+                    steps[role][:, index, 1] += np.array(firsts) * 4 * math.prod(self.shapes[place.buffer][1:])
         return steps
 
 
@@ -105,12 +118,13 @@ class _Bound:
 
     def _run(self, values: Mapping[str, Any], ticks: np.ndarray | None) -> dict[str, Any]:
         program, shapes = self._program, self._program.shapes
-        inputs = [np.require(values[name], requirements=["C", "A"]) for name in program.inputs]
+        inputs = [np.asarray(values[name]) for name in program.inputs]
         for name, array in zip(program.inputs, inputs, strict=True):
             # An earlier stage can contradict shape inference, and native code would not notice.
             if array.shape != shapes[name] or array.dtype != np.float32:
                 raise WorkbenchError(f"'{name}' is {array.dtype}{array.shape}, not float32{shapes[name]}.")
-        outputs = {name: np.empty(shapes[name], np.float32) for name in program.outputs}
+        inputs = [in_order(array, program.orders[name]) for name, array in zip(program.inputs, inputs, strict=True)]
+        outputs = {name: empty_in_order(shapes[name], program.orders[name], np.float32) for name in program.outputs}
         with program.team.lock:
             self._bases[2:] = [array.ctypes.data for array in (*inputs, *outputs.values())]
             program.team.run(self._steps, self._bases, ticks)

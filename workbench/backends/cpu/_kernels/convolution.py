@@ -52,6 +52,12 @@ class Convolution(Weighted):
     def columns(self) -> int:
         return self.depth * self.vertical.taps * self.horizontal.taps
 
+    @property
+    def cycles(self) -> float:
+        vectors = self.result.images * self.result.height * -(-self.result.width // self.lanes)
+        picking = 2.5 if self.horizontal.stride > 1 else 1  # for each tap of each block
+        return vectors * len(self.blocks()) * (self.columns * (0.55 * self.rows + picking) + 2 * self.rows)
+
     def blocks(self) -> np.ndarray:
         return blocks_of(self.result.channels, self.rows, self.groups)
 
@@ -71,14 +77,14 @@ class Convolution(Weighted):
             weights = call.constants + block * (self.rows * (self.columns + 1))
             for line in b.range(*self.share(call, result.images * result.height, self.splits_pixels)):
                 image, y = line // result.height, line % result.height
-                planes = call.source + group * (self.depth * source.pitch) + image * source.area
-                corner = channel * result.pitch + line * result.width
+                planes = call.source + group * (self.depth * source.channel_step) + image * source.area
+                corner = channel * result.channel_step + line * result.width
                 looped: Iterable[Index] = b.range(inner[0], inner[-1] + 1, step) if inner else []
                 for x in itertools.chain(looped, edges):
                     for row, sums in enumerate(self._tile(call, weights, planes, padding, y, x)):
                         for v, total in enumerate(sums):
                             count = min(self.lanes, result.width - x - v * self.lanes) if isinstance(x, int) else None
-                            epilogue.store(total, corner + x + (row * result.pitch + v * self.lanes), count)
+                            epilogue.store(total, corner + x + (row * result.channel_step + v * self.lanes), count)
 
     def _tile(self, call: Call, weights: Ptr, planes: Ptr, padding: Ptr, y: Int, x: Index) -> list[list[Vec]]:
         """The sums for a block of channels, from column x. Only at an edge is x a plain number."""
@@ -90,7 +96,7 @@ class Convolution(Weighted):
         for k in [0] if small else b.range(0, self.depth):
             for i in range(vertical.taps) if small else b.range(0, vertical.taps):
                 at = y * vertical.stride + i * vertical.dilation - vertical.before
-                line = planes + k * self.source.pitch + at * self.source.width
+                line = planes + k * self.source.channel_step + at * self.source.width
                 line = b.select((at >= 0) & (at < vertical.extent), line, padding) + x * horizontal.stride
                 w = weights + (k * vertical.taps + i) * (horizontal.taps * rows) + rows
                 for j, offset in enumerate(horizontal.offsets):

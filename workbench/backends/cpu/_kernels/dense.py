@@ -50,6 +50,12 @@ class DensePointwise(Weighted):
     def blocks(self) -> np.ndarray:
         return blocks_of(self.result.channels, self.rows)
 
+    @property
+    def cycles(self) -> float:
+        tiles = self.tiling()[1] if self.vectors < 64 else [Tile(self.vectors)]
+        vectors = sum(tile.vectors + tile.singles / min(self.rows, self.target.lanes) for tile in tiles)
+        return 0.6 * vectors * self.blocks().size * (self.columns + 4)
+
     def tiling(self) -> tuple[int, list[Tile]]:
         """The blocks that are taken together, and the tiles of a plane. All tiles but the last are alike."""
         lanes, roomy = self.target.lanes, self.target.registers >= 32
@@ -81,7 +87,7 @@ class DensePointwise(Weighted):
             for turn in b.range(*self.share(call, -(-count // together), not self.splits_pixels)):
                 block = b.min(turn * together, count - together) if together > 1 else turn
                 weights = call.constants + block * self.block_size
-                corners = [self._channel(block + n) * self.result.pitch for n in range(together)]
+                corners = [self._channel(block + n) * self.result.channel_step for n in range(together)]
                 for tile in b.range(first, b.min(end, alike)):
                     self._tile(call, weights, block, corners, tile * step, usual)
                 if last != usual:
@@ -89,7 +95,7 @@ class DensePointwise(Weighted):
                         self._tile(call, weights, block, corners, alike * step, last)
 
     def _tile(self, call: Call, weights: Ptr, block: Int, corners: list[Int], pixel: Index, tile: Tile) -> None:
-        b, lanes, pitch, rows, together = call.b, self.target.lanes, self.result.pitch, self.rows, len(corners)
+        b, lanes, pitch, rows, together = call.b, self.target.lanes, self.result.channel_step, self.rows, len(corners)
         singles = range(tile.vectors * lanes, tile.vectors * lanes + tile.singles)
         whole = list(itertools.product(range(together if tile.vectors else 0), range(rows)))
         places = [n * self.block_size + row for n, row in whole]
@@ -97,7 +103,7 @@ class DensePointwise(Weighted):
         sums = [[Var((weights + place).splat(lanes)) for _ in range(tile.vectors)] for place in places]
         single_sums = [[Var(bias) for bias in self._across(weights, together)] for _ in singles]
         for k in b.range(0, self.columns):
-            x, w = call.source + k * self.source.pitch + pixel, weights + (k + 1) * rows
+            x, w = call.source + k * self.source.channel_step + pixel, weights + (k + 1) * rows
             # Each weight is used briefly, and comes from far away. Several streams, the processor fetches well itself.
             if together == 1 and self.result.pixels < 256:
                 (w + _PREFETCH).prefetch()

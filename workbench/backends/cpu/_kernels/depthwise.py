@@ -42,6 +42,10 @@ class Depthwise(Weighted):
     def columns(self) -> int:
         return self.vertical.taps * self.horizontal.taps
 
+    @property
+    def cycles(self) -> float:
+        return self.result.channels * (self.vectors * (2 + self.columns) + 15)
+
     def emit(self, call: Call) -> None:
         masks, epilogue = _EdgeMasks(self, call.b), Epilogue(self, call, self.lanes)
         for channel in call.b.range(*self.share(call, self.result.channels, not self.splits_pixels)):
@@ -49,7 +53,7 @@ class Depthwise(Weighted):
 
     def _plane(self, call: Call, channel: Int, masks: _EdgeMasks, epilogue: Epilogue) -> None:
         b, lanes, rows, columns = call.b, self.lanes, self.vertical.offsets, self.horizontal.offsets
-        plane, taps = channel * self.result.pitch, list(itertools.product(rows, columns))
+        plane, taps = channel * self.result.channel_step, list(itertools.product(rows, columns))
         own = call.constants + channel * (1 + len(taps))
         bias, weights = own.splat(lanes), {tap: (own + 1 + index).splat(lanes) for index, tap in enumerate(taps)}
 

@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from workbench.backends.cpu._builder import Builder, Index, Int, Ptr, Vec
-from workbench.backends.cpu._layout import LINE, Planes
+from workbench.backends.cpu._layout import LINE, Kind, Layout, Planes
 from workbench.backends.cpu._target import Target
 
 
@@ -35,15 +35,27 @@ class Kernel(ABC):
 
     target: Target
     threads: int
-    source: Planes
-    result: Planes
+    source: Layout
+    result: Layout
     adds: bool  # the epilogue adds a residual
     clamps: bool  # and then applies Relu or Clip
 
     label: ClassVar[str]
+    reads: ClassVar[tuple[Kind, ...]] = (Planes,)
+    writes: ClassVar[tuple[Kind, ...]] = (Planes,)
+    exact: ClassVar[bool] = False  # it reads nothing outside its source, which may therefore be a caller's array
 
     @abstractmethod
     def emit(self, call: Call) -> None: ...
+
+    @property
+    def cycles(self) -> float:
+        """An estimate for choosing between layouts, fitted to AVX-512 on Ice Lake. A kernel with no rival needs none."""
+        return 0
+
+    @property
+    def fits(self) -> bool:
+        return True
 
     @property
     def overreach(self) -> int:
@@ -52,7 +64,7 @@ class Kernel(ABC):
 
     @property
     def lanes(self) -> int:
-        return min(self.target.lanes, self.result.pitch)
+        return min(self.target.lanes, self.result.channel_step)
 
     @property
     def vectors(self) -> int:

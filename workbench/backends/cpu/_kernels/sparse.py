@@ -59,17 +59,17 @@ class SparsePointwise(Weighted):
 
         entries = np.zeros((lengths.sum(), 2), np.int32)
         places = np.arange(len(row)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
-        entries[places, 0], entries[places, 1] = column * self.source.pitch, matrix[row, column].view(np.int32)
-        rows = np.column_stack([starts, ends, np.arange(len(matrix)) * self.result.pitch, bias.view(np.int32)])
+        entries[places, 0], entries[places, 1] = column * self.source.channel_step, matrix[row, column].view(np.int32)
+        rows = np.column_stack([starts, ends, np.arange(len(matrix)) * self.result.channel_step, bias.view(np.int32)])
         return np.concatenate([rows[order].astype(np.int32).ravel(), entries.ravel()]).view(np.float32)
 
     def unpack(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows, entries = self._tables(packed)
         starts, ends, planes, biases = rows.T
-        channels, weights = planes // self.result.pitch, entries[:, 1].view(np.float32)
+        channels, weights = planes // self.result.channel_step, entries[:, 1].view(np.float32)
         matrix, bias = np.zeros((len(rows), self.columns), np.float32), np.empty(len(rows), np.float32)
         real = weights != 0  # the others only fill up a row
-        matrix[np.repeat(channels, ends - starts)[real], entries[real, 0] // self.source.pitch] = weights[real]
+        matrix[np.repeat(channels, ends - starts)[real], entries[real, 0] // self.source.channel_step] = weights[real]
         bias[channels] = biases.view(np.float32)
         return matrix, bias
 
