@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from tests.helpers import noise, parse
 
@@ -15,6 +15,8 @@ def converted(original):
     model = onnx.ModelProto()
     model.CopyFrom(original)
     graph, nodes = model.graph, []
+    if any(node.op_type == "Pad" for node in graph.node):
+        graph.initializer.append(numpy_helper.from_array(np.add.outer([0, 4], TO_LAST).ravel(), "pad_order"))
     del graph.value_info[:]
     for info in (*graph.input, *graph.output):
         if len(dims := info.type.tensor_type.shape.dim) == 4:
@@ -33,6 +35,9 @@ def converted(original):
         else:
             if node.op_type == "Concat":
                 node.attribute[0].i = 3
+            if node.op_type == "Pad":
+                nodes.append(helper.make_node("Gather", [node.input[1], "pad_order"], [f"{node.name}/pads"]))
+                node.input[1] = f"{node.name}/pads"
             nodes.append(node)
     graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
     return model

@@ -14,6 +14,10 @@ from workbench.passes._products import flags_of, has_matrices, is_product, set_f
 TakesFlags = Callable[[ir.Node, int], bool]  # of a node, in an opset
 
 
+def takes_no_flags(node: ir.Node, opset: int) -> bool:
+    return False
+
+
 def takes_gemm_flags(node: ir.Node, opset: int) -> bool:
     return is_product(node) and suits_gemm(node, opset)
 

@@ -20,7 +20,12 @@ from workbench.passes._fold_constants import FOLD_CONSTANTS, FOLD_WEIGHTS
 from workbench.passes._fold_gemm_scales import FOLD_GEMM_SCALES
 from workbench.passes._fold_pad import FOLD_PAD
 from workbench.passes._fold_sticks import FOLD_STICKS
-from workbench.passes._fold_transposes import FOLD_INTO_BATCHED_MATMUL, FOLD_INTO_RESHAPE, FOLD_TRANSPOSES
+from workbench.passes._fold_transposes import (
+    FOLD_INTO_BATCHED_MATMUL,
+    FOLD_INTO_RESHAPE,
+    FOLD_TRANSPOSES,
+    takes_no_flags,
+)
 from workbench.passes._identities import IDENTITIES
 from workbench.passes._lower_to_sticks import CANCEL_STICKS, LOWER_TO_STICKS
 from workbench.passes._merge_transposes import MERGE_TRANSPOSES
@@ -46,16 +51,20 @@ _CHANNELS_LAST = (CONTIGUOUS_INSIDE, COPIES_TO_PERMUTES, CHANNELS_LAST_OPERATORS
 _STICKIFY = (LOWER_TO_STICKS, CANCEL_STICKS, FOLD_STICKS)
 _BY_NAME = {each.name: each for each in (*_DEFAULT, *_CHANNELS_LAST, SKIP_DIM_ORDER, *_STICKIFY, SCRUB)}
 
+# The kernels take no flags. With the weights elided there is no garbage to speak of, so its pass makes way.
+_FOR_COMPILING = {
+    FOLD_CONSTANTS: FOLD_WEIGHTS,
+    MOVE_TRANSPOSES: moving(MoveTransposes(takes_no_flags)),
+    FOLD_TRANSPOSES: FOLD_INTO_RESHAPE,
+    COLLECT_GARBAGE: FOLD_GEMM_SCALES,
+}
+COMPILE_PASSES = tuple(_FOR_COMPILING.get(each, each) for each in _DEFAULT)
 
-def passes_for_compiling(is_view: IsView) -> list[Pass]:
-    """The kernels take no flags. With the weights elided there is no garbage to speak of, so its pass makes way."""
-    changed = {
-        FOLD_CONSTANTS: FOLD_WEIGHTS,
-        MOVE_TRANSPOSES: moving(MoveTransposes(lambda *_: False, is_view)),
-        FOLD_TRANSPOSES: FOLD_INTO_RESHAPE,
-        COLLECT_GARBAGE: FOLD_GEMM_SCALES,
-    }
-    return [changed.get(each, each) for each in _DEFAULT]
+
+def passes_toward(is_view: IsView) -> list[Pass]:
+    """To move the Transposes that are left to where a backend need not execute them. Any sooner, they would stay
+    between a layer and its Pad or its bias, and keep those from folding."""
+    return [moving(MoveTransposes(takes_no_flags, is_view)), FOLD_WEIGHTS, FOLD_INTO_RESHAPE, IDENTITIES]
 
 
 def available(*, optional: bool = False) -> dict[str, str]:

@@ -20,7 +20,7 @@ from workbench.graph._nodes import constant, name_of, reads, static_shape, value
 from workbench.graph._shapes import infer_shapes, set_input_shapes
 from workbench.passes._driver import run_passes
 from workbench.passes._editor import Editor
-from workbench.passes._pipeline import passes_for_compiling
+from workbench.passes._pipeline import COMPILE_PASSES, passes_toward
 from workbench.runtime._feeds import Shapes, settle_shapes
 from workbench.runtime._fingerprint import Fingerprint
 from workbench.runtime._weights import Weights, constants_of, flattened, take_weights_out
@@ -91,7 +91,8 @@ def specialize(model: Model, shapes: Shapes | None) -> tuple[Weightless, Weights
         if value.producer():
             value.shape = None  # or the passes would give it back its symbolic one
     weights, fingerprint = take_weights_out(copy)
-    run_passes(copy, passes_for_compiling(is_view))
+    if run_passes(copy, COMPILE_PASSES).transposes_after:
+        run_passes(copy, passes_toward(is_view))
     recipes = _take_recipes_out(copy)
     if any(static_shape(value) is None for node in copy.graph.all_nodes() for value in node.outputs if value.name):
         infer_shapes(copy)  # with what has been folded, more may be known

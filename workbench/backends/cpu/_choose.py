@@ -18,6 +18,8 @@ from workbench.backends.cpu._steps import Family, Step, Tensor
 from workbench.backends.cpu._target import Target
 
 _KINDS = (Planes, Pixels)  # not chosen, and chosen
+_NEAR_BYTES, _FAR_BYTES_A_CYCLE = 2**20, 8  # beyond about a second-level cache, memory sets the pace
+_TRANSPOSING = 2**40  # a copy that transposes is for where no kernel can make the change
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Chooser:
         families = [family for family in step.families if _native_layout(family) == self._wanted] or step.families
         options = (Option(f, *kinds) for f in families for kinds in itertools.product(f[0].reads, f[0].writes))
         kernels = {option: option.kernel(step, self._target, 1, 1) for option in options}
-        return {option: kernel.cycles for option, kernel in kernels.items() if kernel.fits}
+        return {option: _cycles(kernel) for option, kernel in kernels.items() if kernel.fits}
 
     def _best(self, step: Step, source: Kind, result: Kind) -> tuple[float, Option]:
         def cycles(option: Option, own: float) -> float:
@@ -84,11 +86,18 @@ class Chooser:
         return min(((cycles(option, own), option) for option, own in options), key=lambda pair: pair[0])
 
     def _copying(self, tensor: Tensor, source: Kind, result: Kind) -> float:
-        return copy_between(self._target, 1, source.of(tensor.shape, 1), result.of(tensor.shape, 1)).cycles
+        return _cycles(copy_between(self._target, 1, source.of(tensor.shape, 1), result.of(tensor.shape, 1)))
 
 
 def copy_between(target: Target, threads: int, source: Layout, result: Layout) -> Copy:
     return Copy(target, threads, source, result, False, False)
+
+
+def _cycles(kernel: Kernel) -> float:
+    if isinstance(kernel, Copy) and kernel.transposes:
+        return _TRANSPOSING + kernel.cycles
+    traffic = 4 * sum(layout.channels * layout.pixels for layout in (kernel.source, kernel.result))
+    return kernel.changing + max(kernel.cycles, traffic / _FAR_BYTES_A_CYCLE if traffic > _NEAR_BYTES else 0)
 
 
 def _native_layout(family: Family) -> str:

@@ -18,7 +18,7 @@ class _Channelwise(Sweep):
     @property
     def cycles(self) -> float:
         taps = self.vertical.taps * self.horizontal.taps
-        return 0.35 * (1 + self.horizontal.stride) * taps * self.result.pixels * self.block_count + self.storing
+        return (0.4 * (1 + self.horizontal.stride) * taps + 2) * self.result_vectors
 
     def terms(self, sums: Sums, tile: Tile, line: Ptr) -> Iterator[tuple[Var[Vec], int, Vec]]:
         """Each sum with each of its taps and that tap's input, so ordered that an input is loaded once and let go."""

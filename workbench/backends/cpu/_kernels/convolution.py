@@ -56,7 +56,7 @@ class Convolution(Weighted):
     def cycles(self) -> float:
         vectors = self.result.images * self.result.height * -(-self.result.width // self.lanes)
         picking = 2.5 if self.horizontal.stride > 1 else 1  # for each tap of each block
-        return vectors * len(self.blocks()) * (self.columns * (0.55 * self.rows + picking) + 2 * self.rows)
+        return vectors * len(self.blocks()) * (self.columns * (0.62 * self.rows + picking) + 2 * self.rows)
 
     def blocks(self) -> np.ndarray:
         return blocks_of(self.result.channels, self.rows, self.groups)

@@ -25,8 +25,7 @@ class Copy(Kernel):
 
     @property
     def cycles(self) -> float:
-        channels, pixels, lanes = self.source.channels, self.source.pixels, self.target.lanes
-        return pixels * (8 * -(-channels // lanes) if self.transposes else 3 * channels / lanes)
+        return 3 * self.source.channels * self.source.pixels / self.target.lanes
 
     def emit(self, call: Call) -> None:
         b, shape = call.b, self.source

@@ -54,7 +54,7 @@ class DensePointwise(Weighted):
     def cycles(self) -> float:
         tiles = self.tiling()[1] if self.vectors < 64 else [Tile(self.vectors)]
         vectors = sum(tile.vectors + tile.singles / min(self.rows, self.target.lanes) for tile in tiles)
-        return 0.6 * vectors * self.blocks().size * (self.columns + 4)
+        return 0.58 * vectors * self.blocks().size * (self.columns + 4)
 
     def tiling(self) -> tuple[int, list[Tile]]:
         """The blocks that are taken together, and the tiles of a plane. All tiles but the last are alike."""

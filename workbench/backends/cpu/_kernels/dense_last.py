@@ -13,9 +13,8 @@ from workbench.backends.cpu._kernels.sweep import Reach, Sums, Sweep, Tile
 from workbench.backends.cpu._layout import LINE, Pixels, Plain, Planes
 from workbench.graph._window import Axis, Spread
 
-import os
-_PANEL_BYTES = int(os.environ.get("PB",64)) * 2**10  # of weights: about half of a small second-level cache
 _FEW_TILES = 64
+_NEAR_BYTES, _FAR_BYTES = 16 * 2**10, 256 * 2**10  # well within a first-level and a small second-level cache
 
 
 @dataclass(frozen=True)
@@ -51,13 +50,34 @@ class DenseLast(Sweep, Weighted):
 
     @property
     def panel(self) -> int:
-        return max(1, _PANEL_BYTES // (4 * self.block_size))
+        """On a large map the source should pass by seldom. On a small one the weights should come in bit by bit."""
+        return max(1, (_FAR_BYTES if self.tiles > _FEW_TILES else _NEAR_BYTES) // (4 * self.block_size))
+
+    @property
+    def tiles(self) -> int:
+        """For one thread."""
+        return -(
+            -self.result.images
+            * self.result.height
+            * self.tiles_in_a_row
+            // (self.threads if self.splits_pixels else 1)
+        )
 
     @property
     def cycles(self) -> float:
-        pixels = (self.source if isinstance(self.horizontal, Spread) else self.result).pixels
-        each = 0.58 if self.breadth > 1 else 0.7  # a lone vector needs a load for every multiply-add
-        return each * pixels * self.block_count * self.breadth * self.columns + self.storing
+        each = 0.58 if self.breadth > 1 else 0.9  # a lone vector needs a load for every multiply-add
+        return self.block_count * self.columns * max(each * self.places * self.breadth, 4) + 2 * self.result_vectors
+
+    @property
+    def changing(self) -> float:
+        """From planes, every input channel is another cache line."""
+        scattered = self.source.channel_step >= LINE and self.depth > 4
+        return super().changing + 0.3 * self.cycles * scattered
+
+    @property
+    def places(self) -> int:
+        """Where the whole window is applied."""
+        return (self.source if isinstance(self.horizontal, Spread) else self.result).pixels
 
     def blocks(self) -> np.ndarray:
         return self.channel_table()
@@ -71,8 +91,7 @@ class DenseLast(Sweep, Weighted):
         return matrix.reshape(len(matrix), -1, self.depth).swapaxes(1, 2).reshape(matrix.shape), bias
 
     def multiply_adds(self, packed: np.ndarray) -> int:
-        pixels = (self.source if isinstance(self.horizontal, Spread) else self.result).pixels
-        return self.result.channels * self.columns * pixels
+        return self.result.channels * self.columns * self.places
 
     def emit(self, call: Call) -> None:
         if (self.vertical, self.horizontal) != (Axis(self.source.height, 1), Axis(self.source.width, 1)):
@@ -97,6 +116,8 @@ class DenseLast(Sweep, Weighted):
                     vectors = self._vectors(weights + (column + 1) * step)
                     self._fetch_ahead(weights, tile, column)
                     x = line + j * (self.horizontal.dilation * source.pixel_step) + k * source.channel_step
+                    if source.channel_step >= LINE:  # no processor follows that many streams by itself
+                        (x + (max(filter(None, reach[first]), default=0) + LINE)).prefetch()
                     for offset, totals in zip(reach[first], sums, strict=True):
                         if offset is not None:
                             number = (x + offset * source.pixel_step).splat(self.lanes)
@@ -106,10 +127,9 @@ class DenseLast(Sweep, Weighted):
     def _fetch_ahead(self, weights: Ptr, tile: Tile, column: Int) -> None:
         """On a small map each weight is used briefly, and comes from far away. So the tiles each fetch a share of
         the next panel."""
-        tiles = self.result.images * self.result.height * self.tiles_in_a_row
-        if tiles <= _FEW_TILES:
-            share = -(-self.breadth * self.lanes // tiles)  # for each column
-            ahead = weights + self.panel * self.block_size + (tile.turn * self.columns + column) * share
+        if self.tiles <= _FEW_TILES:
+            share = -(-self.breadth * self.lanes // self.tiles)  # for each column
+            ahead = weights + self.panel * self.block_size + (tile.turn % self.tiles * self.columns + column) * share
             for line in range(0, share, LINE):
                 (ahead + line).prefetch(level=2)
 

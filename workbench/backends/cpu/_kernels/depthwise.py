@@ -44,7 +44,7 @@ class Depthwise(Weighted):
 
     @property
     def cycles(self) -> float:
-        return self.result.channels * (self.vectors * (2 + self.columns) + 15)
+        return self.result.channels * (self.vectors * (4 + self.columns) + 15)
 
     def emit(self, call: Call) -> None:
         masks, epilogue = _EdgeMasks(self, call.b), Epilogue(self, call, self.lanes)

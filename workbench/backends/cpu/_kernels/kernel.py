@@ -50,7 +50,12 @@ class Kernel(ABC):
 
     @property
     def cycles(self) -> float:
-        """An estimate for choosing between layouts, fitted to AVX-512 on Ice Lake. A kernel with no rival needs none."""
+        """Roughly, with its operands in cache, from AVX-512 on Ice Lake. A kernel that has no rival need not say."""
+        return 0
+
+    @property
+    def changing(self) -> float:
+        """Further cycles, for a source or a result in another layout than the kernel's own."""
         return 0
 
     @property

@@ -70,6 +70,11 @@ class Sweep(Kernel):
         return isinstance(self.result, Pixels) or self.horizontal.period[0] == 1
 
     @property
+    def splits_pixels(self) -> bool:
+        """Sooner than with planes: threads that split channels would share every pixel's lines."""
+        return self.result.pixels >= (64 if isinstance(self.result, Pixels) else 256) * self.threads
+
+    @property
     def outputs(self) -> int:
         """Channels in a group."""
         return self.result.channels // self.groups
@@ -95,13 +100,15 @@ class Sweep(Kernel):
     @property
     def length(self) -> int:
         """Pixels in a tile, at most."""
-        return 14 if self.target.registers >= 32 else 8
+        return 8
 
     @property
-    def storing(self) -> float:
-        """Cycles for the epilogue."""
-        vectors = self.result.pixels * self.block_count * self.breadth
-        return vectors * (8 if isinstance(self.result, Planes) and self.result.area > 1 else 2)
+    def result_vectors(self) -> int:
+        return self.result.pixels * self.block_count * self.breadth
+
+    @property
+    def changing(self) -> float:
+        return 12 * self.result_vectors * (isinstance(self.result, Planes) and self.result.area > 1)
 
     def channel_table(self) -> np.ndarray:
         """For each block, its channels. In a group the last vector overlaps the one before, or repeats a channel."""
