@@ -6,10 +6,11 @@ import onnx_ir as ir
 
 from workbench.graph._nodes import argument, is_op, operand, rank, required
 from workbench.graph._permutations import IMAGE_RANKS, inverse, to_last
-from workbench.graph._portable import DOMAIN, PREFIXES, SPATIAL_OPS, definition_of
+from workbench.graph._portable import DOMAIN, PREFIXES, SPATIAL_OPS, definition_of, is_form_of
 from workbench.graph._resize import scales_of
 from workbench.passes._driver import Declined, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
+from workbench.passes._frames import look_through
 from workbench.passes._motions import Barrier, motion_of, move
 from workbench.passes._permuting import become, permute_input, permute_result
 
@@ -41,14 +42,12 @@ def to_channels_last(node: ir.Node, editor: Editor) -> Outcome:
 
 def _pad(node: ir.Node, count: int, editor: Editor) -> Outcome:
     """Its variant is itself, with the amounts in another order. That looks like any Pad, so it is turned only once."""
-    pads = argument(node, "pads", 1)
-    spatial = (
-        pads is not None
-        and operand(node, 3) is None
-        and pads.size == 2 * count
-        and not pads.reshape(2, -1)[:, :2].any()
-    )
-    if not spatial or node in editor.turned:
+    source, pads = required(node, 0), argument(node, "pads", 1)
+    if pads is None or operand(node, 3) is not None or pads.size != 2 * count or pads.reshape(2, -1)[:, :2].any():
+        return None
+    # Only its neighbours tell that it pads an image.
+    neighbours = look_through(source, node.graph).producer(), *node.outputs[0].consumers()
+    if node in editor.turned or not any(is_form_of(each, *SPATIAL_OPS) for each in neighbours):
         return None
     try:
         move(node, motion_of(node, editor.opset), to_last(count), editor)

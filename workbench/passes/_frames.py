@@ -41,13 +41,13 @@ Frames = Mapping[ir.Node, Perm]
 Price = Callable[[ir.Value, Perm, Perm, End], int]  # of a tensor that comes in one order, to a reader of another
 
 
-def look_through(value: ir.Value, graph: ir.Graph) -> ir.Value:
+def look_through(value: ir.Value, graph: ir.Graph | None) -> ir.Value:
     while (node := value.producer()) and _perm(node, graph):
         value = required(node, 0)
     return value
 
 
-def _perm(node: ir.Node, graph: ir.Graph) -> Perm | None:
+def _perm(node: ir.Node, graph: ir.Graph | None) -> Perm | None:
     """Of a Transpose that the search can see through."""
     known = is_op(node, "Transpose") and node.graph is graph and required(node, 0).shape is not None
     return perm_of(node) if known and node.outputs[0].shape is not None else None
@@ -104,19 +104,21 @@ class Search:
 
     def _try(self, proposal: Frames) -> dict[Tensor, None]:
         """Take up the part of the proposal that saves most, if any saves. Gives the tensors that this touches."""
-        choices = Choices[ir.Node]()
-        for tensor in self._tensors(proposal):
-            self._charge(tensor, proposal, choices)
-        chosen = choices.cheapest()
-        change = {node: frame for node, frame in proposal.items() if node in chosen}
-        touched = self._tensors(change)
-        if sum(self._cost(tensor, change) - self._cost(tensor, {}) for tensor in touched) >= 0:
-            return {}
-        self._frames |= change
-        return touched
+        for credited in ("reader", "producer"):
+            choices = Choices[ir.Node]()
+            for tensor in self._tensors(proposal):
+                self._charge(tensor, proposal, choices, credited)
+            chosen = choices.cheapest()
+            change = {node: frame for node, frame in proposal.items() if node in chosen}
+            touched = self._tensors(change)
+            if sum(self._cost(tensor, change) - self._cost(tensor, {}) for tensor in touched) < 0:
+                self._frames |= change
+                return touched
+        return {}
 
-    def _charge(self, tensor: Tensor, proposal: Frames, choices: Choices[ir.Node]) -> None:
-        """A cut cannot express every case. The others are overcharged, so that a move never does harm."""
+    def _charge(self, tensor: Tensor, proposal: Frames, choices: Choices[ir.Node], credited: str) -> None:
+        """A cut cannot express every case, such as a Transpose that goes if either of its ends is chosen. Those are
+        overcharged, so that a move never does harm: only one end is `credited` with the saving."""
         maker = tensor.producer.node if tensor.producer.loops is not None else None
         producer = [maker] if maker is not None and maker in proposal else []
         given = [self._order(tensor.producer, frames) for frames in ({}, proposal)]
@@ -138,7 +140,9 @@ class Search:
                 choices.charge(now - then, spared=producer)
                 choices.charge(then - now, chosen=producer)
                 continue
-            choices.charge(now, spared=leaving)
+            saving = max(now - then, 0) if leaving and credited == "producer" else 0
+            choices.charge(saving, spared=producer)
+            choices.charge(now - saving, spared=leaving)
             choices.charge(then - now, chosen=producer, spared=leaving)
             choices.charge(then, chosen=coming)
             choices.charge(now - then, chosen=coming, spared=producer)
