@@ -31,6 +31,21 @@ def test_optimize(capsys):
     assert "2 -> 2 nodes" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("flags", "shape", "left"),
+    [
+        ([], [3, 12, 12], 1),
+        (["--channels-last-inputs"], [12, 12, 3], 0),
+        (["--channels-last-input", "x"], [12, 12, 3], 0),
+    ],
+)
+def test_optimize_to_channels_last(capsys, flags, shape, left):
+    assert main(["optimize", "net.onnx", "-o", "out.onnx", "--layout", "channels_last", "--json", *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["transposes_after"] == left
+    assert [dim.dim_value for dim in onnx.load("out.onnx").graph.input[0].type.tensor_type.shape.dim[1:]] == shape
+    assert "NhwcConv" in op_types(wb.load("out.onnx"))
+
+
 def test_optimize_in_place_with_sticks(capsys):
     assert main(["optimize", "net.onnx", "-o", "net.onnx", "--stickify", "--constants", "deferred", "--json"]) == 0
     assert {each["clamped"] for each in json.loads(capsys.readouterr().out)["stickified"]} == {0}

@@ -18,7 +18,9 @@ def guarded(size, at_end=True):
     return inside[len(inside) - size :] if at_end else inside[:size]
 
 
-def guarded_copy(array, at_end=True):
+def guarded_copy(array, at_end=True, last=False):
+    if last:
+        return np.moveaxis(guarded_copy(np.moveaxis(array, 1, -1), at_end), -1, 1)
     copy = guarded(array.nbytes, at_end).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy

@@ -1,6 +1,7 @@
 """Each kernel against ONNX Runtime, on awkward shapes, for each instruction set and several thread counts."""
 
 import dataclasses
+import itertools
 import re
 
 import numpy as np
@@ -15,23 +16,36 @@ from workbench.backends.cpu import _jit, _target, _team
 
 ISAS = ["avx512", "avx2", "baseline"]
 EPILOGUES = ["y = Identity(a)", "y = Relu(a)", "y = Add(r, a)", "s = Add(a, r)  y = Clip(s, low, high)"]
-options = st.fixed_dictionaries({"isa": st.sampled_from(ISAS), "threads": st.integers(1, 3)})
+LAYOUTS = [None, "channels_first", "channels_last"]
+options = st.fixed_dictionaries(
+    {
+        "isa": st.sampled_from(ISAS),
+        "threads": st.integers(1, 3),
+        "layout": st.sampled_from(LAYOUTS),
+        "last": st.sets(st.sampled_from("xry")),  # the arrays that lie channels-last
+    }
+)
 sides = st.one_of(st.integers(1, 9), st.sampled_from([14, 16, 17, 28, 33, 57, 112]))
 
 
-def check(layer, x, options, epilogue=EPILOGUES[0], **constants):
+def check(layer, x, options, epilogue=EPILOGUES[0], before="", interpret=True, **constants):
     """The layer and its epilogue run natively, and on the interpreter, as they do in ONNX Runtime."""
     feeds = {"x": noise(*x)}
-    alone = parse(f"g (float[{dims(x)}] x) => (a) {{ a = {layer} }}", **constants)
+    alone = parse(f"g (float[{dims(x)}] x) => (a) {{ {before}  a = {layer} }}", **constants)
     feeds["r"] = noise(*reference(alone, feeds)["a"].shape, seed=1)
-    text = f"g (float[{dims(x)}] x, float[{dims(feeds['r'].shape)}] r) => (y) {{ a = {layer}  {epilogue} }}"
+    result, options = f"float[{dims(feeds['r'].shape)}]", dict(options)
+    text = f"g (float[{dims(x)}] x, {result} r) => ({result} y) {{ {before}  a = {layer}  {epilogue} }}"
     proto = parse(text, low=np.float32(-1), high=np.float32(2), **constants)
     expected = reference(proto, feeds)
 
-    fn = wb.compile(wb.load(proto), **options)
+    last = {name for name in options.pop("last") if (feeds | expected)[name].ndim > 2}
+    fn = wb.compile(wb.load(proto).with_dim_order(dict.fromkeys(last, "channels_last")), **options)
     assert fn.report.fallbacks == {}
     for at_end in (False, True):
-        assert_same(fn.run({name: guarded_copy(array, at_end) for name, array in feeds.items()}), expected, 1e-4)
+        guarded = {name: guarded_copy(array, at_end, last=name in last) for name, array in feeds.items()}
+        assert_same(fn.run(guarded), expected, 1e-4)
+    if not interpret:
+        return
     interpreted = wb.compile(wb.load(proto), backend="interpreter", sparse=options.get("sparse"))
     assert interpreted.fallback_nodes == []
     assert_same(interpreted.run(feeds), expected, 1e-4)
@@ -124,13 +138,67 @@ def test_kernels_without_weights(x, layer, epilogue, options):
     check(layer.format(*x), x, options, epilogue, rows=[0, 0, -1])
 
 
+@given(st.data(), st.integers(1, 2), st.sampled_from(EPILOGUES), options)
+@settings(max_examples=120)
+def test_pooling(data, rank, epilogue, options):
+    def each(strategy):
+        return [data.draw(strategy) for _ in range(rank)]
+
+    extents, taps, strides = each(sides), each(st.integers(1, 4)), each(st.integers(1, 3))
+    pads = [data.draw(st.integers(0, size - 1)) for size in taps * 2]
+    assume(all(extents[i] + pads[i] + pads[rank + i] >= taps[i] for i in range(rank)))
+    kinds = ["MaxPool<ceil_mode=0", "AveragePool<ceil_mode=0", "AveragePool<count_include_pad=1"]
+    kinds += ["MaxPool<ceil_mode=1", "AveragePool<ceil_mode=1"] * all(np.less_equal(strides, taps) & (not any(pads)))
+    window = f"kernel_shape=[{dims(taps)}], strides=[{dims(strides)}], pads=[{dims(pads)}]"
+    x = (data.draw(st.integers(1, 3)), data.draw(st.integers(1, 70)), *extents)
+    check(f"{data.draw(st.sampled_from(kinds))}, {window}>(x)", x, options, epilogue, interpret=False)
+
+
+@given(st.data(), st.integers(1, 2), st.sampled_from(EPILOGUES), options)
+@settings(max_examples=80)
+def test_transposed_convolution(data, rank, epilogue, options):
+    def each(strategy):
+        return [data.draw(strategy) for _ in range(rank)]
+
+    extents, taps, strides = each(st.integers(1, 17)), each(st.integers(1, 4)), each(st.integers(1, 3))
+    pads = [data.draw(st.integers(0, (size - 1) // 2)) for size in taps * 2]
+    extra = [data.draw(st.integers(0, stride - 1)) for stride in strides]
+    batch, depth, outputs = data.draw(st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 40)))
+    layer = f"ConvTranspose<strides=[{dims(strides)}], pads=[{dims(pads)}], output_padding=[{dims(extra)}]>(x, w, b)"
+    weights = {"w": noise(depth, outputs, *taps), "b": noise(outputs)}
+    check(layer, (batch, depth, *extents), options, epilogue, interpret=False, **weights)
+
+
+@given(
+    st.tuples(st.integers(1, 2), st.integers(1, 40), st.integers(1, 17), st.integers(1, 17)),
+    st.tuples(st.integers(1, 4), st.integers(2, 4)),
+    st.sampled_from(["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]),
+    st.sampled_from(['mode="linear"', 'nearest_mode="floor"', 'nearest_mode="ceil"', 'mode="nearest"']),
+    st.sampled_from(EPILOGUES),
+    options,
+)
+@settings(max_examples=80)
+def test_resize(x, factors, coordinates, mode, epilogue, options):
+    layer = f'Resize<{mode}, coordinate_transformation_mode="{coordinates}">(x, , scales)'
+    check(layer, x, options, epilogue, interpret=False, scales=np.float32([1, 1, *factors]))
+
+
+@given(st.tuples(st.integers(1, 3), st.integers(1, 37), sides, sides), st.integers(1, 37), options)
+@settings(max_examples=60)
+def test_concat(x, channels, options):
+    check(
+        "Concat<axis=1>(x, c, x)", x, options, before="c = Conv(x, w)", interpret=False, w=noise(channels, x[1], 1, 1)
+    )
+
+
 @pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
 @pytest.mark.parametrize("sparse", [False, True])
-def test_a_nan_stays_in_its_own_image(isa, sparse):
+def test_a_nan_stays_in_its_own_image(isa, layout, sparse):
     x = noise(3, 3, 12, 12)
     expected = reference(small_network(), {"x": x})["y"]
     x[1] = expected[1] = np.nan
-    fn = wb.compile(wb.load(small_network()), {"x": x.shape}, isa=isa, sparse=sparse)
+    fn = wb.compile(wb.load(small_network()), {"x": x.shape}, isa=isa, sparse=sparse, layout=layout)
     assert_same(fn.run({"x": x}), {"y": expected})
 
 
@@ -150,8 +218,8 @@ def test_the_cap_holds(isa, widest):
 def test_the_same_kernels_compile_for_aarch64():
     """Compiled only: nothing here can run it."""
     model, arm = wb.load(small_network()), _target.AARCH64
-    for sparse in (False, True):
-        for kernel in kernels_of(wb.compile(model, sparse=sparse, threads=2)):
+    for sparse, layout in itertools.product((False, True), LAYOUTS[1:]):
+        for kernel in kernels_of(wb.compile(model, sparse=sparse, layout=layout, threads=2)):
             code = _jit.assembly(dataclasses.replace(kernel, target=arm).module(), arm)
-            assert ("fmla" in code or "fmadd" in code) == (kernel.label not in ("copy", "pool"))
+            assert ("fmla" in code or "fmadd" in code) != kernel.label.startswith(("copy", "pool"))
     assert "ldar" in _jit.assembly(_team.DriverCode(arm).module(), arm)

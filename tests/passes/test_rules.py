@@ -116,7 +116,7 @@ def test_many_small_folds_stay_within_the_total():
 
 
 def test_a_shared_weight_is_not_duplicated():
-    text = "g (float[1,200] x) => (float[1,200] y) { t = Transpose(w)  a = MatMul(x, w)  y = MatMul(a, t) }"
+    text = "g (float[1,2,200] x) => (float[1,2,200] y) { t = Transpose(w)  a = MatMul(x, w)  y = MatMul(a, t) }"
     assert "would grow" in refusals(optimized(parse(text, w=noise(200, 200))))
 
 

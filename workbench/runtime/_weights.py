@@ -18,7 +18,8 @@ from workbench.graph._deciding import deciding_constants
 from workbench.graph._model import Model, check_model
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import held_by, name_of, values_of
-from workbench.graph._portable import define_operators, is_portable
+from workbench.graph._portable import CAST, COPY, check_axes, define_operators, is_portable
+from workbench.graph._shapes import infer_shapes
 from workbench.graph._tensors import replace_tensors
 from workbench.passes._channels_last import to_standard_operator
 from workbench.passes._editor import Editor
@@ -34,10 +35,7 @@ def flattened(model: Model) -> ir.Model:
     check_model(model)
     copy = model.to_ir()
     if any(map(is_portable, copy.graph.all_nodes())):  # inlined like the others, they would lose their names and notes
-        editor = Editor(copy)
-        for node in list(copy.graph.all_nodes()):
-            to_standard_operator(node, editor)
-        define_operators(copy)
+        _to_standard_operators(copy)
     if copy.functions:
         with contextlib.suppress(ValueError, ir.passes.PassError):  # the calls that stay go to ONNX Runtime
             copy = InlinePass()(copy.clone()).model
@@ -88,3 +86,14 @@ def _copied(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if isinstance(tensor, ir.StringTensor):
         return ir.StringTensor(list(tensor.string_data()), shape=tensor.shape)
     return ir.Tensor(np.array(recipe_of(tensor).evaluate()), tensor.dtype)
+
+
+def _to_standard_operators(model: ir.Model) -> None:
+    if any(is_portable(node, COPY, CAST) for node in model.graph):  # the last chance to check their dim orders
+        infer_shapes(probe := model.clone())
+        for node in probe.graph:
+            check_axes(node, with_ranks=True)
+    editor = Editor(model)
+    for node in list(model.graph.all_nodes()):
+        to_standard_operator(node, editor)
+    define_operators(model)

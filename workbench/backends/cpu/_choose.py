@@ -20,6 +20,7 @@ from workbench.backends.cpu._target import Target
 _KINDS = (Planes, Pixels)  # not chosen, and chosen
 _NEAR_BYTES, _FAR_BYTES_A_CYCLE = 2**20, 8  # beyond about a second-level cache, memory sets the pace
 _TRANSPOSING = 2**40  # a copy that transposes is for where no kernel can make the change
+_UNWANTED = 2**34  # for a kernel of the other layout than was asked for: more than any kernel, and less than that
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Option:
 
 class Chooser:
     def __init__(self, steps: Sequence[Step], target: Target, wanted: str | None) -> None:
-        """With a layout that is `wanted`, a step takes a kernel for the other one only if it has no choice."""
+        """With a layout that is `wanted`, a step takes a kernel for the other one only to spare a Transpose."""
         self._target, self._wanted = target, wanted
         self._cycles = {id(step): self._estimates(step) for step in steps}
         choices = Choices[str]()
@@ -66,19 +67,22 @@ class Chooser:
             name = _native_layout(option.family)
             cycles[name] = min(estimate, cycles.get(name, estimate))
         if len(cycles) == 1:
-            return f"layout='{self._wanted}' was asked for" if self._wanted in cycles else "it has no other kernel"
+            return "it has no other kernel"
+        if self._wanted:
+            obeyed = _native_layout(self.option(step).family) == self._wanted
+            return f"layout='{self._wanted}' {'was asked for' if obeyed else 'would need a Transpose'}"
         return "thousands of cycles, estimated: " + ", ".join(f"{c / 1e3:,.1f} {name}" for name, c in cycles.items())
 
     def _estimates(self, step: Step) -> dict[Option, float]:
-        families = [family for family in step.families if _native_layout(family) == self._wanted] or step.families
-        options = (Option(f, *kinds) for f in families for kinds in itertools.product(f[0].reads, f[0].writes))
+        options = (Option(f, *kinds) for f in step.families for kinds in itertools.product(f[0].reads, f[0].writes))
         kernels = {option: option.kernel(step, self._target, 1, 1) for option in options}
         return {option: _cycles(kernel) for option, kernel in kernels.items() if kernel.fits}
 
     def _best(self, step: Step, source: Kind, result: Kind) -> tuple[float, Option]:
         def cycles(option: Option, own: float) -> float:
             before = 0 if option.can_read(step.source, source) else self._copying(step.source, source, option.reads)
-            return before + own + (0 if option.writes is result else self._copying(step.result, option.writes, result))
+            after = 0 if option.writes is result else self._copying(step.result, option.writes, result)
+            return before + own + after + _UNWANTED * (self._wanted not in (None, _native_layout(option.family)))
 
         options = self._cycles[id(step)].items()
         if step.families[0][0] is Copy:  # it needs no bridge, and must have none: it may write only a part
