@@ -4,13 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
-from tests import compiling_targets, folding_targets, speed_targets
+from tests import compiling_targets, folding_targets, layout_targets, speed_targets
 from tests.helpers import shared_data
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `workbench bench`.")
-    parser.add_argument("--only", choices=["speed", "compiling", "folding"])
+    parser.add_argument("--only", choices=["speed", "layouts", "compiling", "folding"])
     parser.add_argument("--model", type=Path, help="by default $WORKBENCH_TEST_DATA/imagenet/mobilenetv2.onnx")
     parser.add_argument("--folder", type=Path, help="where up to 9 GB of temporary files go")
     parser.add_argument("--peers", action="store_true", help="also fold with every pipeline and installed optimiser")
@@ -20,6 +20,7 @@ def main():
         parser.error("give a MobileNetV2 with --model, set WORKBENCH_TEST_DATA, or use --only=folding")
     parts = {
         "speed": lambda: speed_targets.main(model, options),
+        "layouts": lambda: layout_targets.main(model),
         "compiling": lambda: compiling_targets.main(model, arguments.folder),
         "folding": lambda: folding_targets.main(arguments.folder, arguments.peers),
     }

@@ -82,7 +82,10 @@ def _bench(arguments: argparse.Namespace) -> None:
     print(record.to_json() if arguments.json else record)
     if arguments.output:
         record.save(arguments.output)
-    if any(row["engine"] == "workbench" and not row["agrees"] for row in record.tables["engines"]):
+    if any(
+        row["engine"] in ("workbench", "channels_first", "channels_last") and not row["agrees"]
+        for row in record.tables["engines"]
+    ):
         raise wb.WorkbenchError("Our outputs differ from the reference, so the timing does not count.")
 
 
@@ -139,7 +142,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
     bench.add_argument("--threads", type=int, default=1)
     bench.add_argument("--seconds", type=float, default=3.0, help="how long to time for")
-    bench.add_argument("--engines", **names, help="of: workbench, onnxruntime, openvino, numpy, scipy")
+    engines = "workbench, channels_first, channels_last, onnxruntime, openvino, numpy, scipy"
+    bench.add_argument("--engines", **names, help=f"of: {engines}")
     bench.add_argument("--isa", help="cap our instruction set: avx512, avx2 or baseline")
     bench.add_argument("-o", "--output", help="save the measurement as JSON")
     return parser

@@ -68,7 +68,8 @@ def test_layouts_are_saved_with_a_function(tmp_path):
     fn.save(tmp_path / "f.wbf")
     again = wb.runtime.load(tmp_path / "f.wbf")
     assert again.report.layouts == fn.report.layouts
-    assert (y := again.run(feeds)["y"]).flags.f_contiguous
+    y = again.run(feeds)["y"]
+    assert y.flags.f_contiguous
     np.testing.assert_array_equal(y, fn.run(feeds)["y"])
 
 

@@ -3,6 +3,7 @@
 from workbench.measure._benchmark import benchmark, sweep_sparsity
 from workbench.measure._compiling import compare_compiling
 from workbench.measure._inputs import example_feeds
+from workbench.measure._layouts import trace_layouts
 from workbench.measure._pipelines import compare_pipelines
 from workbench.measure._record import Record
 from workbench.measure._simulator import predict_memory
@@ -17,4 +18,5 @@ __all__ = [
     "predict_memory",
     "stickification",
     "sweep_sparsity",
+    "trace_layouts",
 ]

@@ -47,7 +47,7 @@ def benchmark(
     """Time `model` on several engines, interleaved, and check each one's outputs against the reference.
 
     engines: any of "workbench", "onnxruntime", "openvino", "numpy" and "scipy". By default the first two,
-             and OpenVINO where it is installed.
+             and OpenVINO where it is installed. "channels_first" and "channels_last" are ours in that layout.
     data:    labelled pictures, to score each engine's accuracy and to time it on. Without them it gets noise.
     seconds: how long to time for, over all engines.
     """

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from workbench._errors import WorkbenchError, missing_extra
 from workbench.graph._model import Model
 from workbench.graph._nodes import name_of
+from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST, LAYOUTS
 from workbench.graph._session import as_file, open_session
 from workbench.graph._shapes import with_input_shapes
 from workbench.runtime._compile import compile
@@ -22,6 +23,8 @@ ENGINES = {
     PEER: "ONNX Runtime",
     "openvino": "OpenVINO",
     OURS: "our kernels",
+    CHANNELS_FIRST: "ours, channels first",
+    CHANNELS_LAST: "ours, channels last",
 }
 
 
@@ -39,8 +42,8 @@ def open_engine(name: str, model: Model, shapes: Shapes, threads: int, isa: str 
         return open_session(with_input_shapes(model, shapes), threads=threads, optimized=True)
     if name == "openvino":
         return _OpenVino(with_input_shapes(model, shapes), threads)
-    if name == OURS:
-        return compile(model, shapes, threads=threads, isa=isa)
+    if name in (OURS, *LAYOUTS):
+        return compile(model, shapes, threads=threads, isa=isa, layout=None if name == OURS else name)
     return compile(model, shapes, threads=threads, backend="interpreter", sparse=name == "scipy")
 
 

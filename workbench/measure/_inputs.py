@@ -24,7 +24,7 @@ def example_feeds(model: Model, shapes: Shapes | None = None) -> dict[str, np.nd
     for value in needed:
         if not isinstance(value.type, ir.TensorType) or value.type.dtype.is_string():
             raise WorkbenchError(f"Cannot make up a value for the input '{value.name}', {describe_type(value)}.")
-    settled = settle_shapes(graph, shapes, guess=_usual_size)
+    settled = usual_shapes(graph, shapes)
 
     rng, feeds = np.random.default_rng(0), {}
     for value in needed:
@@ -33,6 +33,10 @@ def example_feeds(model: Model, shapes: Shapes | None = None) -> dict[str, np.nd
         noise = np.asarray(rng.standard_normal(shape, np.float32)) if dtype.is_floating_point() else np.ones(shape)
         feeds[name_of(value)] = noise.astype(dtype.numpy())
     return feeds
+
+
+def usual_shapes(graph: ir.Graph, shapes: Shapes | None) -> dict[str, tuple[int, ...]]:
+    return settle_shapes(graph, shapes, guess=_usual_size)
 
 
 def shapes_of(feeds: Mapping[str, np.ndarray]) -> dict[str, list[int]]:

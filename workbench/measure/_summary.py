@@ -98,6 +98,13 @@ _COLUMNS: dict[str, list[Column]] = {
         ("shape", "Shape", lambda r: r["shape"]),
         *_STICK_COLUMNS,
     ],
+    "steps": [
+        ("step", "Step", lambda r: str(r["step"])),
+        ("pass", "After", lambda r: r["pass"]),
+        ("nodes", "Nodes", lambda r: f"{r['nodes']:,}"),
+        ("transposes", "Transposes", lambda r: f"{r['transposes']:,}"),
+        ("bytes", "Moved", lambda r: "at least " * bool(r["unsized"]) + in_bytes(r["bytes"])),
+    ],
     "skipped": [("engine", "Engine", lambda r: r["engine"]), ("reason", "Why", lambda r: r["reason"])],
 }
 
@@ -116,6 +123,8 @@ def conditions(kind: str, machine: Row, settings: Row) -> str:
     if kind == "compiling":
         weights = f"{in_bytes(settings['model_bytes'])} of weights"
         return f"{weights}; {shapes}; {counted(settings['threads'], 'thread')}; {machine['cpu']}"
+    if kind == "layouts":
+        return f"{shapes}; counted from shapes"
     if kind == "stickification":
         return f"{shapes}; simulated in the interpreter"
     return f"{shapes}; {counted(settings['threads'], 'thread')}; {machine['cpu']}, {settings['isa']}"
@@ -127,7 +136,7 @@ def tables(settings: Row, data: Mapping[str, Sequence[Row]]) -> list[Table]:
         titles["layers"] = f"Layers, against a measured peak of {settings['peak_gflops']:.0f} GFLOP/s"
     result = []
     for name, rows in data.items():
-        if name in ("samples", "marks"):  # those are for plots
+        if name in ("samples", "marks", "nodes", "edges"):  # those are for plots
             continue
         columns = [c for c in _COLUMNS.get(name, ()) if any(row.get(c[0]) is not None for row in rows)]
         cells = [["-" if row.get(key) is None else cell(row) for key, _, cell in columns] for row in rows]

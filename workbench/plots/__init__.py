@@ -1,7 +1,9 @@
 """Data in, matplotlib Figure out, all in one style."""
 
 from workbench.plots._constants import chain, stick_layout
+from workbench.plots._layouts import layout_graph, transposes
 from workbench.plots._memory import compile_time, memory_over_time, peak_against_size, peak_memory
+from workbench.plots._memory_order import memory_order
 from workbench.plots._patterns import sparsity_patterns
 from workbench.plots._runtime import compiling, devices, memory_plan
 from workbench.plots._speed import latency, layers, sweep
@@ -13,6 +15,8 @@ __all__ = [
     "devices",
     "latency",
     "layers",
+    "layout_graph",
+    "memory_order",
     "memory_over_time",
     "memory_plan",
     "peak_against_size",
@@ -20,4 +24,5 @@ __all__ = [
     "sparsity_patterns",
     "stick_layout",
     "sweep",
+    "transposes",
 ]

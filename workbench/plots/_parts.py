@@ -23,6 +23,7 @@ _SOURCES = {
     "compiling": "wb.measure.compare_compiling",
     "pipelines": "wb.measure.compare_pipelines",
     "prediction": "wb.measure.predict_memory",
+    "layouts": "wb.measure.trace_layouts",
 }
 
 

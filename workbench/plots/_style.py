@@ -23,6 +23,8 @@ ENGINE_STYLES = {
     "openvino": (PURPLE, "D"),
     "numpy": (ORANGE, "^"),
     "scipy": (GREEN, "v"),
+    "channels_first": (SKY, "<"),
+    "channels_last": (GREY, ">"),
 }
 
 TOOL_STYLES = {
@@ -68,6 +70,11 @@ def figure(title: str, caption: str, height: float) -> Iterator[Figure]:
         result.suptitle(_wrapped(title, 80), x=0.01, ha="left", fontsize=12, fontweight="bold")
         result.supxlabel(_wrapped(caption, 130), x=0.01, ha="left", fontsize=8, color=GREY)
         yield result
+
+
+def tint(colour: str) -> str:
+    """Pale enough to write on."""
+    return "#" + "".join(f"{round(255 - 0.4 * (255 - part)):02X}" for part in bytes.fromhex(colour[1:]))
 
 
 def shortened(name: str, most: int = 26) -> str:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from workbench.graph._model import Model, check_model
+from workbench.measure._layouts import trace_layouts
+from workbench.plots._memory_order import check_small_shape
 from workbench.runtime._feeds import Shapes
 from workbench.zoo import Dataset
 
 if TYPE_CHECKING:
     from workbench.widgets._panel import Panel
 
-__all__ = ["pass_switches", "pruning_slider"]
+__all__ = ["layout_steps", "pass_switches", "permutations", "pruning_slider"]
 
 
 def pass_switches(model: Model, *, shapes: Shapes | None = None) -> Panel:
@@ -30,3 +33,17 @@ def pruning_slider(
 
     check_model(model)
     return PruningSlider(model, sparsity, shapes, data)
+
+
+def permutations(shape: Sequence[int] = (1, 3, 2, 4)) -> Panel:
+    """Two permutations to compose. Shows a small tensor in the memory order that they give together."""
+    from workbench.widgets._layouts import Permutations
+
+    return Permutations(check_small_shape(shape))
+
+
+def layout_steps(model: Model, *, shapes: Shapes | None = None, layout: str | None = "channels_last") -> Panel:
+    """A slider over the steps of `wb.measure.trace_layouts`. Shows the graph, coloured by layout."""
+    from workbench.widgets._layouts import LayoutSteps
+
+    return LayoutSteps(trace_layouts(model, shapes, layout=layout))

@@ -12,14 +12,13 @@ import ipywidgets
 
 from workbench._display import escaped
 from workbench._errors import WorkbenchError
-from workbench.graph._model import Result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class Panel(ipywidgets.VBox):
-    result: Result[Any] | None = None  # None while the last choice has failed
+    result: Any = None  # None while the last choice has failed
 
     def __init__(self, controls: Sequence[ipywidgets.Widget], layout: ipywidgets.Widget) -> None:
         self._status, self._view = ipywidgets.HTML(), ipywidgets.HTML()
@@ -29,7 +28,7 @@ class Panel(ipywidgets.VBox):
             control.observe(self._refresh, "value")
         self._refresh()
 
-    def _compute(self) -> tuple[Result[Any], str]:
+    def _compute(self) -> tuple[Any, str]:
         """The result of the current choice, and its view as HTML."""
         raise NotImplementedError
 
