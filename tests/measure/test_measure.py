@@ -9,7 +9,7 @@ import workbench as wb
 from tests.helpers import DATA, noise, parse, reference, small_network
 from workbench.measure import _benchmark, _engines, _quality, _timing
 
-ALL = ["workbench", "onnxruntime", "openvino", "numpy", "scipy"]
+ALL = ["workbench", "onnxruntime", "openvino", "numpy", "scipy", "channels_first", "channels_last"]
 SAMPLES = sorted((DATA / "records").glob("*.json"))
 
 

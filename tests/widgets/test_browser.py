@@ -1,4 +1,4 @@
-"""The first notebook's controls, in JupyterLab as `workbench lab` starts it."""
+"""The notebooks' controls, in JupyterLab as `workbench lab` starts it."""
 
 import os
 import shutil
@@ -39,28 +39,50 @@ def lab(tmp_path):
         server.wait(60)
 
 
-def test_checkboxes_and_slider(lab, tmp_path):
+@pytest.fixture
+def page():
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("there is no chromium on PATH")
+    expect.set_options(timeout=180_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1300, "height": 5000})
+
+
+def run_all(page, address):
+    page.goto(f"{address}?token={TOKEN}")
+    expect(page.get_by_text("| Idle")).to_be_visible()
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
+
+
+def test_checkboxes_and_slider(page, lab, tmp_path):
     with pytest.raises(urllib.error.HTTPError, match="403"):
         urllib.request.urlopen(f"{lab}/api/contents")
 
-    expect.set_options(timeout=180_000)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1300, "height": 5000})
-        page.goto(f"{lab}/?token={TOKEN}")
-        expect(page.get_by_text("| Idle")).to_be_visible()
-        page.get_by_role("menuitem", name="Run", exact=True).click()
-        page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
-        expect(page.get_by_text("Running the compiled function gives")).to_have_count(2)  # the cell, and its output
+    run_all(page, f"{lab}/")
+    expect(page.get_by_text("Running the compiled function gives")).to_have_count(2)  # the cell, and its output
 
-        expect(page.get_by_text("-> 100 nodes").first).to_be_attached()
-        page.get_by_label("fold-batch-norm").uncheck()
-        expect(page.get_by_text("-> 152 nodes")).to_be_attached()
+    expect(page.get_by_text("-> 100 nodes").first).to_be_attached()
+    page.get_by_label("fold-batch-norm").uncheck()
+    expect(page.get_by_text("-> 152 nodes")).to_be_attached()
 
-        expect(page.get_by_alt_text("80% of the")).to_be_attached()
-        page.locator(".widget-readout").fill("0.5")
-        page.keyboard.press("Enter")
-        expect(page.get_by_alt_text("50% of the")).to_be_attached()
-        expect(page.get_by_alt_text("the speed of ONNX Runtime")).to_be_attached()
-        page.screenshot(path=tmp_path / "notebook.png")
+    expect(page.get_by_alt_text("80% of the")).to_be_attached()
+    page.locator(".widget-readout").fill("0.5")
+    page.keyboard.press("Enter")
+    expect(page.get_by_alt_text("50% of the")).to_be_attached()
+    expect(page.get_by_alt_text("the speed of ONNX Runtime")).to_be_attached()
+    page.screenshot(path=tmp_path / "notebook.png")
+
+
+def test_permutations_and_layout_steps(page, lab, tmp_path):
+    run_all(page, f"{lab}/lab/tree/04-where-do-the-transposes-go.ipynb")
+    expect(page.get_by_text("The same answer, with 0 Transposes")).to_be_attached()
+
+    page.get_by_label("then", exact=True).select_option(label="(0, 3, 1, 2)")
+    expect(page.get_by_alt_text("NCHW, the strides are (24, 8, 4, 1)")).to_be_attached()
+
+    expect(page.get_by_alt_text("Step 0, as given")).to_be_attached()
+    page.locator(".widget-readout").fill("2")
+    page.keyboard.press("Enter")
+    expect(page.get_by_alt_text("Step 2, after move-transposes: 1 Transpose")).to_be_attached()
+    page.screenshot(path=tmp_path / "notebook.png")

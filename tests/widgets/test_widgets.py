@@ -42,3 +42,22 @@ def test_an_error_shows_in_the_widget():
     panel = wb.widgets.pruning_slider(wb.load(parse("g (float[2] x) => (float[2] y) { y = Abs(x) }")))
     assert "Error: Nothing to prune" in shown(panel)
     assert panel.result is None
+
+
+def test_permutations_compose():
+    panel = wb.widgets.permutations((1, 3, 2, 4))
+    _, then = find(panel, ipywidgets.Dropdown)
+    then.value = (0, 1, 3, 2)
+    assert panel.result == (0, 2, 1, 3)
+    assert "NHCW" in shown(panel)
+    then.value = (0, 3, 1, 2)
+    assert panel.result == (0, 1, 2, 3)
+    assert "cancel" in shown(panel)
+
+
+def test_the_slider_steps_through_the_passes():
+    panel = wb.widgets.layout_steps(wb.load(small_network()))
+    assert "Step 0, as given: no Transpose" in shown(panel)
+    find(panel, ipywidgets.IntSlider)[0].value = 1
+    assert "Step 1, after channels-last-operators: 10 Transposes" in shown(panel)
+    assert panel.result.tables["steps"][-1]["transposes"] == 1
