@@ -33,11 +33,12 @@ def convolution(rank):
     return parse(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Conv(x, w) }}", w=noise(3, 3, *[1] * (rank - 2)))
 
 
-def test_a_dim_order_is_apart_from_the_shape_and_is_saved(tmp_path):
+@pytest.mark.parametrize("file", ["m.onnx", "m.onnxtxt"])
+def test_a_dim_order_is_apart_from_the_shape_and_is_saved(file, tmp_path):
     plain = wb.load(small_network())
     model = plain.with_dim_order({"x": "channels_last", "y": [1, 0]})
-    wb.save(model, tmp_path / "m.onnx")
-    assert wb.load(tmp_path / "m.onnx").dim_orders == {"x": (0, 2, 3, 1), "y": (1, 0)}
+    wb.save(model, tmp_path / file)
+    assert wb.load(tmp_path / file).dim_orders == {"x": (0, 2, 3, 1), "y": (1, 0)}
     assert model.to_onnx().graph.input[0].type == small_network().graph.input[0].type
     assert "in dim order (0, 2, 3, 1)" in str(model)
     assert plain.dim_orders == model.with_dim_order({"x": "channels_first", "y": (0, 1)}).dim_orders == {}
@@ -190,6 +191,19 @@ def test_the_interface_stays_unless_channels_last_inputs_are_asked_for():
 def test_bad_options(options, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.optimize(wb.load(parse("g (float[3,3] x) => (float[3,3] y) { y = Relu(x) }")), **options)
+
+
+def test_only_image_inputs_are_turned():
+    text = "g (float[1,3,4,5] x, float[3,4,5] m) => (y) { d = Dropout(x)  a = Sub(d, m)  y = Conv(a, w) }"
+    turned = wb.optimize(wb.load(parse(text, w=noise(2, 3, 1, 1))), channels_last_inputs=True).model
+    assert [x.shape for x in wb.measure.example_feeds(turned).values()] == [(1, 4, 5, 3), (3, 4, 5)]
+
+
+def test_a_flag_only_swaps_the_last_two_axes():
+    proto = with_ours("g (float[3,3,3] x) => (y) { y = ours.MatMulTN<permA=[1,0,2]>(x, x) }")
+    proto.graph.node[0].name = ""
+    with pytest.raises(wb.WorkbenchError, match="permA of the MatMulTN node that gives 'y' must swap the last two"):
+        wb.load(proto)
 
 
 def test_a_files_own_definitions_are_not_trusted():

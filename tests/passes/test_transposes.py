@@ -20,6 +20,7 @@ from tests.helpers import (
     refusals,
 )
 from tests.passes.random_graphs import bytes_transposed
+from workbench.passes._frames import Search
 
 CUBE = "float[3,3,3,3]"
 FIRST, LAST = "Transpose<perm=[0,3,1,2]>", "Transpose<perm=[0,2,3,1]>"
@@ -183,3 +184,58 @@ def test_a_deep_chain_needs_no_recursion():
     chain = "  ".join(f"v{i + 1} = Tanh(v{i})" for i in range(3000))
     proto = parse(f"g ({CUBE} x) => ({CUBE} y) {{ v0 = {FIRST}(x)  {chain}  y = {LAST}(v3000) }}")
     assert wb.optimize(wb.load(proto)).report.transposes_after == 0
+
+
+def test_a_loop_bodys_declared_sizes_are_not_trusted():
+    body = "b (int64 i, bool c, float[1,K] s) => (bool d, float[?,?] o) { d = Identity(c)  o = Transpose(s) }"
+    proto = parse(f"g (float[N,3] x) => (float[?,?] y) {{ y = Loop(n, , x) <body = {body}> }}", n=np.int64(1))
+    feeds = {"x": noise(3, 3)}
+    for outputs in (
+        reference(wb.optimize(wb.load(proto)).model, feeds),
+        wb.compile(wb.load(proto), {"x": (3, 3)}).run(feeds),
+    ):
+        assert_same(outputs, {"y": feeds["x"].T})
+
+
+@pytest.mark.parametrize("layout", [None, "channels_last"])
+@pytest.mark.parametrize(
+    ("x", "body"),
+    [
+        ("16,8", "t = Transpose(x)  y = MatMul(t, w)"),
+        ("16,8", "t = Transpose(x)  m = MatMul(t, w)  y = Transpose(m)"),
+        ("8,16", "m = Gemm(x, w)  y = Transpose(m)"),
+        ("2,16,8", "t = Transpose<perm=[0,2,1]>(x)  m = MatMul(t, w)  y = Transpose<perm=[0,2,1]>(m)"),
+    ],
+)
+def test_a_layer_that_took_flags_is_still_a_layer(x, body, layout):
+    proto = parse(f"g (float[{x}] x) => (y) {{ {body} }}", w=noise(16, 24))
+    model, feeds = wb.load(proto), feeds_for(proto)
+    flagged = wb.optimize(model, layout=layout).model
+    expected = reference(wb.prune(model, 0.5, layers="all").model, feeds)
+    assert_same(reference(wb.prune(flagged, 0.5, layers="all").model, feeds), expected)
+    fn = wb.compile(flagged)
+    assert list(fn.report.layers) == list(wb.compile(model).report.layers)
+    assert_same(fn.run(feeds), reference(proto, feeds))
+
+
+@pytest.mark.parametrize("opset", [19, 21])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("layer", ["Conv(d, w)", f"{LAST}(d)"])
+def test_onnxruntimes_optimiser_loads_int8_graphs(layer, channels, opset):
+    import onnxruntime as ort
+
+    body = f"q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = {layer}"
+    constants = {"s": np.float32(0.1), "z": np.int8(0), "w": noise(8, channels, 1, 1)}
+    proto = parse(f"g (float[1,{channels},8,8] x) => (y) {{ {body} }}", opset, **constants)
+    after, feeds = wb.optimize(wb.load(proto), layout="channels_last").model.to_onnx(), feeds_for(proto)
+    (y,) = ort.InferenceSession(after.SerializeToString()).run(None, feeds)
+    assert_same({"y": y}, reference(proto, feeds))
+
+
+def test_the_search_grows_with_the_graph_where_nothing_helps(monkeypatch):
+    offers, attempt = [], Search._try
+    monkeypatch.setattr(Search, "_try", lambda self, proposal: offers.append(len(proposal)) or attempt(self, proposal))
+    link = "t{0} = Transpose<perm=[0,2,1,3]>(v{0})  a{0} = Add(t{0}, v{0})  v{1} = Tanh(a{0})  "
+    body = "".join(link.format(i, i + 1) for i in range(500))
+    wb.optimize(wb.load(parse(f"g ({CUBE} v0) => ({CUBE} v500) {{ {body} }}")))
+    assert sum(offers) < 40_000  # of 250,000, were every seed to spread over all the rest

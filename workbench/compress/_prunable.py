@@ -11,14 +11,17 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError, check_choices
 from workbench.graph._layers import Kind, Layer, layers_of, may_be_layer, why_not_constant
 from workbench.graph._names import name_everything
-from workbench.graph._nodes import constant, required
+from workbench.graph._nodes import constant, is_op, required
 from workbench.passes._driver import run_passes
 from workbench.passes._fold_constants import FOLD_WEIGHTS, fold_weights
+from workbench.passes._gemm_as_layer import WEIGHT_TO_THE_RIGHT
 
 
 def prunable_layers(model: ir.Model, wanted: Iterable[str] | None) -> list[Layer]:
     """The layers to prune. A weight behind a Cast or a Transpose is folded first, in place."""
     name_everything(model)
+    if any(is_op(node, "Gemm") and constant(node.inputs[0]) for node in model.graph.all_nodes()):
+        run_passes(model, [WEIGHT_TO_THE_RIGHT])
     fold_computed_weights(model)
     layers = layers_of(model)
     if not layers:

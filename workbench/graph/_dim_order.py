@@ -59,6 +59,9 @@ def declare_orders(graph: ir.Graph, orders: Mapping[str, DimOrder]) -> None:
 
 def check_declared_orders(model: ir.Model) -> None:
     """Of a model that is being loaded. A note that was left on an inner value means nothing, and is dropped."""
+    for position, value in enumerate((*model.graph.inputs, *model.graph.outputs)):
+        if note := model.metadata_props.pop(f"{_NOTE}.{position}", None):
+            value.metadata_props[_NOTE] = note
     interface = {*model.graph.inputs, *model.graph.outputs}
     for value in (value for graph in model.graphs() for value in values_of(graph) if _NOTE in value.metadata_props):
         note = value.metadata_props.pop(_NOTE)
@@ -68,6 +71,14 @@ def check_declared_orders(model: ir.Model) -> None:
             except (ValueError, RecursionError):
                 order = [note]
             declare_order(value, _checked(value, order))
+
+
+def move_orders_to_model(model: ir.Model) -> None:
+    """For the text form, in which only the model has notes. Inputs and then outputs go by position."""
+    interface = (*model.graph.inputs, *model.graph.outputs)
+    for position, value in enumerate(interface):
+        if order := declared_order(value):
+            model.metadata_props[f"{_NOTE}.{position}"] = json.dumps(order)
 
 
 def resolve_order(what: str, order: DimOrder, count: int) -> Perm:

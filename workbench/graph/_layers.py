@@ -10,11 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.constants._recipe import Recipe
-from workbench.graph._nodes import constant, is_op, name_of, operand, required
+from workbench.graph._nodes import constant, name_of, operand, required
 from workbench.graph._portable import is_form_of
 
 LAYER_OPS = ("Conv", "Gemm", "MatMul")
 _ZEROS = "onnx-workbench.zeros"  # a key of a node's metadata
+_BLOCK = "onnx-workbench.block"  # another
+BLOCKS = (1, 2, 4)  # how many output channels may share their zeros
 Kind = Literal["pointwise", "depthwise", "convolution", "matmul"]
 
 
@@ -39,7 +41,7 @@ class Layer:
     @property
     def output_axis(self) -> int:
         """The axis of the weight that runs over output channels."""
-        transposed = self.node.attributes.get_int("transB", 0)
+        transposed = self.node.attributes.get_int("transB", 0) or "permB" in self.node.attributes
         return 0 if is_form_of(self.node, "Conv") or transposed else 1
 
     @property
@@ -55,8 +57,15 @@ class Layer:
             return None
         return share if 0 <= share <= 1 else None
 
-    def record_zeros(self, share: float) -> None:
+    @property
+    def recorded_block(self) -> int:
+        return {str(block): block for block in BLOCKS}.get(self.node.metadata_props.get(_BLOCK, ""), 1)
+
+    def record_zeros(self, share: float, block: int = 1) -> None:
         self.node.metadata_props[_ZEROS] = repr(share)
+        self.node.metadata_props.pop(_BLOCK, None)
+        if block > 1:
+            self.node.metadata_props[_BLOCK] = str(block)
 
     def matrix(self) -> np.ndarray:
         """The weight with a row for each output channel."""
@@ -68,8 +77,8 @@ def as_matrix(weight: np.ndarray, output_axis: int) -> np.ndarray:
 
 
 def may_be_layer(node: ir.Node) -> bool:
-    """A channels-last convolution keeps its weight as it was."""
-    return is_op(node, *LAYER_OPS) or is_form_of(node, "Conv")
+    """Our variants of an operator keep its weight as it was."""
+    return is_form_of(node, *LAYER_OPS)
 
 
 def as_layer(node: ir.Node | None) -> Layer | None:

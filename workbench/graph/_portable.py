@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
 from workbench.graph._nodes import is_op, operand, rank
-from workbench.graph._permutations import Perm, check_permutation, to_first, to_last
+from workbench.graph._permutations import Perm, check_permutation, last_two_swapped, to_first, to_last
 from workbench.graph._tensors import bodies
 
 DOMAIN, VERSION = "onnx-workbench", 1
@@ -83,7 +83,10 @@ def check_axes(node: ir.Node, with_ranks: bool) -> None:
             continue
         count = rank(operand(node, int(name == "permB"))) if with_ranks else None
         axes = list(given.value) if given is not None and given.type == ir.AttributeType.INTS else None
-        check_permutation(f"The {name} of the {node.op_type} node '{node.name}'", axes, count)
+        which = f"'{node.name}'" if node.name or not node.outputs else f"that gives '{node.outputs[0].name}'"
+        perm = check_permutation(what := f"The {name} of the {node.op_type} node {which}", axes, count)
+        if name in ("permA", "permB") and perm != last_two_swapped(len(perm)):
+            raise WorkbenchError(f"{what} must swap the last two axes and no others, and is {axes}.")
 
 
 def check_portable(node: ir.Node, opset: int) -> None:

@@ -52,6 +52,9 @@ def infer_shapes(model: ir.Model) -> None:
     for value in results.values():
         value.shape = None
     for graph in model.graphs():
+        for value in graph.inputs if graph is not model.graph else ():
+            if value.shape is not None:  # nothing checks a body's sizes, and a carried value may change them
+                value.shape = ir.Shape([None] * len(value.shape))
         for value in values_of(graph):
             if recipe := constant(value):
                 value.type, value.shape = ir.TensorType(recipe.dtype), ir.Shape(recipe.shape)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError
 from workbench.constants._recipe import Recipe
 from workbench.constants._stream import flat_chunks
+from workbench.graph._dim_order import move_orders_to_model
 from workbench.graph._serialize import serialize
 from workbench.graph._tensors import hollow_out, tensors_of
 
@@ -36,6 +37,7 @@ def text_of(model: ir.Model, elide_above: int | None) -> Iterator[str]:
 
     ONNX's printer writes the graph. It leaves out the values of some types, so all values are printed here.
     """
+    move_orders_to_model(model)
     marker, recipes = hollow_out(model, lambda tensor: not tensor.dtype.is_string())
     for tensor in tensors_of(model):
         if isinstance(tensor, ir.ExternalTensor):

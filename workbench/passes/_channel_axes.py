@@ -10,7 +10,7 @@ from workbench._errors import WorkbenchError, check_choices, listed
 from workbench.graph._dim_order import declare_order
 from workbench.graph._nodes import constant, describe_type, is_op, name_of, rank, required
 from workbench.graph._permutations import IMAGE_RANKS, identity, perm_of, to_first, to_last
-from workbench.graph._portable import SPATIAL_OPS, is_channels_last, is_form_of, is_portable
+from workbench.graph._portable import SPATIAL_OPS, is_channels_last, is_form_of
 from workbench.graph._shapes import infer_shapes
 from workbench.passes._editor import Editor
 from workbench.passes._motions import Barrier, Loops, motion_of
@@ -25,13 +25,13 @@ def channel_axes(model: ir.Model) -> dict[ir.Value, int]:
             for value in (required(node, 0), node.outputs[0]):
                 if count := rank(value):
                     axes.setdefault(value, count - 1 if is_channels_last(node) else 1)
-    queue = list(axes)
+    queue, waiting = list(axes), {node: dict(_ends(node, opset)) for node in model.graph}
     for value in queue:
         for node in filter(None, (value.producer(), *value.consumers())):
-            ends = dict(_ends(node, opset)) if node.graph is model.graph else {}
+            ends = waiting.get(node, {})
             if value not in ends or axes[value] >= len(ends[value]):
                 continue
-            loop = ends[value][axes[value]]
+            loop = waiting.pop(node)[value][axes[value]]
             for other, loops in ends.items():
                 if other not in axes and loops.count(loop) == 1 and not constant(other):
                     axes[other] = loops.index(loop)
@@ -40,7 +40,7 @@ def channel_axes(model: ir.Model) -> dict[ir.Value, int]:
 
 
 def _ends(node: ir.Node, opset: int) -> Iterator[tuple[ir.Value, Loops]]:
-    if is_form_of(node, "Transpose") or (is_portable(node) and is_form_of(node, "Identity", "Cast")):
+    if is_form_of(node, "Transpose", "Identity", "Cast", "Dropout"):
         plain = identity(rank(node.inputs[0]) or 0)
         yield required(node, 0), plain
         yield node.outputs[0], (perm_of(node) or ()) if is_form_of(node, "Transpose") else plain
@@ -63,13 +63,18 @@ def put_channels_last(model: ir.Model, wanted: bool | str | Iterable[str]) -> No
         for v in probe.graph.inputs
         if v in found and rank(v) in IMAGE_RANKS and not v.is_initializer()
     }
-    if wanted is True and not axes:
+    images = [
+        name
+        for name, axis in axes.items()
+        if axis in (1, (rank(inputs[name]) or 0) - 1) and not inputs[name].is_graph_output()
+    ]
+    if wanted is True and not images:
         raise WorkbenchError(
             "No input leads to a convolution or a pool, so which have channels is not known. "
             f"Name them, of: {listed(inputs)}."
         )
     editor = Editor(model)
-    for name in axes if isinstance(wanted, bool) else check_choices("input", wanted, inputs):
+    for name in images if isinstance(wanted, bool) else check_choices("input", wanted, inputs):
         value, count = inputs[name], rank(inputs[name]) or 0
         if count not in IMAGE_RANKS or not isinstance(value.type, ir.TensorType):
             raise WorkbenchError(

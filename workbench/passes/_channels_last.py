@@ -10,6 +10,7 @@ from workbench.graph._portable import DOMAIN, PREFIXES, SPATIAL_OPS, definition_
 from workbench.graph._resize import scales_of
 from workbench.passes._driver import Declined, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
+from workbench.passes._fold_transposes import is_int8_dequantiser
 from workbench.passes._frames import look_through
 from workbench.passes._motions import Barrier, motion_of, move
 from workbench.passes._permuting import become, permute_input, permute_result
@@ -30,6 +31,8 @@ def to_channels_last(node: ir.Node, editor: Editor) -> Outcome:
         return _pad(node, count, editor)
     if any(value.name for value in node.outputs[1:]):
         return Declined("it has other results than the first, such as indices or running statistics")
+    if editor.opset >= 21 and (is_int8_dequantiser(source.producer()) or _quantised_to_int8(node.outputs[0])):
+        return Declined("from opset 21, ONNX Runtime's optimiser may break a Transpose beside an int8 quantiser")
     if is_op(node, "Resize", "Upsample") and (scales_of(node) or [1, 1])[1] not in (1, None):
         return None  # it resizes the second axis, so that is not the channels
 
@@ -38,6 +41,10 @@ def to_channels_last(node: ir.Node, editor: Editor) -> Outcome:
     permute_result(node.outputs[0], to_last(count), editor)
     become(node, f"{PREFIXES[count]}{node.op_type}", editor, DOMAIN)
     return Rewritten(f"is now {node.op_type}")
+
+
+def _quantised_to_int8(value: ir.Value) -> bool:
+    return any(is_op(n, "QuantizeLinear") and n.outputs[0].dtype == ir.DataType.INT8 for n in value.consumers())
 
 
 def _pad(node: ir.Node, count: int, editor: Editor) -> Outcome:

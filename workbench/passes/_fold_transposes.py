@@ -59,9 +59,30 @@ def into_reshape(node: ir.Node, editor: Editor) -> Outcome:
         if value.graph and (target := as_reshape(dims if order is None else permute(dims, order), rest)) is not None:
             editor.set_input(node, 0, value)
             become_reshape(node, target, editor)
+            _reshape_the_integers(node, editor)
             return Rewritten("only axes of size 1 move, so it is a Reshape")
     earlier.append((node.outputs[0], perm))
     return None
+
+
+def is_int8_dequantiser(node: ir.Node | None) -> bool:
+    """With one scale. From opset 21, ONNX Runtime's optimiser breaks a graph that rearranges the result of one."""
+    if node is None or not is_op(node, "DequantizeLinear") or node.attributes.get_int("block_size", 0):
+        return False
+    return required(node, 0).dtype == ir.DataType.INT8 and dims_of(node.inputs[1]) in ((), (1,))
+
+
+def _reshape_the_integers(node: ir.Node, editor: Editor) -> None:
+    source = required(node, 0)
+    if (dequantiser := source.producer()) is None or not is_int8_dequantiser(dequantiser):
+        return
+    editor.add_after(node.outputs[0], "reshaped", "DequantizeLinear", {**dequantiser.attributes})
+    for position, value in enumerate(dequantiser.inputs):
+        if position and value:
+            editor.set_input(node.outputs[0].consumers()[0], position, value)
+    node.outputs[0].type = required(dequantiser, 0).type
+    editor.set_input(node, 0, required(dequantiser, 0))
+    editor.remove_if_unused(source)
 
 
 def _into_flags(node: ir.Node, editor: Editor) -> Outcome:

@@ -66,6 +66,8 @@ class Search:
         self._price = functools.cache(price)
         self._tensor = functools.cache(self._make_tensor)
         self._frames: dict[ir.Node, Perm] = {}
+        # Once it has made so many offers it repeats none, so the time is linear where nothing improves.
+        self._patience, self._offered = 4096 + 16 * len(graph), set[tuple[ir.Node, Perm]]()
 
     def best_frames(self, transposes: Iterable[ir.Node]) -> Frames:
         """The nodes that should work in another frame than they do."""
@@ -94,12 +96,15 @@ class Search:
                     continue
                 motion, current = self._motion(end.node), self._frame(end.node, self._frames)
                 frame = frame_for(permute(inverse(end.through), order), end.loops, current)
-                if frame != current and motion.allows(frame):
+                stale = self._patience < 0 and (end.node, frame) in self._offered
+                if frame != current and not stale and motion.allows(frame):
                     proposal[end.node] = frame
+                    self._offered.add((end.node, frame))
                     for other, own in self._ends(end.node):
                         if other not in reached:
                             reached.add(other)
                             queue.append((other, self._order(own, proposal)))
+        self._patience -= len(proposal)
         return proposal
 
     def _try(self, proposal: Frames) -> dict[Tensor, None]:

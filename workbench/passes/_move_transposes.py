@@ -93,7 +93,7 @@ class _Sweep:
         count = rank(node.outputs[0]) if node.outputs else None
         turns = self._rule.takes_flags(node, self._opset) and operand(node, 2) is None
         # Turning a product round puts its weight on the left, where it is no layer. ONNX Runtime does so to a Gemm.
-        if not turns or count is None or count < 2 or (is_op(node, "MatMul") and as_layer(node)):
+        if not turns or count is None or count < 2 or (is_form_of(node, "MatMul") and as_layer(node)):
             return motion_of(node, self._opset)
         return Motion(
             {},

@@ -26,6 +26,7 @@ from workbench.passes._fold_transposes import (
     FOLD_TRANSPOSES,
     takes_no_flags,
 )
+from workbench.passes._gemm_as_layer import GEMM_AS_LAYER
 from workbench.passes._identities import IDENTITIES
 from workbench.passes._lower_to_sticks import CANCEL_STICKS, LOWER_TO_STICKS
 from workbench.passes._merge_transposes import MERGE_TRANSPOSES
@@ -58,7 +59,7 @@ _FOR_COMPILING = {
     FOLD_TRANSPOSES: FOLD_INTO_RESHAPE,
     COLLECT_GARBAGE: FOLD_GEMM_SCALES,
 }
-COMPILE_PASSES = tuple(_FOR_COMPILING.get(each, each) for each in _DEFAULT)
+COMPILE_PASSES = tuple(_FOR_COMPILING.get(each, each) for each in (*_DEFAULT, GEMM_AS_LAYER))
 
 
 def passes_toward(is_view: IsView) -> list[Pass]:
@@ -93,7 +94,7 @@ def optimize(
     check_model(model)
     check_choice("pipeline", constants, PIPELINES)
     copy, chosen = model.to_ir(), choose_passes(passes, disable, stickify, layout)
-    if channels_last_inputs:
+    if channels_last_inputs is not False and channels_last_inputs is not None:
         put_channels_last(copy, channels_last_inputs)
     return Result(Model(copy, model._label), run_passes(copy, chosen, Pool(constants)))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -68,7 +68,7 @@ def memory_order(shape: Sequence[int] = (1, 3, 2, 4), order: DimOrder = "channel
 
 
 def check_small_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    if not isinstance(shape, Iterable) or len(sizes := list(shape)) not in _NAMES:
+    if not np.iterable(shape) or len(sizes := list(shape)) not in _NAMES:
         raise WorkbenchError(f"shape is one to five sizes, such as (1, 3, 2, 4), not {shape!r:.200}.")
     checked = tuple(check_count("Each size", size, _MOST_ELEMENTS) for size in sizes)
     if math.prod(checked) > _MOST_ELEMENTS:
