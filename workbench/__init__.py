@@ -4,6 +4,7 @@ from workbench import measure, passes, plots, runtime, widgets, zoo
 from workbench._errors import WorkbenchError
 from workbench._load import load
 from workbench.compress._prune import prune
+from workbench.compress._retrain import retrain
 from workbench.constants._constant import Constant, lazy
 from workbench.constants._stickified import stickify, unstickify
 from workbench.graph._model import Model
@@ -24,6 +25,7 @@ __all__ = [
     "passes",
     "plots",
     "prune",
+    "retrain",
     "runtime",
     "save",
     "stickify",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from workbench.backends._packing import Packing, Read, Slot, count_nonzero
-from workbench.sparse._weight import to_csr
+from workbench.constants._sparse_weight import to_csr
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

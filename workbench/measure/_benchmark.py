@@ -15,7 +15,8 @@ from threadpoolctl import threadpool_limits
 from workbench._errors import WorkbenchError, check_choices, check_count, listed
 from workbench._progress import progress
 from workbench.backends._stage import Timing
-from workbench.compress._prune import check_sparsity, prune
+from workbench.compress._patterns import check_sparsity
+from workbench.compress._prune import prune
 from workbench.graph._model import Model, weight_bytes
 from workbench.graph._session import open_session
 from workbench.measure._engines import ENGINES, OURS, PEER, Engine, has_openvino, open_engine

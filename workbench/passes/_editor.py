@@ -87,11 +87,11 @@ class Editor:
         node.replace_input_with(index, value)
         self.drop_if_unused(old)
 
-    def swap_weight(self, old: ir.Value, layers: Sequence[ir.Node], tensor: ir.TensorProtocol) -> None:
-        """Give these layers another weight. It inherits the name, unless some other node still reads the old one."""
+    def swap_constant(self, old: ir.Value, uses: Sequence[tuple[ir.Node, int]], tensor: ir.TensorProtocol) -> None:
+        """Give these readers another constant. It inherits the name, unless some other node still reads the old one."""
         new = self.add_constant(old, name_of(old), tensor)
-        for node in layers:
-            self.set_input(node, 1, new)
+        for node, position in uses:
+            self.set_input(node, position, new)
         if not is_used(old) and old.producer() is None:
             new.name = old.name
 

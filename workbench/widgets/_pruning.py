@@ -5,7 +5,8 @@ from typing import Any
 import ipywidgets
 
 from workbench import measure, plots
-from workbench.compress._prune import check_sparsity, prune
+from workbench.compress._patterns import check_sparsity
+from workbench.compress._prune import prune
 from workbench.graph._model import Model, Result
 from workbench.runtime._feeds import Shapes
 from workbench.widgets._panel import Panel, image

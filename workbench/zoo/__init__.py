@@ -1,6 +1,7 @@
 """Models and data by name. `wb.load` takes the models' names."""
 
-from workbench.zoo._datasets import Dataset, dataset
+from workbench._dataset import Dataset
+from workbench.zoo._datasets import dataset
 from workbench.zoo._decoders import gpt2, mistral
 from workbench.zoo._models import models
 

@@ -1,0 +1,49 @@
+"""What pruning did, by any method."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from workbench._display import Displayed, Table, counted
+
+
+@dataclass(frozen=True)
+class PrunedLayer:
+    name: str
+    kind: str
+    weights: int
+    zeros: int
+    # With calibration:
+    error: float | None = None  # of its result on the samples, relative to the dense network's
+    sensitivity: tuple[tuple[float, float], ...] = ()  # a share of zeros, and the outputs' drift if it alone had it
+
+
+@dataclass(frozen=True, repr=False)
+class PruneReport(Displayed):
+    sparsity: float  # the share of zeros over the pruned layers, as reached
+    method: str  # "magnitude", "reconstruction" or "retraining"
+    scope: str
+    pattern: str
+    layers: tuple[PrunedLayer, ...]
+    samples: int = 0  # that it calibrated or trained on
+    losses: tuple[float, ...] = ()  # the mean of each epoch of retraining
+
+    def _headline(self) -> str:
+        samples = f" on {counted(self.samples, 'sample')}" * bool(self.samples)
+        return (
+            f"{self.sparsity:.1%} zeros over {counted(len(self.layers), 'layer')}, by {self.method}{samples} "
+            f"(scope: {self.scope}, pattern: {self.pattern})"
+        )
+
+    def _tables(self) -> list[Table]:
+        fitted = any(each.error is not None for each in self.layers)
+        rows = [
+            [each.name, each.kind, f"{each.weights:,}", f"{each.zeros / each.weights:.1%}"]
+            + ["-" if each.error is None else f"{each.error:.1%}"] * fitted
+            for each in self.layers
+        ]
+        epochs = [(number, f"{loss:.4f}") for number, loss in enumerate(self.losses, 1)]
+        return [
+            Table("Layers", ["Layer", "Kind", "Weights", "Zeros", *["Error"] * fitted], rows, folded=True),
+            Table("Epochs", ["Epoch", "Loss"], epochs, folded=True),
+        ]

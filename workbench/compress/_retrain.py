@@ -1,0 +1,134 @@
+"""`retrain`. PyTorch is loaded only once the arguments have been checked."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import numbers
+import zlib
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench._dataset import Dataset, check_scores, labels_of
+from workbench._errors import WorkbenchError, check_choices, check_count, is_share, missing_extra
+from workbench._files import StrPath, as_path, check_destination
+from workbench.compress._augment import AUGMENTATIONS
+from workbench.compress._patterns import UNSTRUCTURED, Pattern, as_rows
+from workbench.compress._pruning import Pruning
+from workbench.compress._report import PruneReport
+from workbench.compress._samples import check_float32, prepared
+from workbench.graph._layers import layers_of
+from workbench.graph._model import Model, Result, check_model
+from workbench.graph._nodes import is_op, name_of, static_shape
+from workbench.graph._session import open_session
+
+if TYPE_CHECKING:
+    import torch
+
+    from workbench.compress._network import Network
+
+
+def retrain(
+    model: Model,
+    data: Dataset,
+    sparsity: float | None = None,
+    *,
+    pattern: str = UNSTRUCTURED,
+    scope: str = "size",
+    layers: Iterable[str] | None = None,
+    epochs: int = 10,
+    batch: int = 64,
+    learning_rate: float = 1e-3,
+    distillation: float = 0.5,
+    augment: Iterable[str] = ("shift",),
+    checkpoint: StrPath | None = None,
+    device: str | None = None,
+    seed: int = 0,
+) -> Result[PruneReport]:
+    """Prune a classifier gradually while it trains on labelled pictures, in PyTorch. The result is optimised too.
+
+    sparsity, pattern, scope, layers: as for `prune`.
+    distillation: the share of the loss that comes from matching the dense model's scores, and not the labels.
+    augment:      any of "shift" and "mirror".
+    checkpoint:   a file that is written every minute. The same call again resumes from it.
+    device:       a PyTorch device. By default "cuda" if there is a GPU, and otherwise "cpu".
+    """
+    check_model(model)
+    labels, shape = labels_of(data), Pattern.named(pattern)
+    share, ways = shape.share(sparsity), check_choices("augmentation", augment, AUGMENTATIONS)
+    epochs, batch = check_count("epochs", epochs, 10**5), min(check_count("batch", batch), len(data))
+    if batch < 2:
+        raise WorkbenchError("Retraining needs batches of at least two pictures.")
+    if not isinstance(learning_rate, numbers.Real) or not 0 < learning_rate < math.inf:
+        raise WorkbenchError(f"learning_rate must be a positive number, not {learning_rate!r}.")
+    if not is_share(distillation):
+        raise WorkbenchError(f"distillation is a share from 0 to 1, not {distillation!r}.")
+    if not isinstance(seed, numbers.Integral) or seed < 0:
+        raise WorkbenchError(f"seed must be a whole number from 0 up, not {seed!r}.")
+    if path := None if checkpoint is None else as_path(checkpoint):
+        check_destination(path)
+    if importlib.util.find_spec("torch") is None:
+        raise missing_extra("PyTorch", "train")
+    from workbench.compress._training import Schedule, Trainer
+
+    pruning = Pruning(prepared(model), layers, scope, shape)
+    check_float32(pruning)
+    schedule = Schedule(share, epochs, batch, float(learning_rate), float(distillation), ways, int(seed))
+    trainer = Trainer(pruning, data, schedule, _device(device))
+    _check_translation(model, pruning.copy, trainer.teacher, data)
+    settings = {
+        "model": _checksum(layer.weight.evaluate() for layer in layers_of(pruning.copy)),
+        "data": _checksum([labels.astype(np.int64), *(np.sign(x).astype(np.int8) for x in data._batch([0]).values())]),
+        "layers": [target.layer.name for target in pruning.targets],
+    }
+    losses = trainer.run(path, settings | asdict(schedule) | {"pattern": pattern, "scope": scope})
+    _take_weights(trainer.student, pruning)
+    return pruning.result("retraining", samples=len(data), losses=tuple(losses))
+
+
+def _device(name: str | None) -> torch.device:
+    import torch
+
+    try:
+        return torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise WorkbenchError(f"PyTorch cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+
+
+def _check_translation(model: Model, graph: ir.Model, network: Network, data: Dataset) -> None:
+    """A graph that PyTorch took for something else would train well, and then answer wrongly."""
+    session, output = open_session(model, optimized=False), graph.graph.outputs[0]
+    count = (static_shape(graph.graph.inputs[0]) or [1])[0]  # a fixed batch is filled with copies
+    expected = [session.run(data._batch([index] * count))[name_of(output)] for index in (0, 1)]
+    check_scores(name_of(output), np.size(expected[0]) // count, data)
+    scores = network(data._batch([0, 1]))
+    got = (scores.softmax(1) if is_op(output.producer(), "Softmax") else scores).cpu().numpy()
+    wanted = np.stack([each.reshape(count, -1)[0] for each in expected])
+    if not np.isfinite(wanted).all():
+        raise WorkbenchError(f"The model's '{output.name}' holds NaN or infinity on the first pictures.")
+    if got.shape != wanted.shape or not np.abs(got - wanted).max() <= 0.02 * np.abs(wanted).max():
+        raise WorkbenchError(
+            f"PyTorch and ONNX Runtime disagree on '{output.name}' for a batch of two, so it cannot be retrained. "
+            "Export the model with a symbolic batch, or use wb.prune with calibration=."
+        )
+
+
+def _checksum(arrays: Iterable[np.ndarray]) -> int:
+    total = 0
+    for array in arrays:
+        total = zlib.crc32(np.ascontiguousarray(array).tobytes(), total)
+    return total
+
+
+def _take_weights(network: Network, pruning: Pruning) -> None:
+    learned, biases = network.folded()
+    for target in pruning.targets:
+        pruning.put(target, as_rows(learned.pop(target.value), target.layer.output_axis))
+    for value, array in learned.items():
+        pruning.editor.swap_constant(value, value.uses(), ir.Tensor(array))
+    for node, bias in biases.items():
+        pruning.put_bias(node, bias)
