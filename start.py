@@ -20,8 +20,8 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 NEEDS = {
     "lab": ["-e", "."],
-    "test": ["-e", ".[dev,openvino,peers,train]", "torch==2.13.0"],
-    "bench": ["-e", ".[openvino,peers]"],
+    "test": ["-e", ".[dev,hub,openvino,peers,train]", "torch==2.13.0"],
+    "bench": ["-e", ".[hub,openvino,peers]"],
 }
 
 

@@ -1,6 +1,6 @@
 """A workbench for ML-compiler research. What is not listed in an `__all__` is private."""
 
-from workbench import measure, passes, plots, runtime, widgets, zoo
+from workbench import measure, passes, plots, runtime, sparse, widgets, zoo
 from workbench._errors import WorkbenchError
 from workbench._load import load
 from workbench.compress._prune import prune
@@ -9,6 +9,7 @@ from workbench.constants._constant import Constant, lazy
 from workbench.constants._stickified import stickify, unstickify
 from workbench.graph._model import Model
 from workbench.graph._save import save
+from workbench.measure._budget import prune_within
 from workbench.passes._pipeline import optimize
 from workbench.runtime._compile import compile, compile_without_constants
 
@@ -25,9 +26,11 @@ __all__ = [
     "passes",
     "plots",
     "prune",
+    "prune_within",
     "retrain",
     "runtime",
     "save",
+    "sparse",
     "stickify",
     "unstickify",
     "widgets",

@@ -19,6 +19,7 @@ import workbench as wb
 from workbench._display import printable
 from workbench._files import as_path, check_destination
 from workbench._lab import open_lab
+from workbench.compress._augment import is_pictures
 from workbench.graph._model import Result
 
 __all__: list[str] = []
@@ -61,12 +62,33 @@ def _optimize(arguments: argparse.Namespace) -> None:
 
 
 def _prune(arguments: argparse.Namespace) -> None:
-    options = {"scope": arguments.scope, "layers": arguments.layers, "rescale_rows": arguments.rescale_rows}
-    _finish(wb.prune(wb.load(arguments.model), arguments.sparsity, **options), arguments)
+    model = wb.load(arguments.model)
+    options = {name: getattr(arguments, name) for name in ("pattern", "scope", "layers", "rescale_rows")}
+    _finish(wb.prune(model, arguments.sparsity, calibration=_pictures(model, arguments), **options), arguments)
+
+
+def _pictures(model: wb.Model, arguments: argparse.Namespace) -> wb.zoo.Dataset | None:
+    """The model tells its input's name, size and layout. Only how pixels are scaled must be stated."""
+    given = {name: getattr(arguments, name) for name in ("mean", "std", "resize", "colours", "split")}
+    given = {name: value for name, value in given.items() if value is not None}
+    if arguments.calibration is None:
+        if given:
+            raise wb.WorkbenchError(f"--{min(given)} is for the pictures of --calibration.")
+        return None
+    if not {"mean", "std"} <= given.keys():
+        raise wb.WorkbenchError("--calibration needs --mean and --std, since a wrong guess would cost accuracy unseen.")
+    (name, x), *others = wb.measure.example_feeds(model, dict(arguments.shape)).items()
+    if others or not is_pictures(x) or len(x) != 1:
+        raise wb.WorkbenchError("--calibration is for a model whose one input is a picture. Use wb.prune for others.")
+    layout, (channels, *size) = ("channels_first", x.shape[1:])
+    if channels > 4:
+        layout, (*size, channels) = "channels_last", x.shape[1:]
+    given.setdefault("colours", "grey" if channels == 1 else "RGB")
+    return wb.zoo.pictures(arguments.calibration, input=name, size=size, layout=layout, **given)
 
 
 def _finish(result: Result[Any], arguments: argparse.Namespace) -> None:
-    wb.save(result.model, arguments.output, side_file=arguments.side_file)
+    wb.save(result.model, arguments.output, side_file=arguments.side_file, sparse_weights=arguments.sparse_weights)
     print(json.dumps(result.report, default=_public_fields, indent=1) if arguments.json else result.report)
 
 
@@ -113,6 +135,7 @@ def _parser() -> argparse.ArgumentParser:
         if writes_model:
             sub.add_argument("-o", "--output", required=True, help="the ONNX file to write")
             sub.add_argument("--side-file", action="store_true", help="put the weights in OUTPUT.data")
+            sub.add_argument("--sparse-weights", action="store_true", help="store mostly zero weights compressed")
         return sub
 
     summary = "open JupyterLab on the notebooks; other options go to JupyterLab"
@@ -130,9 +153,18 @@ def _parser() -> argparse.ArgumentParser:
     optimize.add_argument("--constants", default="lazy", help="lazy (the default), deferred or eager")
     optimize.add_argument("--stickify", action="store_true", help="lower to the NNPA accelerator's storage format")
 
-    prune = command("prune", _prune, "set the smallest weights to zero", writes_model=True)
-    prune.add_argument("--sparsity", type=float, required=True, help="the share of zeros, from 0 to 1")
-    prune.add_argument("--scope", default="layer", help="layer (the default) or global")
+    prune = command("prune", _prune, "set weights to zero, by magnitude or by reconstruction", writes_model=True)
+    prune.add_argument("--sparsity", type=float, help="the share of zeros, from 0 to 1")
+    prune.add_argument("--pattern", default="unstructured", help="unstructured, 2x1, 4x1, or N:M such as 2:4")
+    prune.add_argument("--scope", help="layer, size, global or speed")
+    pictures = prune.add_argument_group("reconstruction")
+    pictures.add_argument("--calibration", metavar="PICTURES", help="a folder or a CSV, to refit each layer on")
+    for name in ("mean", "std"):
+        pictures.add_argument(f"--{name}", type=float, nargs="+", help="of values from 0 to 1: one, or one a channel")
+    pictures.add_argument("--resize", type=int, help="the short side, before the centre is cropped")
+    pictures.add_argument("--colours", help="RGB, BGR or grey")
+    pictures.add_argument("--split", help="only the CSV's rows with this in their column 'split'")
+    pictures.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
     prune.add_argument("--layers", **names, help="node names, or pointwise, depthwise, convolution, matmul, all")
     prune.add_argument(
         "--rescale-rows", action=argparse.BooleanOptionalAction, help="rank each weight within its output channel"

@@ -44,11 +44,11 @@ def check(layer, x, options, epilogue=EPILOGUES[0], before="", interpret=True, *
     for at_end in (False, True):
         guarded = {name: guarded_copy(array, at_end, last=name in last) for name, array in feeds.items()}
         assert_same(fn.run(guarded), expected, 1e-4)
-    if not interpret:
-        return
-    interpreted = wb.compile(wb.load(proto), backend="interpreter", sparse=options.get("sparse"))
-    assert interpreted.fallback_nodes == []
-    assert_same(interpreted.run(feeds), expected, 1e-4)
+    if interpret:
+        interpreted = wb.compile(wb.load(proto), backend="interpreter", sparse=options.get("sparse"))
+        assert interpreted.fallback_nodes == []
+        assert_same(interpreted.run(feeds), expected, 1e-4)
+    return fn
 
 
 @given(
@@ -138,6 +138,27 @@ def test_kernels_without_weights(x, layer, epilogue, options):
     check(layer.format(*x), x, options, epilogue, rows=[0, 0, -1])
 
 
+@given(st.data(), st.integers(1, 2), st.sampled_from([1, 2, 4]), st.sampled_from([0.5, 0.9, 1]), options)
+@settings(max_examples=200)
+def test_any_sparse_convolution(data, rank, block, zeros, options):
+    def each(*choices):
+        return [data.draw(st.sampled_from(choices)) for _ in range(rank)]
+
+    extents, taps = each(1, 2, 5, 7, 14, 17, 33, 250 if rank == 1 else 57), each(1, 1, 2, 3, 3, 5, 13)
+    strides, dilations, pads = each(1, 1, 2, 3, 4, 7), each(1, 1, 2, 5), each(0, 1, 2, 9) + each(0, 1, 2, 9)
+    assume(all(extents[i] + pads[i] + pads[rank + i] > (taps[i] - 1) * dilations[i] for i in range(rank)))
+    batch, groups, depth, rows = (data.draw(st.integers(1, most)) for most in (3, 3, 5, 5))
+    mask = np.repeat(noise(groups * rows, depth, *taps, zeros=zeros) != 0, block, 0)
+    layer = (
+        f"Conv<group={groups}, strides=[{dims(strides)}], dilations=[{dims(dilations)}], pads=[{dims(pads)}]>(x, w, b)"
+    )
+    x, weights = (batch, groups * depth, *extents), {"w": np.where(mask, noise(*mask.shape), 0), "b": noise(len(mask))}
+    fn = check(layer, x, options | {"sparse": True}, data.draw(st.sampled_from(EPILOGUES)), interpret=False, **weights)
+    (packing,) = (each for each in fn._instance.constants if each.is_sparse)
+    for slot, array in packing.unpack(fn._instance.constants[packing]).items():
+        np.testing.assert_array_equal(array, weights[slot.name])
+
+
 @given(st.data(), st.integers(1, 2), st.sampled_from(EPILOGUES), options)
 @settings(max_examples=120)
 def test_pooling(data, rank, epilogue, options):
@@ -221,5 +242,5 @@ def test_the_same_kernels_compile_for_aarch64():
     for sparse, layout in itertools.product((False, True), LAYOUTS[1:]):
         for kernel in kernels_of(wb.compile(model, sparse=sparse, layout=layout, threads=2)):
             code = _jit.assembly(dataclasses.replace(kernel, target=arm).module(), arm)
-            assert ("fmla" in code or "fmadd" in code) != kernel.label.startswith(("copy", "pool"))
+            assert ("fmla" in code or "fmadd" in code) != kernel.label.startswith(("copy", "pool", "frame"))
     assert "ldar" in _jit.assembly(_team.DriverCode(arm).module(), arm)

@@ -20,6 +20,7 @@ class Choice:
     zeros: float | None  # the share of its weights that are zero, if that is known
     reason: str
     least_zeros: float = 0  # weights with a smaller share are not collected
+    block: int = 1  # output channels that share their zeros
 
 
 Plan = Mapping[str, Choice]  # by layer name
@@ -31,8 +32,9 @@ class Backend(Protocol):
     def refusal(self, node: ir.Node) -> str | None:
         """Why it cannot run the node, or None if it can."""
 
-    def break_even(self, part: Part) -> Mapping[str, float]:
-        """For each layer that has a sparse kernel, the share of zeros from which that is the faster one."""
+    def break_even(self, part: Part, blocks: Mapping[str, int]) -> Mapping[str, float]:
+        """For each layer that has a sparse kernel, the share of zeros from which that is the faster one, for blocks of
+        so many channels. It is 0 for a layer that has no other kernel."""
 
     def generate(self, part: Part, plan: Plan) -> Stage:
         """Code for the nodes, from their shapes and the plan. The graph has no weights in it."""

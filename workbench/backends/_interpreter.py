@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +17,13 @@ from workbench.backends._packing import Plain, Slot
 from workbench.backends._partition import Part
 from workbench.backends._stage import Memory, Runner, Stage
 from workbench.backends._stick_operators import Sticks, stick_operator
+from workbench.backends.sparse._engine import Engine
+from workbench.backends.sparse._stage import SparseStage, sparse_refusal
 from workbench.constants._elementwise import PLAIN_TYPES, Operator, accepts
 from workbench.constants._recipe import Recipe
 from workbench.constants._sticks import Geometry
 from workbench.graph._nodes import attributes, constant, name_of, required
+from workbench.graph._portable import is_sparse_op
 from workbench.graph._sticks import is_stick_op
 
 
@@ -29,6 +33,8 @@ class Interpreter:
     def refusal(self, node: ir.Node) -> str | None:
         if is_stick_op(node):
             return None
+        if is_sparse_op(node):
+            return sparse_refusal(node)
         if node.domain or node.op_type not in OPERATORS:
             return f"the interpreter has no {node.op_type}"
         types = {value.dtype for value in (*node.inputs, *node.outputs) if value is not None}
@@ -45,12 +51,12 @@ class Interpreter:
             return f"the interpreter lacks this form of {node.op_type}"
         return None
 
-    def break_even(self, part: Part) -> dict[str, float]:
+    def break_even(self, part: Part, blocks: Mapping[str, int]) -> dict[str, float]:
         # scipy.sparse does a multiply-add about a tenth as fast as BLAS does.
         return {layer.name: 0.88 for layer in part.layers if layer.node.attributes.get_int("group", 1) == 1}
 
     def generate(self, part: Part, plan: Plan) -> Stage:
-        return Interpreted(part, plan)
+        return SparseStage(part, Engine()) if part.is_sparse else Interpreted(part, plan)
 
 
 def _attributes(node: ir.Node) -> dict[str, Any]:

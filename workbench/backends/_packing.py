@@ -77,7 +77,7 @@ class Packing(ABC):
 
     @property
     def is_sparse(self) -> bool:
-        return self.form == "sparse"
+        return self.form.startswith("sparse")
 
     @abstractmethod
     def pack(self, read: Read) -> np.ndarray:

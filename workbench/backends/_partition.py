@@ -11,6 +11,7 @@ import onnx_ir as ir
 from workbench.constants._elementwise import PLAIN_TYPES
 from workbench.graph._layers import Layer, as_layer
 from workbench.graph._nodes import constant, name_of, reads
+from workbench.graph._portable import is_sparse_op
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Part:
         return [layer for node in self.nodes if (layer := as_layer(node))]
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether its nodes are operators on sparse tensors."""
+        return self.native and is_sparse_op(self.nodes[0])
+
+    @property
     def name(self) -> str:
         return name_of(self.nodes[0]) + (f" and {len(self.nodes) - 1} more" if len(self.nodes) > 1 else "")
 
@@ -34,11 +40,11 @@ def partition(graph: ir.Graph, refusal: Callable[[ir.Node], str | None]) -> tupl
     reasons = {node: reason for node in graph if (reason := refusal(node))}
     operands = {node: reads(node) for node in graph}
 
-    # Native nodes take even levels and the others odd ones, each as early as its operands allow.
+    # Levels go round: native, fallback, sparse. Each node takes the earliest of its kind that its operands allow.
     level: dict[ir.Node, int] = {}
     for node in graph:
         earliest = max((level[p] for value in operands[node] if (p := value.producer())), default=0)
-        level[node] = earliest + (earliest + (node in reasons)) % 2
+        level[node] = earliest + ((1 if node in reasons else 2 * is_sparse_op(node)) - earliest) % 3
 
     # A value that NumPy cannot hold must stay in one session, which then takes all the levels between.
     swallowed: dict[int, ir.Value] = {}

@@ -4,39 +4,51 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-import numpy as np
-
+from workbench._errors import WorkbenchError, check_choice
 from workbench._progress import progress
 from workbench.compress._patterns import UNSTRUCTURED, Pattern
-from workbench.compress._pruning import Pruning
+from workbench.compress._pruning import SCOPES, Pruning, magnitudes
+from workbench.compress._reconstruct import Reconstruction
 from workbench.compress._report import PruneReport
 from workbench.graph._model import Model, Result, check_model
+from workbench.runtime._feeds import Feeds
 
 
 def prune(
     model: Model,
     sparsity: float | None = None,
     *,
+    calibration: Iterable[Feeds] | None = None,
     pattern: str = UNSTRUCTURED,
-    scope: str = "layer",
+    scope: str | None = None,
     layers: Iterable[str] | None = None,
     rescale_rows: bool | None = None,
 ) -> Result[PruneReport]:
-    """Set the smallest weights to zero, and leave the others as they are. Expect accuracy to fall steeply.
+    """Set weights to zero. Without `calibration` the smallest go and the others stay, so accuracy falls steeply.
 
     sparsity:     the share of zeros over the pruned layers, from 0 to 1.
+    calibration:  unlabelled feeds. The model is then optimised, and each layer refitted to its dense results on them.
     pattern:      "unstructured"; "2x1" or "4x1" for blocks of output channels; or N:M, such as "2:4", which keeps N of
                   each M input channels and needs no `sparsity`.
-    scope:        "layer" gives each layer that share; "global" ranks the weights of all layers together.
+    scope:        "layer" gives each layer that share, and "size" gives small ones less. "global" ranks the weights of
+                  all layers together, and "speed" does so for each multiply-add, which needs calibration. By default
+                  it is "global" with calibration, and "layer" without.
     layers:       node names, or kinds: "pointwise", "depthwise", "convolution", "matmul", "all". By default all
                   convolutions and matrix products with constant weights, except depthwise ones, the first and the last.
-    rescale_rows: measure each weight against the others of its output channel. A folded batch normalisation
-                  scales whole channels, and without this the quiet ones are wiped out. By default it is on for
-                  "layer", and off for "global", where it would erase the differences between layers.
+    rescale_rows: without calibration, measure each weight against the others of its output channel. A folded batch
+                  normalisation scales whole channels, and without this the quiet ones are wiped out. By default it is
+                  on, except for "global", where it would erase the differences between layers.
     """
     check_model(model)
     shape = Pattern.named(pattern)
     share = shape.share(sparsity)
+    if calibration is not None:
+        if rescale_rows is not None:
+            raise WorkbenchError("rescale_rows is for pruning by magnitude. Leave it out with calibration=.")
+        return Reconstruction(model, calibration, layers, "global" if scope is None else scope, shape).prune(share)
+    if scope == "speed":
+        raise WorkbenchError("scope='speed' needs calibration=.")
+    check_choice("scope", scope := "layer" if scope is None else scope, SCOPES)
     return _by_magnitude(Pruning(model, layers, scope, shape), share, rescale_rows)
 
 
@@ -44,17 +56,9 @@ def _by_magnitude(pruning: Pruning, share: float, rescale_rows: bool | None) -> 
     rescale = pruning.scope != "global" if rescale_rows is None else rescale_rows
     shares = pruning.shares(share)
     if pruning.scope == "global":
-        shares = pruning.pattern.global_shares([_scores(each.rows(), rescale) for each in pruning.targets], share)
+        shares = pruning.pattern.global_shares([magnitudes(each.rows(), rescale) for each in pruning.targets], share)
     for target, own in progress("Pruning", list(zip(pruning.targets, shares, strict=True)), unit=" layers"):
         rows = target.rows()
-        rows[pruning.pattern.zeros(_scores(rows, rescale), own)] = 0
+        rows[pruning.pattern.zeros(magnitudes(rows, rescale), own)] = 0
         pruning.put(target, rows)
     return pruning.result("magnitude")
-
-
-def _scores(rows: np.ndarray, rescale: bool) -> np.ndarray:
-    scores = np.abs(rows.astype(np.float64 if rows.itemsize == 8 else np.float32))
-    if rescale:
-        typical = np.sqrt(np.square(scores, dtype=np.float64).mean((1, 2), keepdims=True))
-        scores /= np.where(typical > 0, typical, 1)
-    return scores

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from workbench._errors import WorkbenchError, check_choice
+from workbench._errors import WorkbenchError
 from workbench.compress._patterns import Pattern, as_rows, from_rows
 from workbench.compress._prunable import prunable_layers
 from workbench.compress._report import PrunedLayer, PruneReport
@@ -52,7 +52,6 @@ class Target:
 
 class Pruning:
     def __init__(self, model: Model, layers: Iterable[str] | None, scope: str, pattern: Pattern) -> None:
-        check_choice("scope", scope, SCOPES)
         self.copy, self.scope, self.pattern, self._label = model.to_ir(), scope, pattern, model._label
         sharing: dict[ir.Value, Target] = {}
         for layer in prunable_layers(self.copy, layers):
@@ -100,3 +99,11 @@ class Pruning:
         share = zeros / sum(target.size for target in self.targets)
         report = PruneReport(share, method, self.scope, self.pattern.name, layers, **findings)
         return Result(Model(self.copy, self._label), report)
+
+
+def magnitudes(rows: np.ndarray, rescale: bool) -> np.ndarray:
+    scores = np.abs(rows.astype(np.float64 if rows.itemsize == 8 else np.float32))
+    if rescale:
+        typical = np.sqrt(np.square(scores, dtype=np.float64).mean((1, 2), keepdims=True))
+        scores /= np.where(typical > 0, typical, 1)
+    return scores

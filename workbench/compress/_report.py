@@ -18,6 +18,17 @@ class PrunedLayer:
     sensitivity: tuple[tuple[float, float], ...] = ()  # a share of zeros, and the outputs' drift if it alone had it
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """A sparsity that a search tried."""
+
+    sparsity: float
+    median_ms: float
+    agreement: float
+    accuracy: float | None
+    within: bool  # the budget
+
+
 @dataclass(frozen=True, repr=False)
 class PruneReport(Displayed):
     sparsity: float  # the share of zeros over the pruned layers, as reached
@@ -27,6 +38,7 @@ class PruneReport(Displayed):
     layers: tuple[PrunedLayer, ...]
     samples: int = 0  # that it calibrated or trained on
     losses: tuple[float, ...] = ()  # the mean of each epoch of retraining
+    candidates: tuple[Candidate, ...] = ()
 
     def _headline(self) -> str:
         samples = f" on {counted(self.samples, 'sample')}" * bool(self.samples)
@@ -43,7 +55,18 @@ class PruneReport(Displayed):
             for each in self.layers
         ]
         epochs = [(number, f"{loss:.4f}") for number, loss in enumerate(self.losses, 1)]
+        tried = [
+            (
+                f"{each.sparsity:.1%}",
+                f"{each.median_ms:.3f}",
+                f"{each.agreement:.1%}",
+                "-" if each.accuracy is None else f"{each.accuracy:.1%}",
+                "chosen" if each.sparsity == self.sparsity else "yes" if each.within else "no",
+            )
+            for each in self.candidates
+        ]
         return [
+            Table("Tried", ["Zeros", "Median ms", "Agreement", "Accuracy", "Within the budget"], tried),
             Table("Layers", ["Layer", "Kind", "Weights", "Zeros", *["Error"] * fitted], rows, folded=True),
             Table("Epochs", ["Epoch", "Loss"], epochs, folded=True),
         ]

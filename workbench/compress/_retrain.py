@@ -14,11 +14,11 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._dataset import Dataset, check_scores, labels_of
-from workbench._errors import WorkbenchError, check_choices, check_count, is_share, missing_extra
+from workbench._errors import WorkbenchError, check_choice, check_choices, check_count, is_share, missing_extra
 from workbench._files import StrPath, as_path, check_destination
 from workbench.compress._augment import AUGMENTATIONS
 from workbench.compress._patterns import UNSTRUCTURED, Pattern, as_rows
-from workbench.compress._pruning import Pruning
+from workbench.compress._pruning import SCOPES, Pruning
 from workbench.compress._report import PruneReport
 from workbench.compress._samples import check_float32, prepared
 from workbench.graph._layers import layers_of
@@ -53,11 +53,12 @@ def retrain(
 
     sparsity, pattern, scope, layers: as for `prune`.
     distillation: the share of the loss that comes from matching the dense model's scores, and not the labels.
-    augment:      any of "shift" and "mirror".
+    augment:      any of "shift", "mirror" and "zoom".
     checkpoint:   a file that is written every minute. The same call again resumes from it.
     device:       a PyTorch device. By default "cuda" if there is a GPU, and otherwise "cpu".
     """
     check_model(model)
+    check_choice("scope", scope, SCOPES)
     labels, shape = labels_of(data), Pattern.named(pattern)
     share, ways = shape.share(sparsity), check_choices("augmentation", augment, AUGMENTATIONS)
     epochs, batch = check_count("epochs", epochs, 10**5), min(check_count("batch", batch), len(data))

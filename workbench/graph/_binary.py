@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+from collections.abc import Sequence
 from typing import BinaryIO
 
 import onnx
@@ -50,10 +51,16 @@ def parse_without_weights(file: BinaryIO, size: int) -> onnx.ModelProto:
     return onnx.ModelProto.FromString(b"".join(piece for piece in pieces if isinstance(piece, bytes)))
 
 
-def pieces_of(model: ir.Model) -> list[Piece]:
-    """The bytes that protobuf would write, with recipes where the large tensors' values go. Changes `model`."""
+def pieces_of(model: ir.Model, first: Sequence[onnx.NodeProto] = ()) -> list[Piece]:
+    """The bytes that protobuf would write, with recipes where the large tensors' values go. Changes `model`.
+
+    `first` are nodes that onnx-ir cannot hold.
+    """
     marker, recipes = hollow_out(model, lambda tensor: is_large(tensor) and not isinstance(tensor, ir.ExternalTensor))
-    skeleton = serialize(model).SerializeToString(deterministic=True)
+    whole = serialize(model)
+    for node in reversed(first):
+        whole.graph.node.insert(0, node)
+    skeleton = whole.SerializeToString(deterministic=True)
     wire = Wire(io.BytesIO(skeleton))
 
     def with_values(tensor: range) -> list[Piece]:

@@ -16,9 +16,10 @@ from workbench.graph._binary import parse_without_weights
 from workbench.graph._dim_order import check_declared_orders
 from workbench.graph._model import Model
 from workbench.graph._nodes import is_op, name_of, subgraphs
-from workbench.graph._portable import DOMAIN, check_axes, check_portable, define_operators, is_portable
+from workbench.graph._portable import DOMAIN, check_axes, check_portable, define_operators, is_portable, is_sparse_op
 from workbench.graph._serialize import root_cause
 from workbench.graph._side_files import attach_weights
+from workbench.graph._sparse_ops import check_sparse_op
 from workbench.graph._sticks import check_sticks
 from workbench.graph._tensors import bodies
 from workbench.graph._text import TEXT_SUFFIXES, parse_text
@@ -103,19 +104,19 @@ def _adopt(model: ir.Model, label: str, own: WeightFile | None) -> Model:
     _settle_subgraph_inputs(model)
     attach_weights(model, own)
     check_sticks(model)
-    _check_layouts(model)
+    _check_own_operators(model)
     define_operators(model)
     return Model(model, label)
 
 
-def _check_layouts(model: ir.Model) -> None:
+def _check_own_operators(model: ir.Model) -> None:
     check_declared_orders(model)
     for node in (node for body in bodies(model) for node in body.all_nodes()):
         check_axes(node, with_ranks=False)  # a file's shapes may be stale
-        if is_portable(node):
+        if is_portable(node) or is_sparse_op(node):
             if DOMAIN not in model.opset_imports:
                 raise WorkbenchError(f"the {node.op_type} node '{node.name}' needs an import of '{DOMAIN}'.")
-            check_portable(node, model.opset_imports.get("", 0))
+            (check_portable if is_portable(node) else check_sparse_op)(node, model.opset_imports.get("", 0))
 
 
 def _settle_subgraph_inputs(model: ir.Model) -> None:

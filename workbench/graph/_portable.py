@@ -15,6 +15,7 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError
 from workbench.graph._nodes import is_op, operand, rank
 from workbench.graph._permutations import Perm, check_permutation, last_two_swapped, to_first, to_last
+from workbench.graph._sparse_ops import SPARSE_OPS, sparse_function
 from workbench.graph._tensors import bodies
 
 DOMAIN, VERSION = "onnx-workbench", 1
@@ -60,6 +61,10 @@ def definition_of(node: ir.Node | None) -> Definition | None:
 
 def is_portable(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == DOMAIN and node.op_type in (op_types or DEFINITIONS)
+
+
+def is_sparse_op(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type in SPARSE_OPS
 
 
 def is_channels_last(node: ir.Node | None) -> bool:
@@ -115,8 +120,9 @@ def define_operators(model: ir.Model) -> None:
     used = {node.op_type for node in nodes if node.domain == DOMAIN}
     if not used:
         del model.opset_imports[DOMAIN]
-    for name in sorted(used & DEFINITIONS.keys()):
-        function = _function(name, model.opset_imports[""])
+    for name in sorted(used & {*DEFINITIONS, *SPARSE_OPS}):
+        opset = model.opset_imports[""]
+        function = _function(name, opset) if name in DEFINITIONS else sparse_function(DOMAIN, name, opset)
         model.functions[function.identifier()] = function
         model.ir_version = max(model.ir_version, _FUNCTIONS_SINCE)
 

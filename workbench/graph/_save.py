@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+import onnx
 import onnx_ir as ir
 
 from workbench._display import in_bytes
@@ -19,6 +20,7 @@ from workbench.constants._stream import write
 from workbench.constants._tensors import RecipeTensor, recipe_of
 from workbench.graph._binary import pieces_of
 from workbench.graph._model import PROTOBUF_LIMIT, Model, check_model, weight_bytes
+from workbench.graph._sparse_weights import take_sparse_weights
 from workbench.graph._tensors import is_large, reference_to, replace_tensors, tensors_of
 from workbench.graph._text import TEXT_SUFFIXES, text_of
 from workbench.graph._wire import Piece, length_of
@@ -29,18 +31,24 @@ _MOST_TEXT_BYTES = 2**28  # of weights. A byte takes up to five characters, and 
 Writers = dict[Path, Callable[[BinaryIO], object]]
 
 
-def save(model: Model, path: StrPath, *, side_file: bool = False) -> None:
+def save(model: Model, path: StrPath, *, side_file: bool = False, sparse_weights: bool = False) -> None:
     """Write `model` as standard ONNX. If that fails, the files that were there before stay as they were.
 
     The weights go to `<path>.data` when `side_file` is set, when they would not fit in one ONNX file, or when their
     stickification was deferred. A path that ends in .onnxtxt gets the text form, with every weight in it.
+
+    With `sparse_weights`, those that are mostly zeros are stored as ONNX's sparse tensors.
     """
     check_model(model)
     path = as_path(path)
     check_destination(path)
     copy, size = model.to_ir(), weight_bytes(model._ir)
-    writers_of = _text_writers if path.suffix.lower() in TEXT_SUFFIXES else _binary_writers
-    writers = writers_of(copy, path, size, side_file)
+    if path.suffix.lower() not in TEXT_SUFFIXES:
+        writers = _binary_writers(copy, path, side_file, take_sparse_weights(copy) if sparse_weights else [])
+    elif sparse_weights:
+        raise WorkbenchError(f"Cannot write '{path}': the text form has no sparse tensors. Use the suffix .onnx.")
+    else:
+        writers = _text_writers(copy, path, size, side_file)
     check_room(path, size)
     for destination in writers:
         protect_readers(destination, path)
@@ -56,7 +64,8 @@ def _text_writers(model: ir.Model, path: Path, size: int, side_file: bool) -> Wr
     return {path: lambda file: _write_text(text_of(model, None), file)}
 
 
-def _binary_writers(model: ir.Model, path: Path, size: int, side_file: bool) -> Writers:
+def _binary_writers(model: ir.Model, path: Path, side_file: bool, sparse: list[onnx.NodeProto]) -> Writers:
+    size = weight_bytes(model) + sum(node.ByteSize() for node in sparse)
     contents: dict[Path, list[Piece]] = {}
     deferred = any(isinstance(tensor, RecipeTensor) and tensor.needs_side_file for tensor in tensors_of(model))
     if side_file or deferred or size > PROTOBUF_LIMIT:
@@ -64,7 +73,7 @@ def _binary_writers(model: ir.Model, path: Path, size: int, side_file: bool) -> 
         if data.name != data.name.encode(errors="replace").decode():
             raise WorkbenchError(f"Cannot write {str(data)!r}: the name of a side file must be valid UTF-8.")
         contents[data] = _move_weights(model, data.name)
-    contents[path] = pieces_of(model)
+    contents[path] = pieces_of(model, sparse)
     if length_of(contents[path]) >= 2**31:
         raise WorkbenchError(f"Cannot write '{path}': an ONNX file holds less than 2 GB. Use a side file.")
     return {each: functools.partial(_write_pieces, pieces) for each, pieces in contents.items()}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError, check_choice
 from workbench.constants._sticks import LAYOUTS, Geometry
 from workbench.graph._nodes import constant, operand, required
-from workbench.graph._portable import DEFINITIONS, DOMAIN, VERSION, is_portable
+from workbench.graph._portable import DEFINITIONS, DOMAIN, VERSION, is_portable, is_sparse_op
 from workbench.graph._tensors import bodies
 
 STICK, UNSTICK, STICKIFIED_CONSTANT = "Stick", "Unstick", "StickifiedConstant"
@@ -22,7 +22,7 @@ TO_HWCK, FROM_HWCK = (2, 3, 1, 0), (3, 2, 0, 1)  # ONNX's kernels are K, C, H, W
 
 
 def is_stick_op(node: ir.Node | None, *op_types: str) -> bool:
-    ours = node is not None and node.domain == DOMAIN and not is_portable(node)
+    ours = node is not None and node.domain == DOMAIN and not is_portable(node) and not is_sparse_op(node)
     return node is not None and ours and (not op_types or node.op_type in op_types)
 
 

@@ -2,21 +2,25 @@
 
 from workbench.measure._benchmark import benchmark, sweep_sparsity
 from workbench.measure._compiling import compare_compiling
+from workbench.measure._density import sweep_density
 from workbench.measure._inputs import example_feeds
 from workbench.measure._layouts import trace_layouts
 from workbench.measure._pipelines import compare_pipelines
 from workbench.measure._record import Record
 from workbench.measure._simulator import predict_memory
 from workbench.measure._sticks import stickification
+from workbench.measure._tradeoff import compare_models
 
 __all__ = [
     "Record",
     "benchmark",
     "compare_compiling",
+    "compare_models",
     "compare_pipelines",
     "example_feeds",
     "predict_memory",
     "stickification",
+    "sweep_density",
     "sweep_sparsity",
     "trace_layouts",
 ]

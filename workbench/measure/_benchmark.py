@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
-import numbers
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,6 +10,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError, check_choices, check_count, listed
 from workbench._progress import progress
 from workbench.backends._stage import Timing
@@ -24,12 +23,11 @@ from workbench.measure._inputs import example_feeds, shapes_of
 from workbench.measure._machine import describe_machine
 from workbench.measure._quality import accuracy, compare, drift
 from workbench.measure._record import Record
-from workbench.measure._timing import interleave
+from workbench.measure._timing import check_seconds, interleave, latency
 from workbench.runtime._code import MOST_THREADS
 from workbench.runtime._compile import compile
 from workbench.runtime._feeds import Feeds, Shapes
 from workbench.runtime._function import Function
-from workbench.zoo import Dataset
 
 Row = dict[str, Any]
 _TOGETHER_BYTES = 2**28  # a sweep times as many pruned models together as have this much in weights
@@ -114,13 +112,10 @@ class _Bench:
 
         self.feeds = example_feeds(model, shapes)
         if data is not None:
-            if not isinstance(data, Dataset) or not len(data):
-                raise WorkbenchError(f"data must be a wb.zoo.Dataset with pictures in it, not {data!r}.")
+            labels_of(data)
             asked, self.feeds = shapes_of(self.feeds), next(iter(data))
             if shapes is not None and asked != shapes_of(self.feeds):
                 raise WorkbenchError(f"The data comes as {shapes_of(self.feeds)}, so leave shapes= out.")
-        if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
-            raise WorkbenchError(f"seconds must be a positive number, not {seconds!r}.")
 
         self._optional: list[str] = ["openvino"] if engines is None and has_openvino() else []
         chosen = [OURS, PEER, *self._optional] if engines is None else engines
@@ -133,7 +128,7 @@ class _Bench:
             "shapes": shapes_of(self.feeds),
             "threads": check_count("threads", threads, MOST_THREADS),
             "isa": host_target(isa).isa,
-            "seconds": float(seconds),
+            "seconds": check_seconds(seconds),
             "pictures": None if data is None else len(data),
         }
 
@@ -152,7 +147,7 @@ class _Bench:
             rounds = interleave(calls, self.settings["seconds"] * len(models))
         for index, (_, rows) in enumerate(entries):
             for row in rows:
-                row |= _latency(rounds[index, row["engine"]], rounds.get((index, PEER)))
+                row |= latency(rounds[index, row["engine"]], rounds.get((index, PEER)))
         return entries
 
     def _enter(self, model: Model) -> tuple[dict[str, Engine], list[Row]]:
@@ -178,15 +173,6 @@ class _Bench:
     def record(self, kind: str, tables: dict[str, list[Row]]) -> Record:
         skipped = [{"engine": name, "reason": reason} for name, reason in self._skipped.items()]
         return Record(kind, describe_machine(), self.settings, tables | {"skipped": skipped})
-
-
-def _latency(rounds: list[np.ndarray], peer: list[np.ndarray] | None) -> Row:
-    times = 1e3 * np.concatenate(rounds)
-    row = dict(zip(("q1_ms", "median_ms", "q3_ms"), np.percentile(times, [25, 50, 75]).tolist(), strict=True))
-    if peer is not None:  # a ratio for each round, since the machine's own speed drifts
-        ratios = [np.median(theirs) / np.median(ours) for ours, theirs in zip(rounds, peer, strict=True)]
-        row |= zip(("speedup_q1", "speedup", "speedup_q3"), np.percentile(ratios, [25, 50, 75]).tolist(), strict=True)
-    return row | {"runs": len(times)}
 
 
 def _layers(function: Function, feeds: Feeds, peak_gflops: float, seconds: float) -> list[Row]:

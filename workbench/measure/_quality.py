@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench._errors import WorkbenchError
+from workbench._dataset import Dataset, check_scores, labels_of
 from workbench._progress import progress
 from workbench.measure._engines import Engine
-from workbench.zoo import Dataset
 
 Outputs = Mapping[str, Any]
 
@@ -49,12 +48,9 @@ def drift(outputs: Outputs, reference: Outputs) -> float | None:
 def accuracy(engine: Engine, data: Dataset) -> dict[str, float]:
     """Top-1 of the first output, with Wilson's 95% interval."""
     right = 0
-    for feeds, label in zip(progress("Scoring", data), data.labels, strict=True):
+    for feeds, label in zip(progress("Scoring", data), labels_of(data), strict=True):
         name, scores = next(iter(engine.run(feeds).items()))
-        if np.size(scores) != len(data.classes):
-            raise WorkbenchError(
-                f"'{name}' has {np.size(scores)} scores, but the data has {len(data.classes)} classes."
-            )
+        check_scores(name, np.size(scores), data)
         right += int(np.argmax(scores) == label)
     n, z = len(data), 1.96
     centre = (right + z * z / 2) / (n + z * z)

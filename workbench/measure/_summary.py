@@ -12,8 +12,16 @@ Row = Mapping[str, Any]
 Column = tuple[str, str, Callable[[Row], str]]  # the field that must have a value, the heading, and the cell
 
 WAY_NAMES = {"early": "Early", "late": "Late", "cached": "Late, cached", "onnxruntime": ENGINES["onnxruntime"]}
+FORMATS = {"numpy": "dense NumPy", "scipy": "CSR in scipy.sparse", "csr": "CSR, ours", "bsr": "4x1 blocks, ours"}
 
 _WAY_COLUMN: Column = ("way", "Constants", lambda r: WAY_NAMES.get(r["way"], str(r["way"])))
+_TIME_COLUMNS: list[Column] = [
+    ("median_ms", "Median ms", lambda r: f"{r['median_ms']:.3f}"),
+    ("q1_ms", "Quartiles", lambda r: f"{r['q1_ms']:.3f} - {r['q3_ms']:.3f}"),
+    ("speedup", "vs ONNX Runtime", lambda r: f"{r['speedup']:.2f}x ({r['speedup_q1']:.2f} - {r['speedup_q3']:.2f})"),
+    ("error", "Error", lambda r: f"{r['error']:.0e}"),
+    ("agrees", "Agrees", lambda r: "yes" if r["agrees"] else "NO"),
+]
 _STICK_COLUMNS: list[Column] = [
     ("bytes", "Stickified", lambda r: in_bytes(r["bytes"])),
     ("padding_bytes", "Of it padding", lambda r: f"{r['padding_bytes'] / (r['bytes'] or 1):.0%}"),
@@ -25,15 +33,7 @@ _COLUMNS: dict[str, list[Column]] = {
     "engines": [
         ("sparsity", "Zeros", lambda r: f"{r['sparsity']:.0%}"),
         ("engine", "Engine", lambda r: ENGINES.get(r["engine"], r["engine"])),
-        ("median_ms", "Median ms", lambda r: f"{r['median_ms']:.3f}"),
-        ("q1_ms", "Quartiles", lambda r: f"{r['q1_ms']:.3f} - {r['q3_ms']:.3f}"),
-        (
-            "speedup",
-            "vs ONNX Runtime",
-            lambda r: f"{r['speedup']:.2f}x ({r['speedup_q1']:.2f} - {r['speedup_q3']:.2f})",
-        ),
-        ("error", "Error", lambda r: f"{r['error']:.0e}"),
-        ("agrees", "Agrees", lambda r: "yes" if r["agrees"] else "NO"),
+        *_TIME_COLUMNS,
         ("accuracy", "Accuracy", lambda r: f"{r['accuracy']:.1%}"),
         ("setup_s", "Setup s", lambda r: f"{r['setup_s']:.2f}"),
         ("fallback_nodes", "Fallbacks", lambda r: str(r["fallback_nodes"])),
@@ -97,6 +97,21 @@ _COLUMNS: dict[str, list[Column]] = {
         ("layout", "Layout", lambda r: r["layout"]),
         ("shape", "Shape", lambda r: r["shape"]),
         *_STICK_COLUMNS,
+    ],
+    "models": [
+        ("series", "Model", lambda r: r["series"]),
+        ("zeros", "Zeros, of all weights", lambda r: f"{r['zeros']:.0%}"),
+        ("bytes", "Constants", lambda r: in_bytes(r["bytes"])),
+        *_TIME_COLUMNS,
+        ("accuracy", "Accuracy", lambda r: f"{r['accuracy']:.1%}"),
+        ("accuracy_low", "95% interval", lambda r: f"{r['accuracy_low']:.1%} - {r['accuracy_high']:.1%}"),
+        ("fallback_nodes", "Fallbacks", lambda r: str(r["fallback_nodes"])),
+    ],
+    "formats": [
+        ("density", "Density", lambda r: f"{r['density']:.1%}"),
+        ("format", "Format", lambda r: FORMATS.get(r["format"], r["format"])),
+        ("bytes", "Matrix", lambda r: in_bytes(r["bytes"])),
+        *_TIME_COLUMNS,
     ],
     "steps": [
         ("step", "Step", lambda r: str(r["step"])),

@@ -5,13 +5,17 @@ from workbench.plots._layouts import layout_graph, transposes
 from workbench.plots._memory import compile_time, memory_over_time, peak_against_size, peak_memory
 from workbench.plots._memory_order import memory_order
 from workbench.plots._patterns import sparsity_patterns
+from workbench.plots._pruning import sensitivity, tradeoff
 from workbench.plots._runtime import compiling, devices, memory_plan
+from workbench.plots._sparse import clouds, density, sparse_format
 from workbench.plots._speed import latency, layers, sweep
 
 __all__ = [
     "chain",
+    "clouds",
     "compile_time",
     "compiling",
+    "density",
     "devices",
     "latency",
     "layers",
@@ -21,8 +25,11 @@ __all__ = [
     "memory_plan",
     "peak_against_size",
     "peak_memory",
+    "sensitivity",
+    "sparse_format",
     "sparsity_patterns",
     "stick_layout",
     "sweep",
+    "tradeoff",
     "transposes",
 ]

@@ -24,6 +24,8 @@ _SOURCES = {
     "pipelines": "wb.measure.compare_pipelines",
     "prediction": "wb.measure.predict_memory",
     "layouts": "wb.measure.trace_layouts",
+    "tradeoff": "wb.measure.compare_models",
+    "density": "wb.measure.sweep_density",
 }
 
 

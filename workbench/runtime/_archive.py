@@ -23,6 +23,7 @@ from workbench.backends._backend import Choice, Plan
 from workbench.backends._memory import allocate
 from workbench.backends._packing import Read, Slot
 from workbench.constants._tensors import is_readable
+from workbench.graph._layers import BLOCKS
 from workbench.graph._load import load_proto
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import name_of, static_shape
@@ -77,7 +78,7 @@ def write_archive(path: Path, code: Code, read: Read | None) -> None:
             "isa": settings.isa,
             "layout": settings.layout,
         },
-        "plan": {name: [c.sparse, c.zeros, c.reason, c.least_zeros] for name, c in code.plan.items()},
+        "plan": {name: [c.sparse, c.zeros, c.reason, c.least_zeros, c.block] for name, c in code.plan.items()},
         "weights": list(source.fingerprint.weights),
         "fingerprint": dict(source.fingerprint.values),
         "steps": steps,
@@ -194,10 +195,10 @@ def _source(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Weightless:
     return Weightless(model, recipes, fingerprint, str(manifest["model"]))
 
 
-def _choice(sparse: Any, zeros: Any, reason: Any, least_zeros: Any) -> Choice:
-    if not isinstance(sparse, bool) or not 0 <= (zeros or 0) <= 1 or not 0 <= least_zeros <= 1:
+def _choice(sparse: Any, zeros: Any, reason: Any, least_zeros: Any, block: Any = 1) -> Choice:
+    if not isinstance(sparse, bool) or not 0 <= (zeros or 0) <= 1 or not 0 <= least_zeros <= 1 or block not in BLOCKS:
         raise ValueError("its plan is invalid")
-    return Choice(sparse, None if zeros is None else float(zeros), str(reason), least_zeros)
+    return Choice(sparse, None if zeros is None else float(zeros), str(reason), least_zeros, int(block))
 
 
 def _member(archive: zipfile.ZipFile, name: str, most: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench._files import StrPath, as_path
 from workbench.backends._packing import Read, Slot
-from workbench.graph._layers import Layer
+from workbench.graph._layers import Layer, as_matrix
 from workbench.graph._model import Model, check_model
 from workbench.graph._nodes import required
 from workbench.runtime._archive import read_archive
@@ -17,7 +17,7 @@ from workbench.runtime._code import Code, Settings
 from workbench.runtime._collector import reader_for
 from workbench.runtime._feeds import Shapes
 from workbench.runtime._function import Function
-from workbench.runtime._plan import Expected, GivenPlan, expectations, share_of_zeros
+from workbench.runtime._plan import Expected, GivenPlan, Zeros, expectations, zeros_in
 from workbench.runtime._report import timed
 from workbench.runtime._weightless import Weightless, specialize
 
@@ -99,12 +99,12 @@ class _Scan:
         self._read, self._room = read, _KEPT_BYTES
         self._kept: dict[Slot, np.ndarray] = {}
 
-    def zeros_of(self, layer: Layer) -> float:
+    def zeros_of(self, layer: Layer) -> Zeros:
         weight = self.read(slot := Slot.of(required(layer.node, 1)))
         self._room -= slot.nbytes
         if self._room >= 0:
             self._kept[slot] = weight
-        return share_of_zeros(weight)
+        return zeros_in(as_matrix(weight, layer.output_axis))
 
     def read(self, slot: Slot) -> np.ndarray:
         return self._kept.pop(slot) if slot in self._kept else self._read(slot)

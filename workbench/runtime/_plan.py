@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from workbench._errors import WorkbenchError, check_choice, is_share
 from workbench.backends._backend import Backend, Choice, Plan
 from workbench.backends._partition import Part
-from workbench.graph._layers import Layer, layers_of
+from workbench.graph._layers import BLOCKS, Layer, layers_of
 from workbench.runtime._weightless import Weightless
 
-Expected = Choice | float | None  # of a layer: what was chosen for it before, or its share of zeros, or nothing
+
+class Zeros(NamedTuple):
+    share: float | None
+    block: int = 1
+
+
+Expected = Choice | Zeros | None  # of a layer: what was chosen for it before, or its zeros, or nothing
 GivenPlan = Mapping[str, Choice | float]
 
 # With fewer zeros than this, no sparse kernel is faster than its dense one, and its weights are larger too.
@@ -22,9 +29,10 @@ LEAST_ZEROS = 0.45
 def make_plan(parts: Sequence[Part], engine: Backend, expect: Callable[[Layer], Expected], sparse: bool | None) -> Plan:
     plan: dict[str, Choice] = {}
     for part in parts:
-        if part.native:
-            thresholds = engine.break_even(part)
-            plan |= {x.name: _choose(x, expect(x), thresholds.get(x.name), sparse) for x in part.layers}
+        if part.native and part.layers:
+            expected = {layer.name: expect(layer) or Zeros(None) for layer in part.layers}
+            thresholds = engine.break_even(part, {name: each.block for name, each in expected.items()})
+            plan |= {x.name: _choose(x, expected[x.name], thresholds.get(x.name), sparse) for x in part.layers}
     return plan
 
 
@@ -32,7 +40,25 @@ def expectations(plan: GivenPlan | None, graph: Weightless) -> Callable[[Layer],
     """What a caller's plan says of a layer, or else what pruning recorded."""
     if plan is not None:
         _check_plan(plan, graph)
-    return lambda layer: (plan or {}).get(layer.name, layer.recorded_zeros)
+
+    def expect(layer: Layer) -> Expected:
+        given = (plan or {}).get(layer.name, layer.recorded_zeros)
+        return given if isinstance(given, Choice | None) else Zeros(float(given), layer.recorded_block)
+
+    return expect
+
+
+def zeros_in(matrix: np.ndarray) -> Zeros:
+    """With the largest block of rows whose zeros coincide, or nearly."""
+    if not 0.2 <= (share := share_of_zeros(matrix)) < 1:
+        return Zeros(share)
+    used, block = matrix != 0, 1
+    while 2 * block in BLOCKS and len(used) % 2 == 0:
+        used = used[::2] | used[1::2]
+        if 2 * block * np.count_nonzero(used) > 1.05 * (1 - share) * matrix.size:
+            break
+        block *= 2
+    return Zeros(share, block)
 
 
 def share_of_zeros(weight: np.ndarray) -> float:
@@ -52,15 +78,18 @@ def _check_plan(plan: GivenPlan, graph: Weightless) -> None:
             raise WorkbenchError(f"The plan for '{name}' must be a share of zeros from 0 to 1, not {given!r}.")
 
 
-def _choose(layer: Layer, expected: Expected, threshold: float | None, sparse: bool | None) -> Choice:
-    zeros = expected.zeros if isinstance(expected, Choice) else None if expected is None else float(expected)
+def _choose(layer: Layer, expected: Choice | Zeros, threshold: float | None, sparse: bool | None) -> Choice:
+    zeros, block = expected.zeros if isinstance(expected, Choice) else expected.share, expected.block
     if threshold is None:
         return Choice(False, zeros, f"there is no sparse kernel for this {layer.kind} layer")
+    if threshold == 0:
+        return Choice(True, zeros, "there is no dense kernel for so large a window", 0, block)
     if sparse is not None:
-        return Choice(sparse, zeros, f"sparse={sparse} was asked for")
+        return Choice(sparse, zeros, f"sparse={sparse} was asked for", 0, block)
     if isinstance(expected, Choice):
         return expected
     if zeros is None:
         return Choice(False, None, "no zeros were planned, or recorded by pruning")
-    reason = f"the sparse kernel wins from {threshold:.0%} zeros"
-    return Choice(True, zeros, reason, LEAST_ZEROS) if zeros >= threshold else Choice(False, zeros, reason)
+    reason = f"the sparse kernel wins from {threshold:.0%} zeros" + f", in blocks of {block}" * (block > 1)
+    wins = zeros >= threshold
+    return Choice(wins, zeros, reason, wins * min(LEAST_ZEROS, threshold), block)

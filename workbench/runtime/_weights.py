@@ -18,7 +18,7 @@ from workbench.graph._deciding import deciding_constants
 from workbench.graph._model import Model, check_model
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import held_by, name_of, values_of
-from workbench.graph._portable import CAST, COPY, check_axes, define_operators, is_portable
+from workbench.graph._portable import CAST, COPY, DOMAIN, check_axes, define_operators, is_portable
 from workbench.graph._shapes import infer_shapes
 from workbench.graph._tensors import replace_tensors
 from workbench.passes._channels_last import to_standard_operator
@@ -36,9 +36,9 @@ def flattened(model: Model) -> ir.Model:
     copy = model.to_ir()
     if any(map(is_portable, copy.graph.all_nodes())):  # inlined like the others, they would lose their names and notes
         _to_standard_operators(copy)
-    if copy.functions:
+    if any(domain != DOMAIN for domain, *_ in copy.functions):  # ours are now only the sparse operators
         with contextlib.suppress(ValueError, ir.passes.PassError):  # the calls that stay go to ONNX Runtime
-            copy = InlinePass()(copy.clone()).model
+            copy = InlinePass(lambda function: function.domain != DOMAIN)(copy.clone()).model
     name_everything(copy)
     return copy
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 import torch
@@ -11,13 +9,12 @@ import torch
 from workbench.graph._model import Model
 from workbench.zoo._fashion import INPUT_SIZE
 from workbench.zoo._mobilenet import ConvUnit, InvertedResidual, MobileNetV2
+from workbench.zoo._writer import Writer
 
 
 def export(network: MobileNetV2) -> Model:
-    image = ir.val("image", ir.DataType.FLOAT, ["N", 3, INPUT_SIZE, INPUT_SIZE])
-    writer = _Writer(ir.Graph([image], [], nodes=[], opset_imports={"": 17}, name="MobileNetV2"))
-
-    x = writer.unit("stem", network.stem, image)
+    writer = _Writer("MobileNetV2", INPUT_SIZE)
+    x = writer.unit("stem", network.stem, writer.image)
     for index, block in enumerate(network.blocks):
         assert isinstance(block, InvertedResidual)
         y = writer.unit(f"block{index}.expand", block.expand, x) if block.expand else x
@@ -28,17 +25,10 @@ def export(network: MobileNetV2) -> Model:
     x = writer.node("dropout", "Dropout", writer.node("flatten", "Flatten", x))
     x = writer.node("classifier", "MatMul", x, writer.weight("classifier.weight", network.classifier.weight.T))
     logits = writer.node("classifier.add", "Add", x, writer.weight("classifier.bias", network.classifier.bias))
-
-    logits.name, logits.type = "logits", ir.TensorType(ir.DataType.FLOAT)
-    logits.shape = ir.Shape(["N", network.classifier.out_features])
-    writer.graph.outputs.append(logits)
-    return Model(ir.Model(writer.graph, ir_version=8, producer_name="onnx-workbench"), "MobileNetV2")
+    return writer.model(logits, network.classifier.out_features, "MobileNetV2")
 
 
-class _Writer:
-    def __init__(self, graph: ir.Graph) -> None:
-        self.graph = graph
-
+class _Writer(Writer):
     def unit(self, name: str, unit: ConvUnit, x: ir.Value) -> ir.Value:
         conv, norm = unit.conv, unit.norm
         if unit.pads_first:
@@ -57,8 +47,7 @@ class _Writer:
         """Matrices are stored in float16. Vectors are not: a small variance would round to zero."""
         assert tensor is not None
         array = np.ascontiguousarray(tensor.detach().numpy(), np.float16 if tensor.ndim > 1 else np.float32)
-        stored = ir.val(f"{name}.half" if array.ndim > 1 else name, const_value=ir.Tensor(array))
-        self.graph.register_initializer(stored)
+        stored = self.initializer(f"{name}.half" if array.ndim > 1 else name, array)
         if array.ndim == 1:
             return stored
         wide = self.node(f"{name}.cast", "Cast", stored, to=ir.DataType.FLOAT)
@@ -67,8 +56,3 @@ class _Writer:
 
     def literal(self, name: str, array: np.ndarray) -> ir.Value:
         return self.node(name, "Constant", value=ir.Tensor(array))
-
-    def node(self, name: str, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        output = ir.val(f"{name}.out")
-        self.graph.append(ir.node(op_type, inputs, attributes, outputs=[output], name=name))
-        return output

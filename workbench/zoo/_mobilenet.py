@@ -56,11 +56,13 @@ class InvertedResidual(nn.Module):
 
 
 class MobileNetV2(nn.Module):
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: int, width: float = 1) -> None:
+        """`width` scales the channels, to multiples of 8. As in the paper, the last layer keeps its 1280."""
         super().__init__()
-        self.stem = ConvUnit(3, 32, size=3, stride=2)
-        blocks, channels = [], 32
-        for expansion, outputs, repeats, stride in STAGES:
+        blocks, channels = [], _scaled(32, width)
+        self.stem = ConvUnit(3, channels, size=3, stride=2)
+        for expansion, full, repeats, stride in STAGES:
+            outputs = _scaled(full, width)
             for repeat in range(repeats):
                 blocks.append(InvertedResidual(channels, outputs, expansion, stride if repeat == 0 else 1))
                 channels = outputs
@@ -72,3 +74,7 @@ class MobileNetV2(nn.Module):
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         features = self.head(self.blocks(self.stem(image))).mean((2, 3))
         return self.classifier(self.dropout(features))
+
+
+def _scaled(channels: int, width: float) -> int:
+    return 8 * max(1, int(channels * width / 8 + 0.5))

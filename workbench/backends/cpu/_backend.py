@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from workbench.backends._backend import Plan
@@ -13,10 +15,17 @@ from workbench.backends.cpu._lower import Lowering, group_size
 from workbench.backends.cpu._program import Program
 from workbench.backends.cpu._target import host_target
 from workbench.backends.cpu._team import Team
+from workbench.backends.cpu.sparse._engine import NativeEngine
+from workbench.backends.sparse._stage import SparseStage, sparse_refusal
+from workbench.graph._layers import Layer
+from workbench.graph._portable import is_sparse_op
 
 # By the vectors in a plane: the more of them share each weight and offset, the sooner skipping zeros pays.
 # These are roughly where the two kernels crossed on MobileNetV2's layers, with AVX-512 on Zen 5.
 _BREAK_EVEN = ((32, 0.48), (8, 0.58), (1, 0.73), (0, 0.84))
+# The density at which they cross is so many times that for blocks, and for windows, whose loads are not aligned.
+_BLOCK_GAIN = {1: 1.0, 2: 1.3, 4: 1.5}
+_WINDOW_GAIN = {"pointwise": 0.9, "convolution": 0.9, "depthwise": 0.2}
 
 
 class Cpu:
@@ -26,14 +35,21 @@ class Cpu:
         self.description = f"{self._target.isa} code"
 
     def refusal(self, node: ir.Node) -> str | None:
-        return _support.refusal(node)
+        return sparse_refusal(node) if is_sparse_op(node) else _support.refusal(node)
 
-    def break_even(self, part: Part) -> dict[str, float]:
-        images, shares = group_size(part), {}
-        for layer in filter(_support.is_matrix_product, part.layers):
-            vectors = Planes.of(_support.shape_of(layer.node.outputs[0]), images).pixels // self._target.lanes
-            shares[layer.name] = next(share for fewest, share in _BREAK_EVEN if vectors >= fewest)
-        return shares
+    def break_even(self, part: Part, blocks: Mapping[str, int]) -> dict[str, float]:
+        images = group_size(part)
+        return {layer.name: self._break_even(layer, images, blocks[layer.name]) for layer in part.layers}
+
+    def _break_even(self, layer: Layer, images: int | None, block: int) -> float:
+        if _support.beyond_dense_kernels(layer.node):
+            return 0
+        pointwise = _support.is_matrix_product(layer)
+        pixels = Planes.of(_support.shape_of(layer.node.outputs[0]), images if pointwise else 1).pixels
+        density = 1 - next(share for fewest, share in _BREAK_EVEN if pixels // self._target.lanes >= fewest)
+        return 1 - min(density * _BLOCK_GAIN[block] * (1 if pointwise else _WINDOW_GAIN[layer.kind]), 0.8)
 
     def generate(self, part: Part, plan: Plan) -> Stage:
+        if part.is_sparse:
+            return SparseStage(part, NativeEngine(self._target))
         return Program(part, Lowering(part, plan, self._target, self._threads, self._layout), self._team)

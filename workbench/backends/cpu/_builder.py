@@ -33,6 +33,9 @@ class Bool(Value):
     def __or__(self, other: Bool) -> Bool:
         return Bool(self.b, self.b.ir.or_(self.raw, other.raw))
 
+    def as_int(self) -> Int:
+        return Int(self.b, self.b.ir.zext(self.raw, I64))
+
 
 def _arithmetic(instruction: str, *flags: str) -> Callable[[Int, Index], Int]:
     def method(self: Int, other: Index) -> Int:
@@ -56,6 +59,19 @@ class Int(Value):
     __sub__, __floordiv__, __mod__ = _arithmetic("sub", "nsw"), _arithmetic("udiv"), _arithmetic("urem")
     __lt__, __gt__, __ge__ = _comparison("<"), _comparison(">"), _comparison(">=")
     equals, differs = _comparison("=="), _comparison("!=")
+    __and__, __or__ = _arithmetic("and_"), _arithmetic("or_")
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+
+    def lowest_bit(self) -> Int:
+        """Its position, in a number that is not zero."""
+        return Int(self.b, self.b.intrinsic("llvm.cttz.i64", I64, self.raw, ir.Constant(BIT, 1)))
+
+    def without_lowest_bit(self) -> Int:
+        return self & Int(self.b, self.b.ir.sub(self.raw, ir.Constant(I64, 1)))  # it may wrap
+
+    def as_float(self) -> Vec:
+        """The float whose bits are its low 32."""
+        return Vec(self.b, self.b.ir.bitcast(self.b.ir.trunc(self.raw, I32), ir.VectorType(FLOAT, 1)))
 
 
 Index = Int | int
@@ -136,6 +152,16 @@ class Ptr(Value):
 
     def integer(self) -> Int:
         return Int(self.b, self.b.ir.sext(self.b.ir.load(self.raw, typ=I32, align=4), I64))
+
+    def store_integer(self, value: Int) -> None:
+        self.b.ir.store(self.b.ir.trunc(value.raw, I32), self.raw, align=4)
+
+    def word(self) -> Int:
+        """64 bits."""
+        return Int(self.b, self.b.ir.load(self.raw, typ=I64, align=8))
+
+    def store_word(self, value: Int) -> None:
+        self.b.ir.store(value.raw, self.raw, align=8)
 
     def prefetch(self, level: int = 1) -> None:
         """Start fetching this line into the cache of that level. Any address will do."""

@@ -15,12 +15,12 @@ from workbench.backends.cpu._choose import Chooser, copy_between
 from workbench.backends.cpu._constants import Bounds, Weights
 from workbench.backends.cpu._kernels.copy import Copy
 from workbench.backends.cpu._kernels.kernel import Kernel, Weighted
-from workbench.backends.cpu._kernels.sparse import SparsePointwise
+from workbench.backends.cpu._kernels.sparse import Sparse
 from workbench.backends.cpu._layout import MOST_BYTES, Kind, Layout
 from workbench.backends.cpu._steps import Step, Steps, Tensor
 from workbench.backends.cpu._support import shape_of
 from workbench.backends.cpu._target import Target
-from workbench.graph._nodes import name_of, operand, required
+from workbench.graph._nodes import operand, required
 
 _GROUP_BYTES = 2**22  # a batch runs in groups of images whose largest activation is at most this size
 
@@ -58,13 +58,13 @@ def group_size(part: Part) -> int | None:
 class Lowering:
     def __init__(self, part: Part, plan: Plan, target: Target, threads: int, layout: str | None) -> None:
         self._plan, self._target, self._threads = plan, target, threads
-        self._names = {name_of(value) for node in part.nodes for value in node.outputs}  # of buffers in the arena
         self._copies: dict[tuple[Tensor, Kind], Place] = {}
         self.images = group_size(part)
         self.operations: list[Operation] = []
         self.layouts: dict[str, LayoutChoice] = {}
 
         steps = Steps(part, plan).all
+        self._names = {step.result.buffer for step in steps}  # of buffers in the arena
         self._chooser = Chooser(steps, target, layout)
         for step in steps:
             self._lower(step)
@@ -95,7 +95,7 @@ class Lowering:
             return None
         assert isinstance(kernel, Weighted)
         bias = Slot.of(given) if (given := operand(layer.node, 2)) else None
-        zeros = self._plan[layer.name].zeros if isinstance(kernel, SparsePointwise) else None
+        zeros = self._plan[layer.name].zeros if isinstance(kernel, Sparse) else None
         return Weights(kernel, Slot.of(required(layer.node, 1)), layer.output_axis, bias, zeros)
 
     def _copied(self, tensor: Tensor, kind: Kind) -> Place:

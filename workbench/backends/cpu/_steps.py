@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,10 +25,12 @@ from workbench.backends.cpu._kernels.kernel import Kernel
 from workbench.backends.cpu._kernels.resize_last import ResizeLast
 from workbench.backends.cpu._kernels.simple import Elementwise, ElementwiseLast, GlobalAverage, GlobalAverageLast
 from workbench.backends.cpu._kernels.sparse import SparsePointwise
-from workbench.backends.cpu._layout import Kind, Pixels, Plain
+from workbench.backends.cpu._kernels.sparse_window import Frame, SparseWindow, framed_shape
+from workbench.backends.cpu._layout import Kind, Pixels, Plain, Planes
 from workbench.backends.cpu._support import CLAMP_OPS, POOL_OPS, VIEW_OPS, Shape, axes_of, layer_of, shape_of
 from workbench.graph._dim_order import declared_order
 from workbench.graph._layers import Layer
+from workbench.graph._names import Names
 from workbench.graph._nodes import is_op, name_of, only_reader, operand, required
 from workbench.graph._permutations import Perm, perm_of, to_first, to_last
 from workbench.graph._resize import Sampling
@@ -68,6 +71,7 @@ class Steps:
         self._part, self._plan, self._members = part, plan, set(part.nodes)
         self._tensors = {value: _outside(value) for value in part.inputs}
         self._outputs = {value: _outside(value) for value in part.outputs}
+        self._names = Names(value for node in part.nodes for value in node.outputs if value.name)
         self.all: list[Step] = []
 
         chains: dict[ir.Node, list[ir.Node]] = {}
@@ -130,21 +134,24 @@ class Steps:
             elif is_op(node, *CLAMP_OPS):
                 bounds = _bounds(node)
         layer, result = layer_of(head), self._new(chain[-1].outputs[0])
-        families = self._layer_families(layer) if layer else _families(head)
-        self.all.append(Step(name_of(head), self._tensors[source], result, families, residual, bounds, layer))
+        tensor = self._tensors[source]
+        if layer and layer.name in self._plan and self._plan[layer.name].sparse:
+            tensor, families = self._sparse(layer, tensor, result)
+        else:
+            families = _dense_families(layer) if layer else _families(head)
+        self.all.append(Step(name_of(head), tensor, result, families, residual, bounds, layer))
 
-    def _layer_families(self, layer: Layer) -> list[Family]:
-        node = layer.node
-        axes, groups = axes_of(node), node.attributes.get_int("group", 1)
-        dense: Family = DenseLast, (*axes, groups)
-        if is_op(node, "ConvTranspose"):
-            return [dense]
-        if _support.is_matrix_product(layer):
-            return [(SparsePointwise, ())] if self._plan[layer.name].sparse else [(DensePointwise, ()), dense]
-        window: Family = Convolution, (*axes, groups)
-        if groups == layer.channels == shape_of(node.inputs[0])[1]:
-            return [(Depthwise, axes), window, (DepthwiseLast, (*axes, 1))]
-        return [window, dense]
+    def _sparse(self, layer: Layer, source: Tensor, result: Tensor) -> tuple[Tensor, list[Family]]:
+        """What its kernel reads, and the kernel."""
+        axes, groups = axes_of(layer.node), layer.node.attributes.get_int("group", 1)
+        block = math.gcd(self._plan[layer.name].block, layer.channels // groups)
+        if not _support.is_matrix_product(layer):
+            name = self._names.fresh(f"{result.buffer}, framed")
+            frame = Tensor(name, framed_shape(source.shape, *axes), Planes)
+            self.all.append(Step(f"{layer.name}, frame", source, frame, [(Frame, axes)]))
+            source = frame
+        pointwise = layer.kind in ("pointwise", "matmul") and math.prod(source.shape[2:]) == math.prod(result.shape[2:])
+        return source, [(SparsePointwise, (block,)) if pointwise else (SparseWindow, (block, *axes, groups))]
 
     def _new(self, value: ir.Value) -> Tensor:
         self._tensors[value] = Tensor(name_of(value), shape_of(value))
@@ -162,6 +169,20 @@ def _rearranged(node: ir.Node, source: Tensor) -> tuple[Kind, Kind]:
     perm, rank = perm_of(node), len(source.shape)
     inward = perm == to_first(rank) and (source.kind is Plain or perm != to_last(rank))
     return (Plain, Pixels) if inward else (Pixels, Plain)
+
+
+def _dense_families(layer: Layer) -> list[Family]:
+    node = layer.node
+    axes, groups = axes_of(node), node.attributes.get_int("group", 1)
+    dense: Family = DenseLast, (*axes, groups)
+    if is_op(node, "ConvTranspose"):
+        return [dense]
+    if _support.is_matrix_product(layer):
+        return [(DensePointwise, ()), dense]
+    window: Family = Convolution, (*axes, groups)
+    if groups == layer.channels == shape_of(node.inputs[0])[1]:
+        return [(Depthwise, axes), window, (DepthwiseLast, (*axes, 1))]
+    return [window, dense]
 
 
 def _families(node: ir.Node) -> list[Family]:

@@ -10,6 +10,7 @@ import math
 
 import onnx_ir as ir
 
+from workbench.backends.cpu._kernels.sparse_window import framed_shape
 from workbench.backends.cpu._layout import MOST_BYTES, Planes
 from workbench.graph._layers import LAYER_OPS, Layer, as_layer, why_not_constant
 from workbench.graph._nodes import argument, attributes, constant, dims_of, is_op, operand, required, static_shape
@@ -24,6 +25,7 @@ WEIGHTED_OPS = (*LAYER_OPS, "ConvTranspose")
 _KERNEL_OPS = ("Add", "Concat", "Resize", *WEIGHTED_OPS, *POOL_OPS, *CLAMP_OPS)
 
 _MOST_TAPS, _MOST_STRIDE, _MOST_SPAN = 11, 4, 256  # beyond these the unrolled code grows too long
+_MOST_FRAMED = 2**28  # bytes of an image with its padding
 Shape = tuple[int, ...]
 
 
@@ -187,6 +189,15 @@ def _window_refusal(node: ir.Node, source: Shape, result: Shape) -> str | None:
         return str(error)
     if result[2:] != tuple(axis.outputs for axis in axes)[4 - len(source) :]:
         return "its window does not fit its result"
+    if not (reason := beyond_dense_kernels(node)) or not is_op(node, "Conv"):
+        return reason
+    framed = Planes.of(framed_shape(source, *axes), images=1)
+    return reason if axes[1].taps > _MOST_SPAN or framed.nbytes > _MOST_FRAMED else None
+
+
+def beyond_dense_kernels(node: ir.Node) -> str | None:
+    """They unroll their windows. For a sparse kernel the taps are only data."""
+    axes = axes_of(node)
     if any(a.taps > _MOST_TAPS or a.stride > _MOST_STRIDE or a.span > _MOST_SPAN for a in axes):
         return f"the kernels take up to {_MOST_TAPS} taps over {_MOST_SPAN} pixels, and strides up to {_MOST_STRIDE}"
     if any(max(axis.before, axis.after) > axis.span for axis in axes):

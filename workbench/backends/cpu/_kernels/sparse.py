@@ -1,84 +1,135 @@
-"""Sparse pointwise convolution, and Gemm: each weight that is not zero, times several vectors of pixels."""
+"""Sparse convolution and Gemm: each weight that is not zero, times several vectors of pixels."""
 
 from __future__ import annotations
 
 import itertools
+from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.backends.cpu._builder import Index, Var
+from workbench.backends.cpu._builder import Index, Int, Var, Vec
 from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Weighted
 
-_ROW = 4  # words that describe a row: its first entry, its end, the offset of its output plane, its bias
+_ROW = 3  # words that describe a row, before its biases: its first entry, its end, the offset of its output plane
 _TILE_BYTES = 32 * 2**10
 
 
 @dataclass(frozen=True)
-class SparsePointwise(Weighted):
-    """The constants are a table of rows, and then entries of two words: the offset of an input plane, and a weight.
-    The code does not depend on where the zeros are, nor on how many there are."""
+class Sparse(Weighted):
+    """The constants are a table of rows, and then entries: an offset into the source, and a weight for each channel of
+    the block. The code does not depend on where the zeros are, nor on how many there are."""
 
-    label = "sparse"
+    block: int  # output channels in a row. They share each load
 
     @property
+    @abstractmethod
     def width(self) -> int:
-        """Vectors in a tile: few enough that its slice of every input plane stays in the first-level cache, but
-        enough to pay for loading each weight and offset."""
-        fitting = _TILE_BYTES // (4 * self.lanes * self.source.channels)
-        most = min(max(fitting, 7), 14, self.target.registers - 3)
-        tiles = -(-self.vectors // most)
-        if self.splits_pixels:
-            tiles += -tiles % self.threads
-        return -(-self.vectors // tiles)
+        """Vectors in a tile."""
+
+    @abstractmethod
+    def offsets(self) -> np.ndarray:
+        """Of each column's input, by group."""
+
+    @property
+    def widest(self) -> int:
+        """There must be a register for each sum, and some to spare."""
+        return min(14, (self.target.registers - self.block - 2) // self.block)
 
     @property
     def chains(self) -> int:
         """Sums for each vector. A narrow tile alternates between two, so that it does not wait for its last FMA."""
-        return 2 if self.width <= 5 else 1
+        return 2 if self.width * self.block <= 5 else 1
 
     @property
-    def columns(self) -> int:
-        return self.source.channels
+    def rows(self) -> int:
+        return self.result.channels // self.block
 
     def words(self, nonzero: int) -> int:
-        return _ROW * self.result.channels + 2 * (nonzero + (self.chains - 1) * self.result.channels)
+        entries = -(-nonzero // self.block) + (self.chains - 1) * self.rows
+        return (_ROW + self.block) * self.rows + (1 + self.block) * entries
 
     def pack(self, matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        row, column = np.divmod(np.flatnonzero(matrix != 0), self.columns)
-        counts = np.bincount(row, minlength=len(matrix))
+        blocks, offsets = matrix.reshape(self.rows, self.block, -1), self.offsets()
+        used = matrix != 0 if self.block == 1 else (blocks != 0).any(1)
+        row, column = np.divmod(np.flatnonzero(used), self.columns)
+        counts = np.bincount(row, minlength=self.rows)
         lengths = counts + -counts % self.chains
 
         # Rows of equal length go together, so that the end of the inner loop is predictable.
         parts = 1 if self.splits_pixels else self.threads
-        bounds = [len(matrix) * part // parts for part in range(parts + 1)]
+        bounds = [self.rows * part // parts for part in range(parts + 1)]
         order = np.concatenate([a + np.argsort(lengths[a:z], kind="stable") for a, z in itertools.pairwise(bounds)])
         ends = np.empty_like(lengths)
         ends[order] = np.cumsum(lengths[order])
         starts = ends - lengths
 
-        entries = np.zeros((lengths.sum(), 2), np.int32)
+        entries = np.zeros((lengths.sum(), 1 + self.block), np.int32)
         places = np.arange(len(row)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
-        entries[places, 0], entries[places, 1] = column * self.source.channel_step, matrix[row, column].view(np.int32)
-        rows = np.column_stack([starts, ends, np.arange(len(matrix)) * self.result.channel_step, bias.view(np.int32)])
+        entries[places, 0] = offsets[row * len(offsets) // self.rows, column]
+        entries[places, 1:] = blocks[row, :, column].view(np.int32)
+        planes = np.arange(self.rows) * self.block * self.result.channel_step
+        rows = np.column_stack([starts, ends, planes, bias.view(np.int32).reshape(self.rows, -1)])
         return np.concatenate([rows[order].astype(np.int32).ravel(), entries.ravel()]).view(np.float32)
 
     def unpack(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows, entries = self._tables(packed)
-        starts, ends, planes, biases = rows.T
-        channels, weights = planes // self.result.channel_step, entries[:, 1].view(np.float32)
-        matrix, bias = np.zeros((len(rows), self.columns), np.float32), np.empty(len(rows), np.float32)
-        real = weights != 0  # the others only fill up a row
-        matrix[np.repeat(channels, ends - starts)[real], entries[real, 0] // self.source.channel_step] = weights[real]
-        bias[channels] = biases.view(np.float32)
-        return matrix, bias
+        (rows, entries), offsets = self._tables(packed), self.offsets().ravel()
+        own, weights = rows[:, 2] // (self.block * self.result.channel_step), entries[:, 1:].view(np.float32)
+        real, order = (weights != 0).any(1), np.argsort(offsets)  # the others only fill up a row
+        columns = order[np.searchsorted(offsets, entries[real, 0], sorter=order)] % self.columns
+        blocks = np.zeros((self.rows, self.block, self.columns), np.float32)
+        blocks[np.repeat(own, rows[:, 1] - rows[:, 0])[real], :, columns] = weights[real]
+        return blocks.reshape(-1, self.columns), rows[np.argsort(own), _ROW:].view(np.float32).ravel()
 
     def multiply_adds(self, packed: np.ndarray) -> int:
-        return int(np.count_nonzero(self._tables(packed)[1][:, 1])) * self.result.pixels
+        return int(np.count_nonzero(self._tables(packed)[1][:, 1:])) * self.result.pixels
 
     def _tables(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows, entries = np.split(packed.view(np.int32), [_ROW * self.result.channels])
-        return rows.reshape(-1, _ROW), entries.reshape(-1, 2)
+        rows, entries = np.split(packed.view(np.int32), [(_ROW + self.block) * self.rows])
+        return rows.reshape(self.rows, -1), entries.reshape(-1, 1 + self.block)
+
+    def sums(self, call: Call, corner: Index, width: int) -> Iterator[tuple[Int, list[Vec]]]:
+        """For each output channel, the offset of its plane, and its sums for the tile at this corner of the source."""
+        b, lanes, block = call.b, self.lanes, self.block
+        source, entries = call.source + corner, call.constants + (_ROW + block) * self.rows
+        for index in b.range(*self.share(call, self.rows, not self.splits_pixels)):
+            row = call.constants + index * (_ROW + block)
+            initial = [[(row + _ROW + c).splat(lanes) for c in range(block)], [b.zeros(lanes)] * block][: self.chains]
+            chains = [[[Var(value) for value in values] for _ in range(width)] for values in initial]
+            for e in b.range(row.integer(), (row + 1).integer(), self.chains):
+                for turn, tile in enumerate(chains):
+                    entry = entries + e * (1 + block) + turn * (1 + block)
+                    x, weights = source + entry.integer(), [(entry + 1 + c).splat(lanes) for c in range(block)]
+                    for v, totals in enumerate(tile):
+                        vector = (x + v * lanes).load(lanes)
+                        for total, weight in zip(totals, weights, strict=True):
+                            total.add_product(weight, vector)
+            for c in range(block):
+                parts = ([tile[v][c].get() for tile in chains] for v in range(width))
+                yield (row + 2).integer() + c * self.result.channel_step, [sum(rest, first) for first, *rest in parts]
+
+
+@dataclass(frozen=True)
+class SparsePointwise(Sparse):
+    label = "sparse"
+
+    @property
+    def width(self) -> int:
+        """Few enough that its slice of every input plane stays in the first-level cache, but enough to pay for
+        loading each weight and offset."""
+        fitting = _TILE_BYTES // (4 * self.lanes * self.source.channels)
+        tiles = -(-self.vectors // min(max(fitting, 7), self.widest))
+        if self.splits_pixels:
+            tiles += -tiles % self.threads
+        return -(-self.vectors // tiles)
+
+    @property
+    def columns(self) -> int:
+        return self.source.channels
+
+    def offsets(self) -> np.ndarray:
+        return np.arange(self.columns)[None] * self.source.channel_step
 
     def emit(self, call: Call) -> None:
         b = call.b
@@ -91,21 +142,7 @@ class SparsePointwise(Weighted):
                 self._tile(call, whole * self.width * self.lanes, rest)
 
     def _tile(self, call: Call, pixel: Index, width: int) -> None:
-        b, lanes = call.b, self.lanes
-        source, entries = call.source + pixel, call.constants + _ROW * self.result.channels
-        epilogue = Epilogue(self, call, lanes)
-
-        for index in b.range(*self.share(call, self.result.channels, not self.splits_pixels)):
-            row = call.constants + index * _ROW
-            initial = [(row + 3).splat(lanes), b.zeros(lanes)][: self.chains]
-            chains = [[Var(value) for _ in range(width)] for value in initial]
-            for e in b.range(row.integer(), (row + 1).integer(), self.chains):
-                for turn, sums in enumerate(chains):
-                    entry = entries + e * 2 + turn * 2
-                    x, weight = source + entry.integer(), (entry + 1).splat(lanes)
-                    for v, total in enumerate(sums):
-                        total.add_product(weight, (x + v * lanes).load(lanes))
-            corner = (row + 2).integer() + pixel
-            for v in range(width):
-                first, *others = (sums[v].get() for sums in chains)
-                epilogue.store(sum(others, first), corner + v * lanes)
+        epilogue = Epilogue(self, call, self.lanes)
+        for plane, totals in self.sums(call, pixel, width):
+            for v, total in enumerate(totals):
+                epilogue.store(total, plane + pixel + v * self.lanes)

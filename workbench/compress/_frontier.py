@@ -1,0 +1,101 @@
+"""Running a graph a piece at a time, on many samples, in bounded memory."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench._onnxruntime import Session
+from workbench.backends._partition import cut_out
+from workbench.compress._samples import Samples
+from workbench.graph._model import Model
+from workbench.graph._nodes import held_by, name_of, reads, required
+from workbench.graph._session import open_session
+
+Values = Mapping[str, Any]
+_KEPT_BYTES = 3 * 2**29  # of activations
+
+
+class Pieces:
+    """A position is the number of nodes that have run. A piece keeps the weights that it was first run with."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model, self.nodes, self._threads = model, list(model.graph), min(os.cpu_count() or 1, 8)
+        self.places = {node: at for at, node in enumerate(self.nodes)}
+        self._born = dict.fromkeys(model.graph.inputs, 0)
+        self._born |= {value: at + 1 for at, node in enumerate(self.nodes) for value in node.outputs}
+        self._dies = {value: at for at, node in enumerate(self.nodes) for value in reads(node) if value in self._born}
+        self._dies |= {value: len(self.nodes) for value in model.graph.outputs if value in self._born}
+        self._defaults = {name_of(v): recipe.evaluate() for v in model.graph.inputs if (recipe := held_by(v))}
+        self._session = functools.lru_cache(maxsize=4)(self._open)
+        self._live = functools.lru_cache(maxsize=8)(self._live_at)
+
+    def run(self, values: Values, start: int, stop: int) -> Values:
+        """From the values that are live at one position, to those at a later one."""
+        values = self._defaults | dict(values)
+        if opened := self._session(start, stop):
+            session, inputs = opened
+            values |= session.run({name: values[name] for name in inputs})
+        return {name_of(value): values[name_of(value)] for value in self._live(stop)}
+
+    def with_weight(self, node: ir.Node, weight: np.ndarray) -> Callable[[Values], np.ndarray]:
+        """A layer alone, with another weight."""
+        piece, inputs = self._cut(self.places[node], self.places[node] + 1, node.outputs)
+        required(piece.graph[0], 1).const_value = ir.Tensor(weight)
+        session = open_session(Model(piece, "piece"), threads=self._threads, optimized=False, spin=False)
+        return lambda values: session.run({name: values[name] for name in inputs})[name_of(node.outputs[0])]
+
+    def forget(self) -> None:
+        """After a weight has changed."""
+        self._session.cache_clear()
+
+    def _live_at(self, position: int) -> list[ir.Value]:
+        return [value for value, last in self._dies.items() if self._born[value] <= position <= last]
+
+    def _open(self, start: int, stop: int) -> tuple[Session, Sequence[str]] | None:
+        if not (results := [value for value in self._live(stop) if self._born[value] > start]):
+            return None
+        piece, inputs = self._cut(start, stop, results)
+        return open_session(Model(piece, "piece"), threads=self._threads, optimized=True, spin=False), inputs
+
+    def _cut(self, start: int, stop: int, results: Sequence[ir.Value]) -> tuple[ir.Model, list[str]]:
+        nodes = self.nodes[start:stop]
+        inputs = list(dict.fromkeys(v for node in nodes for v in reads(node) if self._born.get(v, stop) <= start))
+        piece = cut_out(self.model, nodes, inputs, results)
+        for value in piece.graph.inputs:
+            value.const_value = None
+        return piece, [name_of(value) for value in inputs]
+
+
+class Frontier:
+    """The live values of the dense and the pruned network, for as many samples as fit.
+
+    Early layers have large maps, so few samples fit, and few are needed. The others join in further on.
+    """
+
+    def __init__(self, dense: Pieces, pruned: Pieces, samples: Samples) -> None:
+        self._networks, self._samples = (dense, pruned), samples
+        self._kept: list[tuple[Values, ...]] = []
+        self._position = 0
+
+    def advance(self, position: int) -> list[tuple[Values, ...]]:
+        self._kept, self._position = list(self._fitting(position)), position
+        return self._kept
+
+    def _fitting(self, position: int) -> Iterator[tuple[Values, ...]]:
+        room, earlier = _KEPT_BYTES, self._kept[::-1]
+        self._kept.clear()  # so that each sample's old values go as its new ones come
+        for index in range(len(self._samples)):
+            start, pair = (self._position, earlier.pop()) if earlier else (0, (self._samples[index],) * 2)
+            pair = tuple(each.run(values, start, position) for each, values in zip(self._networks, pair, strict=True))
+            yield pair
+            size = sum(np.asarray(array).nbytes for values in pair for array in values.values())
+            room -= size
+            # A sample that would be dropped again at the next wide layer is not worth running from the start.
+            if room < size or (not earlier and index + 1 < len(self._samples) and room < _KEPT_BYTES * 3 // 4):
+                return

@@ -1,0 +1,86 @@
+"""Pruning layer by layer, with the weights that stay refitted to give the dense network's results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from workbench._errors import check_choice
+from workbench._progress import progress
+from workbench.compress._frontier import Frontier, Pieces, Values
+from workbench.compress._patterns import Pattern
+from workbench.compress._pruning import SCOPES, Pruning, Target, magnitudes
+from workbench.compress._regression import gather, own_bias
+from workbench.compress._report import PruneReport
+from workbench.compress._samples import Samples, check_float32, prepared
+from workbench.compress._sensitivity import Sensitivity, measure
+from workbench.compress._solver import solve
+from workbench.graph._model import Model, Result
+from workbench.graph._nodes import constant, count_uses, required
+from workbench.graph._shapes import infer_shapes, inferred_shapes
+from workbench.runtime._feeds import Feeds
+
+# The layers after one make up for some of its error, as they are refitted. So much of the first one's is left.
+_UNMENDED = 0.25
+
+
+class Reconstruction:
+    """It measures the layers' sensitivity once, for any number of sparsities."""
+
+    def __init__(
+        self, model: Model, calibration: Iterable[Feeds], layers: Iterable[str] | None, scope: str, pattern: Pattern
+    ) -> None:
+        check_choice("scope", scope, (*SCOPES, "speed"))
+        wanted = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else layers
+        self._start = functools.partial(Pruning, prepared(model), wanted, scope, pattern)
+        check_float32(dense := self._start())
+        infer_shapes(dense.copy)
+        self._samples, self._dense = Samples(dense.copy.graph, calibration), Pieces(dense.copy)
+        fitted = [target.layer for target in dense.targets if _can_fit(target, self._dense)]
+        self._found = dict(zip((x.name for x in fitted), measure(self._dense, fitted, self._samples), strict=True))
+
+    def prune(self, share: float) -> Result[PruneReport]:
+        pruning = self._start()
+        with inferred_shapes(pruning.copy):
+            pruned = Pieces(pruning.copy)
+            frontier, work = Frontier(self._dense, pruned, self._samples), self._shares(pruning, share).items()
+            for target, own in progress("Pruning", work, unit=" layers"):
+                if (found := self._found.get(target.layer.name)) and share:
+                    _fit(pruning, target, own, found, frontier.advance(pruned.places[target.layer.node]))
+                    pruned.forget()
+        return pruning.result("reconstruction", samples=self._samples.given)
+
+    def _shares(self, pruning: Pruning, share: float) -> dict[Target, float]:
+        """Of the layers to fit. The others are pruned here and now, by magnitude."""
+        shares = dict(zip(pruning.targets, pruning.shares(share), strict=True))
+        for target in [each for each in shares if each.layer.name not in self._found or not share]:
+            rows = target.rows()
+            pruning.put(target, np.where(pruning.pattern.zeros(magnitudes(rows, True), shares.pop(target)), 0, rows))
+        if pruning.scope not in ("global", "speed") or not shares:
+            return shares
+        scores = [
+            each.scores * np.float32(_UNMENDED**depth / (each.pixels**0.5 if pruning.scope == "speed" else 1))
+            for each, depth in zip(self._found.values(), np.linspace(1, 0, len(shares)), strict=True)
+        ]
+        return dict(zip(shares, pruning.pattern.global_shares(scores, share), strict=True))
+
+
+def _can_fit(target: Target, network: Pieces) -> bool:
+    """Not a weight that others read too, nor one in a subgraph, nor a product of two constants."""
+    node = target.layer.node
+    return count_uses(target.value) == 1 and node in network.places and not constant(required(node, 0))
+
+
+def _fit(pruning: Pruning, target: Target, share: float, found: Sensitivity, pairs: list[tuple[Values, ...]]) -> None:
+    layer, rows = target.layer, target.rows()
+    groups, has_bias = layer.node.attributes.get_int("group", 1), own_bias(layer) is not None
+
+    def zeros(scores: np.ndarray, ramp: float) -> np.ndarray:
+        return pruning.pattern.zeros(scores.reshape(rows.shape), ramp * share).reshape(scores.shape)
+
+    weight, bias, error = solve(gather(layer, rows, pairs), rows.reshape(groups, -1, rows[0].size), has_bias, zeros)
+    pruning.put(target, weight.reshape(rows.shape), error=error, sensitivity=found.curve(pruning.pattern))
+    if has_bias:
+        pruning.put_bias(layer.node, bias.astype(np.float32))
