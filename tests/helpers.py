@@ -139,6 +139,10 @@ def allocating_less_than(limit):
         tracemalloc.stop()
 
 
+def spread(quartiles):
+    return "{1:.2f}x ({0:.2f}-{2:.2f})".format(*quartiles)
+
+
 def print_targets(rows):
     """Each row is what was measured, the figure, the target, and whether it is met. Gives the number missed."""
     print("| What | Measured | Target |\n|---|---|---|")

@@ -9,7 +9,7 @@ import onnx
 
 import workbench as wb
 from tests.converted import converted, resnet, unet
-from tests.helpers import assert_same, feeds_for, print_targets, reference
+from tests.helpers import assert_same, feeds_for, print_targets, reference, spread
 from workbench.measure._engines import open_engine
 from workbench.measure._timing import interleave
 
@@ -32,10 +32,6 @@ def race(proto, threads, folder):
     medians = {name: np.array([np.median(each) for each in own]) for name, own in rounds.items()}
     speedups = {name: np.percentile(medians["original"] / own, [25, 50, 75]) for name, own in medians.items()}
     return {name: 1e3 * np.median(own) for name, own in medians.items()}, speedups, engines["workbench"].report
-
-
-def spread(quartiles):
-    return "{1:.2f}x ({0:.2f}-{2:.2f})".format(*quartiles)
 
 
 def main(mobilenet):

@@ -4,14 +4,17 @@ import argparse
 import sys
 from pathlib import Path
 
-from tests import compiling_targets, folding_targets, layout_targets, speed_targets
+from tests import compiling_targets, folding_targets, layout_targets, pruning_targets, sparse_targets, speed_targets
 from tests.helpers import shared_data
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fashion-mnist puts it
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `workbench bench`.")
-    parser.add_argument("--only", choices=["speed", "layouts", "compiling", "folding"])
+    parser.add_argument("--only", choices=["speed", "layouts", "sparse", "pruning", "compiling", "folding"])
     parser.add_argument("--model", type=Path, help="by default $WORKBENCH_TEST_DATA/imagenet/mobilenetv2.onnx")
+    parser.add_argument("--fashion", type=Path, default=FASHION, help="the folder with Fashion-MNIST's .gz files")
     parser.add_argument("--folder", type=Path, help="where up to 9 GB of temporary files go")
     parser.add_argument("--peers", action="store_true", help="also fold with every pipeline and installed optimiser")
     arguments, options = parser.parse_known_args()
@@ -21,6 +24,8 @@ def main():
     parts = {
         "speed": lambda: speed_targets.main(model, options),
         "layouts": lambda: layout_targets.main(model),
+        "sparse": lambda: sparse_targets.main(model),
+        "pruning": lambda: pruning_targets.main(model, arguments.fashion),
         "compiling": lambda: compiling_targets.main(model, arguments.folder),
         "folding": lambda: folding_targets.main(arguments.folder, arguments.peers),
     }

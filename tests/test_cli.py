@@ -7,6 +7,7 @@ import time
 
 import onnx
 import pytest
+from PIL import Image
 
 import workbench as wb
 from tests.helpers import DATA, op_types, small_network, weights_of
@@ -66,6 +67,17 @@ def test_a_signal_during_a_save_leaves_the_old_output(folder, stop):
         process.send_signal(stop)
     assert process.returncode == 130
     assert (sorted(os.listdir()), (folder / "net.onnx").read_bytes()) == before
+
+
+def test_prune_by_reconstruction_from_a_folder(capsys, folder):
+    for index in range(3):
+        Image.effect_noise((20, 15), 20 + index).save(folder / f"{index}.png")
+    command = ["prune", "net.onnx", "-o", "out.onnx", "--pattern", "2:4", "--calibration", ".", "--json"]
+    assert main(command) == 1
+    assert "needs --mean and --std" in capsys.readouterr().err
+    assert main([*command, "--mean", "0.5", "--std", "0.2", "0.3", "0.4", "--sparse-weights"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [report[key] for key in ("method", "pattern", "sparsity", "samples")] == ["reconstruction", "2:4", 0.5, 3]
 
 
 def test_prune_in_place(capsys):

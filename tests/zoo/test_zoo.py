@@ -15,13 +15,25 @@ def torch():
     return pytest.importorskip("torch")
 
 
-def test_the_bundled_model_is_accurate(fashion):
+@pytest.mark.parametrize("suffix", ["", "-sparse", "-narrow"])
+def test_the_bundled_models_are_accurate(suffix):
+    fashion = wb.load(f"fashion-mobilenetv2{suffix}")
     data = wb.zoo.dataset("fashion-mnist")
     images = np.concatenate([feeds["image"] for feeds in data])
     logits = wb.compile(fashion, {"image": images.shape}, threads=2).run({"image": images})["logits"]
     assert_same({"logits": logits[:100]}, reference(fashion, {"image": images[:100]}), 1e-4)
     assert len(data) == 1000
     assert np.mean(logits.argmax(axis=1) == data.labels) >= 0.92
+
+
+def test_the_sparse_one_has_its_zeros_in_a_quarter_of_the_memory():
+    model = wb.load("fashion-mobilenetv2-sparse")
+    assert set(op_types(model)) == {"Conv", "Clip", "Add", "GlobalAveragePool", "Flatten", "Gemm"}
+    pruned = {n: w for n, w in weights_of(model).items() if w.ndim == 4 and w.shape[2:] == (1, 1)}
+    assert sum((w == 0).sum() for w in pruned.values()) / sum(w.size for w in pruned.values()) >= 0.8999
+    sizes = [symbol.size for symbol in wb.compile(model).bundle.symbols if symbol.name in pruned]
+    assert len(sizes) == 34
+    assert sum(sizes) <= sum(w.nbytes for w in pruned.values()) / 4
 
 
 def test_it_is_a_whole_float32_mobilenet(fashion):
@@ -73,14 +85,27 @@ def test_the_export_computes_what_the_network_does(torch):
     assert_same(reference(export(network), {"image": image}), {"logits": expected}, 1e-3)
 
 
-def test_an_interrupted_training_resumes_to_the_same_model(torch, tmp_path, monkeypatch):
-    from workbench.zoo import _training
-
-    data = wb.zoo.dataset("fashion-mnist")[:256]
+def write_idx(tmp_path, count):
+    data = wb.zoo.dataset("fashion-mnist")[:count]
     for split in ("train", "t10k"):
         for kind, array in (("images-idx3", data.pictures), ("labels-idx1", data.labels.astype(np.uint8))):
             header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
             (tmp_path / f"{split}-{kind}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
+
+
+@pytest.mark.parametrize("suffix", ["-sparse", "-narrow"])
+def test_the_recipe_makes_the_bundled_graph(torch, suffix, tmp_path):
+    write_idx(tmp_path, 128)
+    make_bundle(tmp_path, tmp_path, 1, name := f"fashion-mobilenetv2{suffix}")
+    made, bundled = (wb.load(folder / f"{name}.onnx") for folder in (tmp_path, ROOT / "datasets"))
+    assert op_types(made) == op_types(bundled)
+    assert {n: c.shape for n, c in made.constants.items()} == {n: c.shape for n, c in bundled.constants.items()}
+
+
+def test_an_interrupted_training_resumes_to_the_same_model(torch, tmp_path, monkeypatch):
+    from workbench.zoo import _training
+
+    write_idx(tmp_path, 256)
     make_bundle(tmp_path, tmp_path / "whole", epochs=2)
 
     batches, augment = iter(range(5)), _training._augment

@@ -23,7 +23,7 @@ from workbench.graph._shapes import infer_shapes, inferred_shapes
 from workbench.runtime._feeds import Feeds
 
 # The layers after one make up for some of its error, as they are refitted. So much of the first one's is left.
-_UNMENDED = 0.25
+_UNMENDED = 0.35
 
 
 class Reconstruction:

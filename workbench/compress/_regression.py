@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from workbench.graph._window import window_axes
 
 _MOST_BYTES = 2**29
 _FEWEST_ROWS, _ROWS_AN_INPUT = 10_000, 80
+_UNSEEN = 2.0
 _OPEN = -math.inf, math.inf
 
 
@@ -27,6 +29,13 @@ class Regression:
     # Any result between these will do as well as y. They differ from it where the activation after the layer is flat.
     least: np.ndarray
     most: np.ndarray
+
+
+def expected_spread(x: np.ndarray) -> np.ndarray:
+    """Of each centred input. One that is quiet on the samples may be the one that tells a class that they lack, so
+    each is taken to have a share of the average too. On MobileNetV2 nothing else matters as much."""
+    spread = np.sqrt(np.einsum("ij,ij->j", x, x) / len(x))
+    return np.hypot(spread, _UNSEEN * spread.mean()) + np.float32(1e-20)
 
 
 def own_bias(layer: Layer) -> np.ndarray | None:
@@ -54,10 +63,11 @@ def patches(layer: Layer, x: np.ndarray, rng: np.random.Generator, count: int) -
     image, *pixel = np.unravel_index(places, (len(x), *(axis.outputs for axis in axes)))
     if any(axis.before or axis.after for axis in axes):
         x = np.pad(x, [(0, 0), (0, 0), *((axis.before, axis.after) for axis in axes)])
-    windows = np.lib.stride_tricks.sliding_window_view(x, [a.span for a in axes], tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(x, [a.span for a in axes], tuple(range(2, x.ndim)))
     corners = (at * axis.stride for at, axis in zip(pixel, axes, strict=True))
     taps = (slice(None, None, axis.dilation) for axis in axes)
-    return windows[(image, slice(None), *corners, *taps)].reshape(len(places), -1), places
+    index: Any = (image, slice(None), *corners, *taps)
+    return windows[index].reshape(len(places), -1), places
 
 
 def gather(layer: Layer, weight: np.ndarray, pairs: Sequence[tuple[Values, ...]]) -> Regression:
@@ -91,10 +101,9 @@ def gather(layer: Layer, weight: np.ndarray, pairs: Sequence[tuple[Values, ...]]
     y += 0 if bias is None else bias
     if (low, high) == _OPEN:
         return Regression(x, y, y, y)
-    low, high = np.float32(low) - shift, np.float32(high) - shift
-    return Regression(
-        x, y, np.where(y <= low, -np.inf, np.minimum(y, high)), np.where(y >= high, np.inf, np.maximum(y, low))
-    )
+    floor, ceiling = np.float32(low) - shift, np.float32(high) - shift
+    least = np.where(y <= floor, -np.inf, np.minimum(y, ceiling))
+    return Regression(x, y, least, np.where(y >= ceiling, np.inf, np.maximum(y, floor)))
 
 
 def _epilogue(layer: Layer, live: Values) -> tuple[str | None, float, float]:

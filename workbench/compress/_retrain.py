@@ -130,6 +130,6 @@ def _take_weights(network: Network, pruning: Pruning) -> None:
     for target in pruning.targets:
         pruning.put(target, as_rows(learned.pop(target.value), target.layer.output_axis))
     for value, array in learned.items():
-        pruning.editor.swap_constant(value, value.uses(), ir.Tensor(array))
+        pruning.editor.swap_constant(value, list(value.uses()), ir.Tensor(array))
     for node, bias in biases.items():
         pruning.put_bias(node, bias)

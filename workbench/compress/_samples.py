@@ -19,7 +19,7 @@ from workbench.passes._pipeline import optimize
 from workbench.runtime._feeds import Feeds, Input, check_feeds, settle_shapes
 
 _MOST_BYTES = 2**29  # of samples. Those after it are not read
-_VIEWS, _VIEWS_EACH = 2000, 10  # of pictures, at most
+_VIEWS, _VIEWS_EACH = 1000, 5  # of pictures, at most
 
 
 def prepared(model: Model) -> Model:

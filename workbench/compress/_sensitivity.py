@@ -11,7 +11,7 @@ from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.compress._frontier import Pieces, Values
 from workbench.compress._patterns import Pattern, as_rows, from_rows
-from workbench.compress._regression import own_bias, patches
+from workbench.compress._regression import expected_spread, own_bias, patches
 from workbench.compress._samples import Samples
 from workbench.graph._layers import Layer
 from workbench.graph._nodes import is_op, name_of, required
@@ -48,6 +48,7 @@ def measure(network: Pieces, layers: Sequence[Layer], samples: Samples) -> list[
     return found
 
 
+@np.errstate(all="ignore")  # it checks for NaN and infinity itself
 def _probe(network: Pieces, layer: Layer, states: list[Values], outputs: list[Values]) -> Sensitivity:
     source, result, rng = name_of(required(layer.node, 0)), name_of(layer.node.outputs[0]), np.random.default_rng(0)
     x = np.concatenate([patches(layer, values[source], rng, _ROWS)[0] for values in states])
@@ -56,7 +57,7 @@ def _probe(network: Pieces, layer: Layer, states: list[Values], outputs: list[Va
     groups = layer.node.attributes.get_int("group", 1)
     mean, spread = (
         np.repeat(each.reshape(groups, *weight.shape[1:]), layer.channels // groups, 0)
-        for each in (mean, np.sqrt(np.square(x - mean).mean(0)))
+        for each in (mean, expected_spread(x - mean))
     )
     local = np.abs(weight) * spread
     change = np.where(local <= np.quantile(local[local > 0], _PROBED) if local.any() else False, _NUDGE * weight, 0)

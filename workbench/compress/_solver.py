@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from workbench.compress._regression import Regression
+from workbench.compress._regression import Regression, expected_spread
 
-_PULL = 0.01  # toward the original weights, where the inputs have unit variance
+_PULL = 0.05  # toward the original weights, for inputs that are divided by their spread
 _PENALTIES = (0.1, 0.3, 1.0)  # each for a round of steps. A low one lets the mask change, and a high one settles it
 _STEPS, _REFITS = 12, 3
-_FLOOR, _LEAK, _BOOST = 0.01, 0.0, 0.0
 
 Zeros = Callable[[np.ndarray, float], np.ndarray]  # from scores and the share of the way, the weights that go
 
@@ -38,22 +37,20 @@ def solve(data: Regression, weight: np.ndarray, has_bias: bool, zeros: Zeros) ->
 
 
 class _Problem:
-    """With the inputs centred and scaled to unit variance, so that a weight's size tells its effect."""
+    """With the inputs centred and divided by their spread, so that a weight's size tells its effect."""
 
     def __init__(self, data: Regression, weight: np.ndarray, has_bias: bool) -> None:
         self._data, self._has_bias, self._count, x = data, has_bias, len(data.x), data.x
         mean = x.mean(0, dtype=np.float64).astype(np.float32) * has_bias
         x -= mean
-        spread = np.sqrt(np.einsum("ij,ij->j", x, x) / len(x))
-        # An input that hardly stirs on the samples may yet do so on others, so it is not blown up to the rest.
-        spread = np.hypot(spread, _FLOOR * spread.mean()) + np.float32(1e-20)
+        spread = expected_spread(x)
         x /= spread
         self._x = self._grouped(x, len(weight))
         self._mean, self._spread = (each.reshape(len(weight), 1, -1) for each in (mean, spread))
         self.original = weight * self._spread
         self.gram = np.stack([each.T @ each for each in self._x]) / np.float32(len(x))
         self.gram += _PULL * np.eye(weight.shape[2], dtype=np.float32)
-        self._offset = self._plain_offset = data.y.mean(0) * has_bias
+        self._offset = data.y.mean(0) * has_bias
         self.plain_target = self._correlated(data.y)
 
     def target(self, weight: np.ndarray) -> np.ndarray:
@@ -62,15 +59,11 @@ class _Problem:
         if data.least is data.most:
             return self.plain_target
         wanted = self._wanted(self._predict(weight))
-        self._offset = (1 - _LEAK) * wanted.mean(0) * self._has_bias + _LEAK * self._plain_offset
-        return (1 - _LEAK) * self._correlated(wanted) + _LEAK * self.plain_target
+        self._offset = wanted.mean(0) * self._has_bias
+        return self._correlated(wanted)
 
     def answer(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        got = self._predict(weight)
-        if _BOOST:
-            ratio = np.clip(self._data.y.std(0) / (got.std(0) + 1e-20), 1, 1.5) ** _BOOST
-            weight = weight * ratio.reshape(len(weight), -1, 1)
-        plain = weight / self._spread
+        got, plain = self._predict(weight), weight / self._spread
         error = np.linalg.norm(self._wanted(got) - got) / (np.linalg.norm(self._data.y - self._offset) or 1)
         return plain, self._offset - (plain * self._mean).sum(2).ravel(), float(error)
 

@@ -90,7 +90,7 @@ def _pad(given: Given, x: Tensor, pads: Tensor | None = None, fill: Tensor | Non
     pairs = [amounts[axis + side] for axis in reversed(range(x.ndim)) for side in (0, x.ndim)]
     if (mode := given.get("mode", "constant")) == "constant":
         return functional.pad(x, pairs, value=given.get("value", 0) if fill is None else fill.item())
-    return functional.pad(x, pairs[:-4], {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
+    return functional.pad(x, pairs[:-4], {"edge": "replicate", "wrap": "circular", "reflect": "reflect"}[mode])
 
 
 def _slice(given: Given, x: Tensor, *bounds: Tensor | None) -> Tensor:
@@ -131,7 +131,7 @@ def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 OPERATORS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
-    **{name: _plain(getattr(torch, name.lower())) for name in "Abs Add Equal Erf Exp MatMul Mul Neg Pow".split()},
+    **{name: _plain(getattr(torch, name.lower())) for name in "Abs Add Erf Exp MatMul Mul Neg Pow".split()},
     **{name: _plain(getattr(torch, name.lower())) for name in "Relu Sigmoid Sqrt Sub Tanh Where".split()},
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
@@ -140,6 +140,7 @@ OPERATORS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "Concat": lambda given, *parts: torch.cat(parts, given["axis"]),
     "Conv": _conv,
     "Div": lambda _, a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "Equal": _plain(torch.eq),
     "Expand": lambda _, x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
     "Flatten": lambda given, x: x.reshape(math.prod(x.shape[: given.get("axis", 1)]), -1),
     "Gather": lambda given, x, at: x[(slice(None),) * (given.get("axis", 0) % x.ndim) + (at,)],

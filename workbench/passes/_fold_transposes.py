@@ -67,7 +67,7 @@ def into_reshape(node: ir.Node, editor: Editor) -> Outcome:
 
 def is_int8_dequantiser(node: ir.Node | None) -> bool:
     """With one scale. From opset 21, ONNX Runtime's optimiser breaks a graph that rearranges the result of one."""
-    if node is None or not is_op(node, "DequantizeLinear") or node.attributes.get_int("block_size", 0):
+    if node is None or not is_op(node, "DequantizeLinear") or node.attributes.get_int("block_size"):
         return False
     return required(node, 0).dtype == ir.DataType.INT8 and dims_of(node.inputs[1]) in ((), (1,))
 

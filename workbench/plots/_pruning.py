@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -61,7 +61,7 @@ def tradeoff(record: Record) -> Figure:
     )
     legend = "On our kernels. Labels: zeros among all weights. Whiskers: quartiles, and the 95% interval"
     with figure(title, caption(record, legend), 4.8) as fig:
-        axes, handles = fig.subplots(), []
+        axes, handles = fig.subplots(), list[Any]()
         for name, (colour, marker) in zip(dict.fromkeys(row["series"] for row in rows), itertools.cycle(_SERIES)):
             own = sorted((row for row in rows if row["series"] == name), key=lambda row: row["zeros"])
             x = spread_of(own, "q1_ms", "median_ms", "q3_ms")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -48,7 +48,7 @@ def sparse_format(array: CSR | BSR) -> Figure:
         axes.set_axis_off()
         for (y, x), value in np.ndenumerate(dense):
             _box(axes, x, y, 1, f"{value:.2g}" if stored[y, x] else "", y // r if stored[y, x] else None)
-        strips = {
+        strips: dict[str, Any] = {
             "data": (array.data.ravel(), np.repeat(rows, r * c), 1, ".2g"),
             "indices": (array.indices, rows, r * c, "d"),
             "indptr": (array.indptr, [*range(len(array.indptr) - 1), None], 1, "d"),
@@ -98,7 +98,7 @@ def clouds(named: Mapping[str, Cloud]) -> Figure:
     )
     with figure(title, legend, 1.4 + min(7.6 / len(given), 4)) as fig:
         for place, (name, cloud) in enumerate(given, 1):
-            axes = fig.add_subplot(1, len(given), place, projection="3d" if len(cloud.shape) == 3 else None)
+            axes: Any = fig.add_subplot(1, len(given), place, projection="3d" if len(cloud.shape) == 3 else None)
             some = slice(None, None, 1 + len(cloud) // (_MOST_DOTS + 1))
             lengths = np.nan_to_num(np.linalg.norm(cloud.features[some], axis=1), posinf=0)
             shades = {"c": lengths / (lengths.max(initial=0) or 1), "cmap": "Blues", "vmin": -0.8, "vmax": 1}

@@ -103,7 +103,7 @@ def _add(graph: ir.Graph, item: Any, inputs: list[ir.Value]) -> list[ir.Value]:
         data, *rest = csr(item)._parts if isinstance(item, Compressed) else [item]
         arrays = zip(_names("weight", item), [data.astype(np.float32), *rest], strict=True)
         return [ir.val(name, const_value=ir.Tensor(array)) for name, array in arrays]
-    shapes = [[item.nonzeros], [item.nonzeros], [item.shape[0] + 1]] if item.is_sparse else [list(item.shape)]
+    shapes: list[Any] = [[item.nonzeros], [item.nonzeros], [item.shape[0] + 1]] if item.is_sparse else [item.shape]
     names = _names(item.name or str(item._op_type), item)
     made = [ir.val(name, dtype, ir.Shape(shape)) for name, dtype, shape in zip(names, _TYPES, shapes, strict=False)]
     if item._op_type is None:

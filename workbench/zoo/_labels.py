@@ -22,14 +22,16 @@ class Entry:
     picture: Path
     label: str
     where: str  # for a message
+    wanted: bool = True  # or else it is in another split, and only its label counts
 
 
 def read_labels(path: Path, split: str | None) -> list[Entry]:
     """The pictures are in the column whose cells end in a picture's suffix. The header is the row above the first."""
     rows, column = _table(path)
     start = next(index for index, (_, cells) in enumerate(rows) if _is_picture(_cell(cells, column)))
+    start = next((index + 1 for index in reversed(range(start)) if _is_header(rows[index][1])), start)
     header, body = rows[start - 1][1] if start else [], rows[start:]
-    titles = [cell.lower().replace(" ", "_") for cell in header]
+    titles = list(map(_title, header))
     others = [index for index in range(len(body[0][1])) if index != column and any(_cell(c, index) for _, c in body)]
     named = [titles.index(title) for title in _LABEL_TITLES if title in titles and titles.index(title) != column]
     if not named and len(others) != 1:
@@ -37,21 +39,22 @@ def read_labels(path: Path, split: str | None) -> list[Entry]:
     if named and titles.count(titles[named[0]]) > 1:
         raise WorkbenchError(f"'{path}' has two columns named '{header[named[0]]}'. Rename one.")
     width, body = max(len(header), len(body[0][1])), [(line, cells) for line, cells in body if cells != header]
+    wanted = [True] * len(body)
     if split is not None:
         if "split" not in titles:
             raise WorkbenchError(f"'{path}' has no column 'split'. Add one, or leave split= out.")
         splits = [_cell(cells, titles.index("split")).lower() for _, cells in body]
         check_choice("split", str(split).lower(), dict.fromkeys(splits))
-        body = [row for row, own in zip(body, splits, strict=True) if own == str(split).lower()]
+        wanted = [own == str(split).lower() for own in splits]
 
     entries = []
-    for line, cells in body:
+    for (line, cells), is_wanted in zip(body, wanted, strict=True):
         name, label, where = _cell(cells, column), _cell(cells, (named or others)[0]), f"Line {line} of '{path}'"
         if not _is_picture(name):
             raise WorkbenchError(f"{where} names no picture: {name[:80]!r}. Remove the line.")
         if not label or any(cells[width:]):
             raise WorkbenchError(f"{where} has {'more cells than the others' if label else 'no label'}.")
-        entries.append(Entry(_find(path.parent, name, where), label, where))
+        entries.append(Entry(_find(path.parent, name, where) if is_wanted else path, label, where, is_wanted))
     return entries
 
 
@@ -96,6 +99,14 @@ def _find(folder: Path, name: str, where: str) -> Path:
 
 def _cell(cells: list[str], index: int) -> str:
     return cells[index] if index < len(cells) else ""
+
+
+def _is_header(cells: list[str]) -> bool:
+    return len(cells) > 1 and any(_title(cell) in _LABEL_TITLES for cell in cells)
+
+
+def _title(cell: str) -> str:
+    return "_".join(cell.lower().split())
 
 
 def _is_picture(cell: str) -> bool:

@@ -19,7 +19,7 @@ from workbench.zoo._labels import Entry, read_labels
 from workbench.zoo._preprocessing import SUFFIXES, Preprocessing, opened
 
 _MOST_CLASSES = 10**6
-_NUMBER = re.compile(r"[-+]?[0-9]{1,18}(?:[.,]0*)?")  # a spreadsheet may write 3 as 3.0
+_NUMBER = re.compile(r"[-+]?[0-9]{1,18}(?:[.,][0-9]{0,20})?(?:[eE][-+]?[0-9]{1,2})?")
 
 
 def pictures(
@@ -51,12 +51,15 @@ def pictures(
     if split is not None and os.path.isdir(path):
         raise WorkbenchError(f"split= is for a CSV, and '{path}' is a folder.")
     entries = _in_folder(path) if os.path.isdir(path) else read_labels(path, split)
-    for entry in progress("Checking pictures", entries):  # now, and not an hour into training
-        with opened(entry.picture):
-            pass
     labels, names = _numbered(entries, classes) if entries[0].label else (None, ())
-    paths = np.array([entry.picture for entry in entries], object)
-    return Dataset(paths, labels, names, lambda batch: {input: prepare(list(batch))})
+    wanted = np.array([entry.wanted for entry in entries])
+    paths = np.array([entry.picture for entry in entries], object)[wanted]
+    for picture in progress("Checking pictures", paths):  # now, and not an hour into training
+        with opened(picture):
+            pass
+    return Dataset(
+        paths, None if labels is None else labels[wanted], names, lambda batch: {input: prepare(list(batch))}
+    )
 
 
 def _in_folder(folder: Path) -> list[Entry]:
@@ -87,11 +90,11 @@ def _is_visible(name: str) -> bool:
 
 def _numbered(entries: list[Entry], classes: int | Sequence[str] | None) -> tuple[np.ndarray, tuple[str, ...]]:
     texts = [_plain(entry.label) for entry in entries]
-    numbers = [int(re.split("[.,]", text)[0]) if _NUMBER.fullmatch(text) else None for text in texts]
+    numbers = list(map(_whole_number, texts))
     if isinstance(classes, str) or not (classes is None or np.iterable(classes)):
         names = tuple(map(str, range(check_count("classes", classes, _MOST_CLASSES))))
     elif classes is not None:
-        names = tuple(_plain(str(name)) for name in classes)  # type: ignore[union-attr]
+        names = tuple(_plain(str(name)) for name in classes)
     elif None not in numbers:
         names = tuple(map(str, range(min(max(n or 0 for n in numbers) + 1, _MOST_CLASSES))))
     else:
@@ -109,11 +112,19 @@ def _names_in(texts: list[str], entries: list[Entry], numbers: list[int | None])
     spellings: dict[str, str] = {}
     mostly_numbers = numbers.count(None) <= len(numbers) / 2
     for entry, text, number in zip(entries, texts, numbers, strict=True):
-        if (other := spellings.setdefault(text.casefold(), text)) != text or (mostly_numbers and number is None):
+        if (other := spellings.setdefault(re.sub(r"\W", "", text.casefold()) or text, text)) != text or (
+            mostly_numbers and number is None
+        ):
             like = f"an earlier one is {other[:80]!r}" if other != text else "most are whole numbers"
             raise WorkbenchError(f"{entry.where} has the label {text[:80]!r}, and {like}. Mend it, or give classes=.")
     return tuple(sorted(spellings.values()))
 
 
+def _whole_number(text: str) -> int | None:
+    """A spreadsheet may write 3 as 3,0 and NumPy as 3.0e+00."""
+    number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else 0.5
+    return int(number) if number.is_integer() else None
+
+
 def _plain(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", label).split())
+    return " ".join(unicodedata.normalize("NFKC", label).split())
