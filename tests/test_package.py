@@ -20,7 +20,7 @@ def test_importing_loads_no_heavy_library():
 
 def test_the_reference_lists_every_public_name():
     page = (ROOT / "docs" / "reference.md").read_text()
-    for module in (wb, wb.measure, wb.passes, wb.plots, wb.runtime, wb.widgets, wb.zoo):
+    for module in (wb, wb.measure, wb.passes, wb.plots, wb.runtime, wb.sparse, wb.widgets, wb.zoo):
         for name in module.__all__:
             assert f"`{module.__name__.replace('workbench', 'wb')}.{name}" in page
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -78,10 +79,16 @@ class Frontier:
     Early layers have large maps, so few samples fit, and few are needed. The others join in further on.
     """
 
-    def __init__(self, dense: Pieces, pruned: Pieces, samples: Samples) -> None:
+    def __init__(self, dense: Pieces, pruned: Pieces, samples: Samples, positions: Sequence[int]) -> None:
+        """It will stop at each of `positions`, in order."""
         self._networks, self._samples = (dense, pruned), samples
         self._kept: list[tuple[Values, ...]] = []
-        self._position = 0
+        self._position, values, sizes = 0, samples[0], []
+        for start, stop in itertools.pairwise([0, *positions]):
+            sizes.append(2 * _size(values := dense.run(values, start, stop)))
+        # A sample that would be dropped at a wider layer further on is not worth running from the start.
+        widest = reversed(list(itertools.accumulate(reversed(sizes), max)))
+        self._counts = {at: max(1, _KEPT_BYTES // max(size, 1)) for at, size in zip(positions, widest, strict=True)}
 
     def advance(self, position: int) -> list[tuple[Values, ...]]:
         self._kept, self._position = list(self._fitting(position)), position
@@ -90,12 +97,13 @@ class Frontier:
     def _fitting(self, position: int) -> Iterator[tuple[Values, ...]]:
         room, earlier = _KEPT_BYTES, self._kept[::-1]
         self._kept.clear()  # so that each sample's old values go as its new ones come
-        for index in range(len(self._samples)):
+        for index in range(min(len(self._samples), self._counts[position])):
             start, pair = (self._position, earlier.pop()) if earlier else (0, (self._samples[index],) * 2)
             pair = tuple(each.run(values, start, position) for each, values in zip(self._networks, pair, strict=True))
             yield pair
-            size = sum(np.asarray(array).nbytes for values in pair for array in values.values())
-            room -= size
-            # A sample that would be dropped again at the next wide layer is not worth running from the start.
-            if room < size or (not earlier and index + 1 < len(self._samples) and room < _KEPT_BYTES * 3 // 4):
+            if (room := room - sum(map(_size, pair))) < 0:  # some are larger than the first
                 return
+
+
+def _size(values: Values) -> int:
+    return sum(getattr(each, "nbytes", 0) for each in values.values())

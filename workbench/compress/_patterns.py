@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,11 +65,13 @@ class Pattern:
             return gone & np.isfinite(units)
         return np.repeat(gone, self.block, 0)[: len(scores)] if self.block > 1 else gone
 
-    def global_shares(self, scores: Sequence[np.ndarray], share: float) -> list[float]:
-        """Each weight's share, when all are ranked together."""
+    def global_shares(self, scores: Sequence[np.ndarray], share: float, most: float = 1) -> list[float]:
+        """Each weight's share, up to `most`, when all are ranked together."""
         if self.among:
             return [share] * len(scores)
         units = [self.units(each).ravel() for each in scores]
+        if most < 1:
+            units = [np.where(_smallest(each, math.ceil(most * len(each))), each, np.inf) for each in units]
         ends = np.cumsum([len(each) for each in units])
         gone = _smallest(np.concatenate(units), round(share * int(ends[-1])))
         return [float(part.mean()) for part in np.split(gone, ends[:-1])]

@@ -31,7 +31,7 @@ def prune(
     pattern:      "unstructured"; "2x1" or "4x1" for blocks of output channels; or N:M, such as "2:4", which keeps N of
                   each M input channels and needs no `sparsity`.
     scope:        "layer" gives each layer that share, and "size" gives small ones less. "global" ranks the weights of
-                  all layers together, and "speed" does so for each multiply-add, which needs calibration. By default
+                  all layers together, and "speed" also leans on large maps, which needs calibration. By default
                   it is "global" with calibration, and "layer" without.
     layers:       node names, or kinds: "pointwise", "depthwise", "convolution", "matmul", "all". By default all
                   convolutions and matrix products with constant weights, except depthwise ones, the first and the last.

@@ -24,6 +24,9 @@ from workbench.runtime._feeds import Feeds
 
 # The layers after one make up for some of its error, as they are refitted. So much of the first one's is left.
 _UNMENDED = 0.35
+# Sensitivity comes from a small nudge, and understates what losing nearly everything would do. So a layer keeps this much
+# of the mean density, and "speed" goes only part of the way to a price for each multiply-add, which would be 0.5.
+_LEAST_DENSITY, _LEANING = 0.4, 0.1
 
 
 class Reconstruction:
@@ -44,12 +47,12 @@ class Reconstruction:
     def prune(self, share: float) -> Result[PruneReport]:
         pruning = self._start()
         with inferred_shapes(pruning.copy):
-            pruned = Pieces(pruning.copy)
-            frontier, work = Frontier(self._dense, pruned, self._samples), self._shares(pruning, share).items()
-            for target, own in progress("Pruning", work, unit=" layers"):
-                if (found := self._found.get(target.layer.name)) and share:
-                    _fit(pruning, target, own, found, frontier.advance(pruned.places[target.layer.node]))
-                    pruned.forget()
+            pruned, shares = Pieces(pruning.copy), self._shares(pruning, share)
+            positions = {target: pruned.places[target.layer.node] for target in shares}
+            frontier = Frontier(self._dense, pruned, self._samples, list(positions.values()))
+            for target, own in progress("Pruning", shares.items(), unit=" layers"):
+                _fit(pruning, target, own, self._found[target.layer.name], frontier.advance(positions[target]))
+                pruned.forget()
         return pruning.result("reconstruction", samples=self._samples.given)
 
     def _shares(self, pruning: Pruning, share: float) -> dict[Target, float]:
@@ -60,11 +63,12 @@ class Reconstruction:
             pruning.put(target, np.where(pruning.pattern.zeros(magnitudes(rows, True), shares.pop(target)), 0, rows))
         if pruning.scope not in ("global", "speed") or not shares:
             return shares
-        scores = [
-            each.scores * np.float32(_UNMENDED**depth / (each.pixels**0.5 if pruning.scope == "speed" else 1))
-            for each, depth in zip(self._found.values(), np.linspace(1, 0, len(shares)), strict=True)
-        ]
-        return dict(zip(shares, pruning.pattern.global_shares(scores, share), strict=True))
+        scores = []
+        for found, depth in zip(self._found.values(), np.linspace(1, 0, len(shares)), strict=True):
+            price = max(found.pixels, 1) ** _LEANING if pruning.scope == "speed" else 1
+            scores.append(found.scores * np.float32(_UNMENDED**depth / price))
+        most = 1 - (1 - share) * _LEAST_DENSITY
+        return dict(zip(shares, pruning.pattern.global_shares(scores, share, most), strict=True))
 
 
 def _can_fit(target: Target, network: Pieces) -> bool:

@@ -23,9 +23,9 @@ from workbench.graph._portable import is_sparse_op
 # By the vectors in a plane: the more of them share each weight and offset, the sooner skipping zeros pays.
 # These are roughly where the two kernels crossed on MobileNetV2's layers, with AVX-512 on Zen 5.
 _BREAK_EVEN = ((32, 0.48), (8, 0.58), (1, 0.73), (0, 0.84))
-# The density at which they cross is so many times that for blocks, and for windows, whose loads are not aligned.
-_BLOCK_GAIN = {1: 1.0, 2: 1.3, 4: 1.5}
-_WINDOW_GAIN = {"pointwise": 0.9, "convolution": 0.9, "depthwise": 0.2}
+_WINDOW_BREAK_EVEN = ((8, 0.58), (2, 0.66), (0, 0.86))  # the same on ResNet-50's 3x3 layers, on Zen 4
+_DEPTHWISE_BREAK_EVEN = 0.9  # its dense kernels reuse each load, and need no frame
+_BLOCK_GAIN = {1: 1.0, 2: 1.3, 4: 1.5}  # blocks cross at so many times the density
 
 
 class Cpu:
@@ -46,8 +46,9 @@ class Cpu:
             return 0
         pointwise = _support.is_matrix_product(layer)
         pixels = Planes.of(_support.shape_of(layer.node.outputs[0]), images if pointwise else 1).pixels
-        density = 1 - next(share for fewest, share in _BREAK_EVEN if pixels // self._target.lanes >= fewest)
-        return 1 - min(density * _BLOCK_GAIN[block] * (1 if pointwise else _WINDOW_GAIN[layer.kind]), 0.8)
+        steps = _BREAK_EVEN if layer.kind in ("pointwise", "matmul") else _WINDOW_BREAK_EVEN
+        share = next(share for fewest, share in steps if pixels // self._target.lanes >= fewest)
+        return _DEPTHWISE_BREAK_EVEN if layer.kind == "depthwise" else 1 - (1 - share) * _BLOCK_GAIN[block]
 
     def generate(self, part: Part, plan: Plan) -> Stage:
         if part.is_sparse:
