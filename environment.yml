@@ -13,7 +13,7 @@ dependencies:
   - numpy>=2.0
   - onnx>=1.22
   - onnxruntime>=1.26=*cpu*
-  - pillow>=10.1
+  - pillow>=10.3
   - platformdirs>=4
   - psutil>=5.9
   - scipy>=1.13

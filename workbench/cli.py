@@ -79,7 +79,10 @@ def _pictures(model: wb.Model, arguments: argparse.Namespace) -> wb.zoo.Dataset 
         raise wb.WorkbenchError("--calibration needs --mean and --std, since a wrong guess would cost accuracy unseen.")
     (name, x), *others = wb.measure.example_feeds(model, dict(arguments.shape)).items()
     if others or not is_pictures(x) or len(x) != 1:
-        raise wb.WorkbenchError("--calibration is for a model whose one input is a picture. Use wb.prune for others.")
+        raise wb.WorkbenchError(
+            f"--calibration is for a model that takes one picture at a time, and nothing else. '{name}' is {x.shape}. "
+            "Use wb.prune for others."
+        )
     layout, (channels, *size) = ("channels_first", x.shape[1:])
     if channels > 4:
         layout, (*size, channels) = "channels_last", x.shape[1:]

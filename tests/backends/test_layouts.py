@@ -49,7 +49,7 @@ def test_wide_windows_go_channels_last_by_their_cost():
 @pytest.mark.parametrize("layout", [None, LAST])
 def test_sparse_layers_stay_channels_first_and_their_neighbours_make_the_change(layout):
     proto = converted(wb.prune(wb.load(small_network()), 0.9, layers="pointwise").model.to_onnx())
-    fn = wb.compile(wb.load(proto), {"x": (2, 12, 12, 3)}, sparse=True, layout=layout)
+    fn = wb.compile(wb.load(proto), {"x": (2, 12, 12, 3)}, layout=layout)
     assert [fn.report.layouts[name].reads for name in ("expand", "project")] == ["channels_first"] * 2
     assert fn.report.layouts["stem"].writes == "channels_first"
     assert (fn.report.transposes, fn.fallback_nodes) == ((), [])

@@ -164,3 +164,21 @@ def test_a_budget_of_accuracy(fashion):
     for options, cause in [({}, "Give a budget"), ({"accuracy_loss": 0.1}, "labelled"), ({"agreement": 2}, "0 to 1")]:
         with pytest.raises(wb.WorkbenchError, match=cause):
             wb.prune_within(fashion, calibration, list(validation[:2]), **options)
+
+
+def test_zeros_that_it_had_stay():
+    pruned = wb.prune(wb.load(small_network()), 0.9).model
+    after = weights_of(wb.prune(pruned, 0.5, calibration=[{"x": X}]).model)
+    np.testing.assert_array_equal(after["w1"] == 0, weights_of(pruned)["w1"] == 0)
+
+
+def test_an_empty_sample_and_a_residual_that_broadcasts():
+    proto = parse("g (float[N,8] x, float[M,8] r) => (y) { a = Gemm(x, w)  y = Add(a, r) }", w=noise(8, 8))
+    samples = [{"x": noise(rows, 8), "r": noise(others, 8)} for rows, others in ((40, 1), (0, 1), (1, 5))]
+    assert wb.prune(wb.load(proto), 0.5, layers="all", calibration=samples).report.layers[0].error < 0.5
+
+
+def test_a_budget_needs_answers_to_compare():
+    model, samples = wb.load(parse("g (float[9,8] x) => (y) { y = MatMul(x, w) }", w=noise(8, 1))), [{"x": noise(9, 8)}]
+    with pytest.raises(wb.WorkbenchError, match="no two scores"):
+        wb.prune_within(model, samples, samples, agreement=0.9, layers="all")

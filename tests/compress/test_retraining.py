@@ -30,7 +30,8 @@ BODIES = [
     "a, b = Split<axis=1, num_outputs=2>(x)  c = Sub(a, b)  d = Softmax<axis=2>(a)  y = Concat<axis=-1>(c, d)",
     "a = Slice(x, spatial, ends, spatial)  b = Gather<axis=-1>(a, spatial)  c = Reshape(b, rows)  y = Identity(c)",
     "a = Abs(x)  b = Sqrt(a)  c = Pow(b, x)  d = Neg(c)  e = Exp(d)  f = Erf(x)  h = Mul(e, f)  y = Div(h, low)",
-    "a = Cast<to=6>(x)  b = Cast<to=1>(a)  e = Equal(a, zero)  c = Where(e, x, b)  d = Add(c, b)  y = ReduceSum(d, spatial)",
+    "y = ReduceSum(x, spatial)",
+    "a = Cast<to=6>(x)  b = Cast<to=1>(a)  e = Equal(a, zero)  c = Where(e, x, b)  y = Add(c, b)",
 ]
 CONSTANTS = {
     "k": noise(4, 2, 3, 2),
@@ -113,12 +114,14 @@ def test_a_users_folder_and_a_fixed_batch_with_a_softmax(tmp_path):
         (folder := tmp_path / ("blue", "red")[index % 2]).mkdir(exist_ok=True)
         Image.new("RGB", (9, 8), (200 * (index % 2), 5 * index, 200 * (1 - index % 2))).save(folder / f"{index}.png")
     text = """g (float[1,8,8,3] pixels) => (float[1,2] y) { t = Transpose<perm=[0,3,1,2]>(pixels)  a = Conv(t, u)
-        b = Relu(a)  c = Conv(b, v)  d = GlobalAveragePool(c)  e = Reshape(d, row)  f = MatMul(e, w)  y = Softmax(f) }"""
-    model = wb.load(parse(text, u=noise(8, 3, 3, 3), v=noise(8, 8, 3, 3) / 9, w=noise(8, 2), row=[1, -1]))
+        b = Relu(a)  c = Conv(b, v)  d = GlobalAveragePool(c)  e = Reshape(d, row)  f = MatMul(e, w)
+        p = Softmax(f)  u1 = Unsqueeze(p, axis)  y = Flatten(u1) }"""
+    model = wb.load(parse(text, u=noise(8, 3, 3, 3), v=noise(8, 8, 3, 3) / 9, w=noise(8, 2), row=[1, -1], axis=[2]))
     data = wb.zoo.pictures(tmp_path, size=8, mean=0.5, std=0.5, layout="channels_last", input="pixels")
     result = wb.retrain(
         model, data, 0.8, epochs=20, batch=8, learning_rate=0.02, distillation=0, augment=["zoom", "mirror"]
     )
+    assert Network(model.to_ir(), torch.device("cpu")).drops_softmax
     assert [reference(result.model, feeds)["y"].argmax() for feeds in data] == data.labels.tolist()
 
 
@@ -130,9 +133,10 @@ def short_run(checkpoint, **options):
 
 def interrupt(checkpoint, monkeypatch):
     step = _training.Trainer._step
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(_training.Trainer, "_step", lambda self, at: step(self, at) if at < 7 else stop())
-        short_run(checkpoint)
+        with pytest.raises(KeyboardInterrupt):
+            short_run(checkpoint)
 
 
 def stop():
@@ -181,6 +185,22 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
 def test_bad_options(options, cause):
     with pytest.raises(wb.WorkbenchError, match=cause):
         short_run(None, **options)
+
+
+def test_a_checkpoint_is_for_one_graph_and_one_preprocessing(tmp_path):
+    shutil.copy(DATA / "checkpoint-v1.npz", tmp_path / "run")
+    other, brighter = small_network(), stripes(40)
+    other.graph.node[2].op_type, brighter.pictures = "Tanh", 2 * brighter.pictures
+    for proto, data, cause in ((other, stripes(40), "another model"), (small_network(), brighter, "other data")):
+        with pytest.raises(wb.WorkbenchError, match=cause):
+            wb.retrain(wb.load(proto), data, 0.5, epochs=3, batch=8, checkpoint=tmp_path / "run")
+
+
+def test_zeros_that_it_had_stay():
+    pruned = wb.prune(wb.load(small_network()), 0.9).model
+    after = weights_of(wb.retrain(pruned, stripes(40), 0.5, layers=["expand"], epochs=2, batch=8).model)
+    for name in ("w1", "w3"):
+        np.testing.assert_array_equal(after[name] == 0, weights_of(pruned)[name] == 0)
 
 
 def test_bad_models_and_data(monkeypatch):

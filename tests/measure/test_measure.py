@@ -48,9 +48,7 @@ def test_engines_take_turns(monkeypatch):
 
 
 def test_latency_statistics():
-    row = _benchmark._latency(
-        [np.array([1, 2, 3]) / 1e3, np.array([4, 4]) / 1e3], [np.array([0.004]), np.array([0.016])]
-    )
+    row = _timing.latency([np.array([1, 2, 3]) / 1e3, np.array([4, 4]) / 1e3], [np.array([0.004]), np.array([0.016])])
     assert (row["q1_ms"], row["median_ms"], row["q3_ms"], row["speedup"], row["runs"]) == (2, 3, 4, 3, 5)
 
 

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -98,3 +100,27 @@ def test_an_array_cannot_be_changed_after_its_check():
         a.indices[0] = 99
     with pytest.raises(wb.WorkbenchError, match=r"wb\.sparse\.csr"):
         wb.sparse.CSR(a.data, indices, a.indptr)
+
+
+def test_a_bad_indptr_that_scipy_lets_through():
+    indices, indptr = [0, 1], [0, 50_000_000, 0]
+    for matrix in (sp.csc_array((2, 2)), sp.bsr_array((2, 2), blocksize=(1, 1))):
+        matrix.indices, matrix.indptr = np.int32(indices), np.int32(indptr)
+        matrix.data = np.ones((2, *matrix.data.shape[1:]))
+        with pytest.raises(wb.WorkbenchError, match="indptr must rise"):
+            wb.sparse.csr(matrix)
+
+
+@pytest.mark.parametrize("array", [wb.sparse.csr(EXAMPLE), wb.sparse.bsr(EXAMPLE, (3, 1))], ids=repr)
+def test_a_copy_cannot_be_changed_either(array):
+    twin = copy.deepcopy(array)
+    assert (type(twin), twin.numpy().tolist(), twin.indices.flags.writeable) == (type(array), EXAMPLE, False)
+
+
+def test_narrow_duplicates_do_not_overflow():
+    assert wb.sparse.csr(sp.coo_array((np.int8([100, 100]), ([0, 0], [0, 0])))).data.tolist() == [200]
+
+
+def test_other_blocks_for_a_huge_matrix():
+    blocks = wb.sparse.bsr(sp.coo_array(([1.0], ([0], [0])), (200_000, 200_000)), (4, 4))
+    assert wb.sparse.bsr(blocks, (2, 1)).nnz == 2

@@ -118,6 +118,7 @@ def test_a_split_keeps_the_classes_of_the_whole_file(tmp_path):
         (b"file,label\na.png,cat\nb.png,Cat\n", "Line 3 .* an earlier one is 'cat'"),
         (b"file,label\na.png,cat\nb.png,cat.\n", "Line 3 .* an earlier one is 'cat'"),
         (b"file,label\na.png,-1\n", "Line 2 .* none of"),
+        (b"a.pgn,cat\nb.png,dog\n", "Line 1 .* names no picture"),
         (b"file,x,y\na.png,1,2\n", "which column"),
         (b"file,label\n", "no row"),
         (b"file,label\na.png,caf\xe9\n", "not UTF-8"),
@@ -152,6 +153,19 @@ def test_an_unreadable_picture_is_named(tmp_path, keep):
 def test_bad_folders_and_options(tmp_path, names, options, cause):
     with pytest.raises(wb.WorkbenchError, match=cause):
         wb.zoo.pictures(write(tmp_path, *names), **RAW | options)
+
+
+def test_an_empty_class_folder_is_not_skipped_unseen(tmp_path):
+    (write(tmp_path, "cat/a.png", "fox/b.png") / "dog").mkdir()
+    with pytest.raises(wb.WorkbenchError, match="dog' has no pictures"):
+        wb.zoo.pictures(tmp_path, **RAW)
+    assert sorted(wb.zoo.pictures(tmp_path, **RAW, classes=["cat", "dog", "fox"]).labels) == [0, 2]
+
+
+def test_deep_pictures(tmp_path):
+    assert pixels(write(tmp_path, "a.png", picture=Image.new("I;16", (4, 4), 7), transparency=7)).min() == 255
+    with pytest.raises(wb.WorkbenchError, match="32 bits"):
+        pixels(write(tmp_path, "0.tif", picture=Image.new("I", (4, 4), 7)))
 
 
 def test_the_imagenet_pictures_score_as_published(imagenet):

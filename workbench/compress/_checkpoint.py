@@ -48,7 +48,7 @@ def _check_header(path: Path, header: Any, settings: Mapping[str, Any]) -> None:
         raise WorkbenchError(f"'{path}' has format version {header['version']}. Upgrade onnx-workbench.")
     for key, value in settings.items():
         if (saved := header["settings"][key]) != value:
-            other = f"another {key}" if key in ("model", "data") else f"{key}={saved!r}, not {value!r}"
+            other = {"model": "another model", "data": "other data"}.get(key, f"{key}={saved!r}, not {value!r}")
             raise WorkbenchError(f"'{path}' is of a run with {other}. Repeat that run's call, or give another path.")
 
 

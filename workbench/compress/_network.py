@@ -51,7 +51,10 @@ class Network:
                 "wb.prune with calibration= takes any operator."
             )
         last = graph.outputs[0].producer()
-        self._scores = required(last, 0) if last and is_op(last, "Softmax") else graph.outputs[0]
+        while last and is_op(last, "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+            last = required(last, 0).producer()
+        self.drops_softmax = is_op(last, "Softmax")
+        self._scores = required(last, 0) if last and self.drops_softmax else graph.outputs[0]
         self._nodes = [node for node in graph if not is_op(node, "Constant")]
         common = {"opset": model.opset_imports[""], "batch": (dims_of(graph.inputs[0]) or [None])[0]}
         self._given = {node: attributes(node) | common | {"outputs": len(node.outputs)} for node in self._nodes}

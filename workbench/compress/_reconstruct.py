@@ -24,8 +24,8 @@ from workbench.runtime._feeds import Feeds
 
 # The layers after one make up for some of its error, as they are refitted. So much of the first one's is left.
 _UNMENDED = 0.35
-# Sensitivity comes from a small nudge, and understates what losing nearly everything would do. So a layer keeps this much
-# of the mean density, and "speed" goes only part of the way to a price for each multiply-add, which would be 0.5.
+# Sensitivity comes from a small nudge, and understates what losing nearly everything would do. So a layer keeps this
+# much of the mean density, and "speed" goes only part of the way to a price for each multiply-add, which would be 0.5.
 _LEAST_DENSITY, _LEANING = 0.4, 0.1
 
 
@@ -82,7 +82,8 @@ def _fit(pruning: Pruning, target: Target, share: float, found: Sensitivity, pai
     groups, has_bias = layer.node.attributes.get_int("group", 1), own_bias(layer) is not None
 
     def zeros(scores: np.ndarray, ramp: float) -> np.ndarray:
-        return pruning.pattern.zeros(scores.reshape(rows.shape), ramp * share).reshape(scores.shape)
+        scores = np.where(rows == 0, 0, scores.reshape(rows.shape))  # zeros that it had stay
+        return (pruning.pattern.zeros(scores, ramp * share) | (rows == 0)).reshape(groups, -1, rows[0].size)
 
     weight, bias, error = solve(gather(layer, rows, pairs), rows.reshape(groups, -1, rows[0].size), has_bias, zeros)
     pruning.put(target, weight.reshape(rows.shape), error=error, sensitivity=found.curve(pruning.pattern))

@@ -67,7 +67,7 @@ def patches(layer: Layer, x: np.ndarray, rng: np.random.Generator, count: int) -
     corners = (at * axis.stride for at, axis in zip(pixel, axes, strict=True))
     taps = (slice(None, None, axis.dilation) for axis in axes)
     index: Any = (image, slice(None), *corners, *taps)
-    return windows[index].reshape(len(places), -1), places
+    return windows[index].reshape(len(places), x.shape[1] * math.prod(layer.weight.shape[2:])), places
 
 
 def gather(layer: Layer, weight: np.ndarray, pairs: Sequence[tuple[Values, ...]]) -> Regression:
@@ -87,14 +87,17 @@ def gather(layer: Layer, weight: np.ndarray, pairs: Sequence[tuple[Values, ...]]
         (theirs, places), (ours, _) = (
             patches(layer, values[source], np.random.default_rng(index), count) for values in (dense, pruned)
         )
+        if not len(places) or len(ours) != len(theirs):  # a size that depends on the data may have changed
+            continue
         rows = slice(end, end := end + len(places))
         x[rows] = ours
         y[rows] = (
             (theirs.reshape(len(places), groups, -1).swapaxes(0, 1) @ matrix.mT).swapaxes(0, 1).reshape(-1, y.shape[1])
         )
         if skip:
-            added[rows] = _at(pruned[skip], places)
-            y[rows] += _at(dense[skip], places) - added[rows]
+            shape = _result_shape(layer, dense[source])
+            added[rows] = _at(pruned[skip], shape, places)
+            y[rows] += _at(dense[skip], shape, places) - added[rows]
     x, y, shift = x[:end], y[:end], added[:end] if skip else 0
     if not end or not np.isfinite(x.sum() + y.sum()):
         raise WorkbenchError(f"On the calibration samples, '{source}' is empty, or holds NaN or infinity.")
@@ -130,8 +133,16 @@ def _same_shape(a: ir.Value, b: ir.Value) -> bool:
     return [d if isinstance(d, int) else None for d in a.shape] == [d if isinstance(d, int) else None for d in b.shape]
 
 
-def _at(array: np.ndarray, places: np.ndarray) -> np.ndarray:
-    pixels = array.reshape(*array.shape[:2], -1)
+def _result_shape(layer: Layer, x: np.ndarray) -> tuple[int, ...]:
+    if not is_op(layer.node, "Conv"):
+        return x.shape[layer.node.attributes.get_int("transA", 0)], layer.channels
+    axes = window_axes(x.shape[2:], layer.weight.shape[2:], attributes(layer.node))
+    return len(x), layer.channels, *(axis.outputs for axis in axes)
+
+
+def _at(residual: np.ndarray, shape: tuple[int, ...], places: np.ndarray) -> np.ndarray:
+    """One that is smaller than the result is spread over it, and of a larger one the first part stands for all."""
+    pixels = np.broadcast_to(residual[tuple(map(slice, shape))], shape).reshape(*shape[:2], -1)
     return pixels[places // pixels.shape[2], :, places % pixels.shape[2]]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import math
 import numbers
 import zlib
@@ -21,9 +22,8 @@ from workbench.compress._patterns import UNSTRUCTURED, Pattern, as_rows
 from workbench.compress._pruning import SCOPES, Pruning
 from workbench.compress._report import PruneReport
 from workbench.compress._samples import check_float32, prepared
-from workbench.graph._layers import layers_of
 from workbench.graph._model import Model, Result, check_model
-from workbench.graph._nodes import is_op, name_of, static_shape
+from workbench.graph._nodes import attributes, held_by, name_of, static_shape
 from workbench.graph._session import open_session
 
 if TYPE_CHECKING:
@@ -59,7 +59,8 @@ def retrain(
     """
     check_model(model)
     check_choice("scope", scope, SCOPES)
-    labels, shape = labels_of(data), Pattern.named(pattern)
+    labels_of(data)
+    shape = Pattern.named(pattern)
     share, ways = shape.share(sparsity), check_choices("augmentation", augment, AUGMENTATIONS)
     epochs, batch = check_count("epochs", epochs, 10**5), min(check_count("batch", batch), len(data))
     if batch < 2:
@@ -81,12 +82,9 @@ def retrain(
     schedule = Schedule(share, epochs, batch, float(learning_rate), float(distillation), ways, int(seed))
     trainer = Trainer(pruning, data, schedule, _device(device))
     _check_translation(model, pruning.copy, trainer.teacher, data)
-    settings = {
-        "model": _checksum(layer.weight.evaluate() for layer in layers_of(pruning.copy)),
-        "data": _checksum([labels.astype(np.int64), *(np.sign(x).astype(np.int8) for x in data._batch([0]).values())]),
-        "layers": [target.layer.name for target in pruning.targets],
-    }
-    losses = trainer.run(path, settings | asdict(schedule) | {"pattern": pattern, "scope": scope})
+    settings = {"model": _model_checksum(pruning.copy.graph), "data": _data_checksum(data)}
+    run = settings | {"layers": [target.layer.name for target in pruning.targets], "pattern": pattern, "scope": scope}
+    losses = trainer.run(path, run | asdict(schedule))
     _take_weights(trainer.student, pruning)
     return pruning.result("retraining", samples=len(data), losses=tuple(losses))
 
@@ -107,7 +105,7 @@ def _check_translation(model: Model, graph: ir.Model, network: Network, data: Da
     expected = [session.run(data._batch([index] * count))[name_of(output)] for index in (0, 1)]
     check_scores(name_of(output), np.size(expected[0]) // count, data)
     scores = network(data._batch([0, 1]))
-    got = (scores.softmax(1) if is_op(output.producer(), "Softmax") else scores).cpu().numpy()
+    got = (scores.softmax(1) if network.drops_softmax else scores).cpu().numpy()
     wanted = np.stack([each.reshape(count, -1)[0] for each in expected])
     if not np.isfinite(wanted).all():
         raise WorkbenchError(f"The model's '{output.name}' holds NaN or infinity on the first pictures.")
@@ -116,6 +114,19 @@ def _check_translation(model: Model, graph: ir.Model, network: Network, data: Da
             f"PyTorch and ONNX Runtime disagree on '{output.name}' for a batch of two, so it cannot be retrained. "
             "Export the model with a symbolic batch, or use wb.prune with calibration=."
         )
+
+
+def _model_checksum(graph: ir.Graph) -> int:
+    wiring = [(node.op_type, [v and v.name for v in node.inputs], sorted(attributes(node).items())) for node in graph]
+    constants = (recipe.evaluate() for node in graph for value in node.inputs if value and (recipe := held_by(value)))
+    return _checksum(itertools.chain([np.frombuffer(repr(wiring).encode(), np.uint8)], constants))
+
+
+def _data_checksum(data: Dataset) -> int:
+    """Of the labels and a few pictures. Their sums are rounded, since another machine may resize a little otherwise."""
+    pictures = data._batch(np.linspace(0, len(data) - 1, 4).astype(int)).values()
+    sizes = [f"{total:.3g}" for batch in pictures for total in np.abs(batch).reshape(4, -1).sum(1, np.float64)]
+    return _checksum([labels_of(data).astype(np.int64), np.frombuffer(" ".join(sizes).encode(), np.uint8)])
 
 
 def _checksum(arrays: Iterable[np.ndarray]) -> int:

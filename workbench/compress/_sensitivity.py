@@ -54,6 +54,8 @@ def _probe(network: Pieces, layer: Layer, states: list[Values], outputs: list[Va
     source, result, rng = name_of(required(layer.node, 0)), name_of(layer.node.outputs[0]), np.random.default_rng(0)
     x = np.concatenate([patches(layer, values[source], rng, _ROWS)[0] for values in states])
     weight, at = as_rows(layer.weight.evaluate(), layer.output_axis), network.places[layer.node]
+    if not len(x):
+        raise WorkbenchError(f"On the first calibration samples, '{source}' is empty.")
     mean = x.mean(0) * (own_bias(layer) is not None and len(x) > 1)  # a refitted bias makes up for that part
     groups = layer.node.attributes.get_int("group", 1)
     mean, spread = (
@@ -88,7 +90,7 @@ def _apart(got: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
     Of rows of many scores only the highest count, and no shift or scaling of those, since that changes no answer.
     """
     got, expected = got.astype(np.float64), expected.astype(np.float64)
-    if expected.ndim == 2 and expected.shape[1] >= _TOP:
+    if expected.ndim == 2 and expected.shape[1] >= _TOP and len(expected):
         top = np.argsort(expected, 1)[:, -_TOP:]
         got, expected = (
             each - each.mean(1, keepdims=True) for each in (np.take_along_axis(x, top, 1) for x in (got, expected))

@@ -81,6 +81,8 @@ class Trainer:
             self._optimizer.state[tensor] = {"step": torch.zeros((), device=self._device), **moments}
         self._weights = [self.student.tensors[target.value] for target in self._pruning.targets]
         self._gone = [torch.zeros_like(weight, dtype=torch.bool) for weight in self._weights]
+        # Zeros that a layer had stay, whether or not it is pruned further.
+        self._had = [(t, t == 0) for t in self._parameters.values() if t.ndim > 1 and (t == 0).any()]
 
     def _step(self, step: int) -> float:
         schedule, indices = self._schedule, self._indices(step)
@@ -136,7 +138,7 @@ class Trainer:
             gone.copy_(torch.from_numpy(from_rows(pattern.zeros(own, share), gone.shape, target.layer.output_axis)))
 
     def _mask(self) -> None:
-        for weight, gone in zip(self._weights, self._gone, strict=True):
+        for weight, gone in (*zip(self._weights, self._gone, strict=True), *self._had):
             weight.masked_fill_(gone, 0)
 
     def _state(self) -> dict[str, Tensor]:

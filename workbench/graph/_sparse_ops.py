@@ -94,7 +94,8 @@ def _repeated(n: object, starts: str, total: str) -> str:
 
 def _summed(n: object, keys: str, values: str) -> str:
     """In order, and with equal keys added up. Gives keysN and valuesN."""
-    return f"""keys{n}, firsts{n}, at{n} = Unique({keys})  length{n} = Shape(keys{n})  nothing{n} = ConstantOfShape(length{n})
+    return f"""keys{n}, firsts{n}, at{n} = Unique({keys})
+        length{n} = Shape(keys{n})  nothing{n} = ConstantOfShape(length{n})
         values{n} = ScatterElements<reduction="add">(nothing{n}, at{n}, {values})"""
 
 
@@ -123,7 +124,8 @@ _PACKED = f"""{_extents("y")}  {_summed("y", "keys", "values")}  data = Identity
     columns = Mod(keysy, divisory)  indices = Cast<to=6>(columns)
     rows = Div(keysy, divisory)  {_indptr("bounds", "rows", "heighty")}  indptr = Cast<to=6>(bounds)"""
 _NUMBERS = """zero = Constant<value_ints=[0]>()  one = Constant<value_ints=[1]>()  back = Constant<value_ints=[-1]>()
-    end = Constant<value_ints=[9223372036854775807]>()  first = Constant<value_int=0>()  step = Constant<value_int=1>()"""
+    end = Constant<value_ints=[9223372036854775807]>()
+    first = Constant<value_int=0>()  step = Constant<value_int=1>()"""
 
 SPARSE_OPS = {
     "SparseMatMul": SparseOp(

@@ -94,5 +94,9 @@ def _answers(function: Function, validation: Iterable[Feeds]) -> np.ndarray:
         name, scores = next(iter(function.run(feeds).items()))
         if isinstance(validation, Dataset) and validation.labels is not None:
             check_scores(name, np.size(scores), validation)
-        answers.append(np.ravel(np.argmax(np.squeeze(scores), -1)))
+        while np.ndim(scores) > 2 and scores.shape[-1] == 1:  # as a pool leaves them
+            scores = scores[..., 0]
+        if np.ndim(scores) == 0 or scores.shape[-1] < 2:
+            raise WorkbenchError(f"A budget compares top answers, and '{name}' has no two scores on its last axis.")
+        answers.append(np.ravel(np.argmax(scores, -1)))
     return np.concatenate(answers)

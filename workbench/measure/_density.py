@@ -26,7 +26,10 @@ def sweep_density(
     seconds: float = 3.0,
 ) -> Record:
     """Time a random [m, k] matrix times a dense [k, n] one, for `shape` (m, k, n), on one thread: dense in NumPy, as
-    CSR in scipy.sparse and in our kernel, and with its zeros in blocks of 4x1. A density is the share that is not zero."""
+    CSR in scipy.sparse and in our kernel, and with its zeros in blocks of 4x1.
+
+    A density is the share that is not zero.
+    """
     from workbench.backends.cpu._target import host_target
 
     sizes = [check_count("Each size", size, _MOST_SIDE) for size in shape] if np.iterable(shape) else []

@@ -29,7 +29,7 @@ def sensitivity(report: PruneReport) -> Figure:
     curves, places = [dict(each.sensitivity) for each in layers], np.arange(len(layers))
     worst = max(layers, key=lambda each: each.sensitivity[-1][1])
     title = f"The outputs mind '{shortened(worst.name)}' most, and it was given {worst.zeros / worst.weights:.0%} zeros"
-    legend = f"Drift is relative to the outputs' length, estimated from a small nudge before any refitting. {report._headline()}."
+    legend = f"Drift is relative, and estimated from a small nudge before any refitting. {report._headline()}."
     with figure(title, legend, 5.4) as fig:
         drift, zeros = fig.subplots(2, sharex=True, height_ratios=[2, 1])
         for share, (colour, marker) in _DRAWN.items():

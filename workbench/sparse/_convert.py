@@ -33,7 +33,7 @@ def csr(source: Any, shape: Sequence[int] | None = None) -> CSR:
     if isinstance(source, CSR):
         array = source
     elif isinstance(source, BSR) or is_scipy(source):
-        matrix = _scipy_csr(source.scipy() if isinstance(source, BSR) else source)
+        matrix = _scipy_csr(source)
         array = from_parts(matrix.data, matrix.indices, matrix.indptr, check_shape(matrix.shape), spare=True)
     else:
         dense = as_floats(source, "The source")
@@ -59,7 +59,9 @@ def bsr(source: Any, block: Sequence[int] | None = None, shape: Sequence[int] | 
             raise WorkbenchError(f"data must be [block, row, column], and has shape {values.shape}.")
         extents = _in_blocks(whole := check_shape(shape), values.shape[1:])
         array = BSR._trusted(*checked_parts(values, indices, indptr, extents, spare=False), whole)
-        return array if block is None or np.array_equal(block, array.block) else bsr(array.numpy(), block)
+        if block is None or np.array_equal(block, array.block):
+            return array
+        (source := array.scipy().tocsr()).eliminate_zeros()
     plain = csr(source, shape)
     _in_blocks(plain.shape, block)
     return bsr(plain.scipy().tobsr(tuple(np.ravel(block).tolist())))  # type: ignore[arg-type]
@@ -75,13 +77,14 @@ def is_sparse(source: Any) -> bool:
 
 def _scipy_csr(matrix: Any) -> Any:
     """scipy's conversions are native code too, and trust a matrix that its maker may have edited."""
-    if matrix.format == "csr":
-        return matrix
+    if isinstance(matrix, BSR) or matrix.format == "bsr":
+        return bsr(matrix).scipy().tocsr()
+    if matrix.format == "csc":
+        turned = from_parts(matrix.data, matrix.indices, matrix.indptr, check_shape(matrix.shape[::-1]), spare=True)
+        return turned.scipy().T.tocsr()
     with bad_arguments("take this scipy.sparse matrix"):
-        if matrix.format in ("csc", "bsr"):
-            (matrix := matrix.copy()).check_format()
-        if matrix.format == "coo":
-            matrix = type(matrix)((matrix.data, matrix.coords), matrix.shape)
+        if matrix.format == "coo":  # its duplicates are added up as floats
+            matrix = type(matrix)((as_floats(matrix.data, "data"), matrix.coords), matrix.shape)
         return matrix.tocsr()
 
 

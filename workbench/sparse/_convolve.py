@@ -33,7 +33,7 @@ class Rulebook:
     @property
     def pairs(self) -> list[np.ndarray]:
         """For each tap in row-major order, rows of an input's number and an output's."""
-        return np.split(self._pairs, self._starts[1:-1])
+        return np.split(self._pairs.copy(), self._starts[1:-1])
 
     def __repr__(self) -> str:
         sites = f"{len(self._source[0]):,} to {counted(len(self._result[0]), 'site')}"
@@ -74,7 +74,6 @@ def rulebook(cloud: Cloud, size: Sizes, *, submanifold: bool = True, stride: Siz
     inputs, outputs = map(np.concatenate, zip(*candidates, strict=True))
     keys, outputs = (cloud._keys, outputs) if submanifold else np.unique(outputs, return_inverse=True)
     pairs, starts = np.stack([inputs, outputs], 1).astype(np.int32), np.cumsum([0, *(len(i) for i, _ in candidates)])
-    pairs.flags.writeable = False
     return Rulebook(tuple(taps.tolist()), (cloud._keys, cloud.shape), (keys, shape), pairs, starts)
 
 

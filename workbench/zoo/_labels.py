@@ -38,6 +38,10 @@ def read_labels(path: Path, split: str | None) -> list[Entry]:
         raise WorkbenchError(f"Cannot tell which column of '{path}' has the labels. Put 'label' above it.")
     if named and titles.count(titles[named[0]]) > 1:
         raise WorkbenchError(f"'{path}' has two columns named '{header[named[0]]}'. Rename one.")
+    column_of_labels = (named or others)[0]
+    if not named and header and _could_be_data(header, column, column_of_labels, body):
+        line = rows[start - 1][0]
+        raise WorkbenchError(f"Line {line} of '{path}' names no picture. If it is a header, call its labels 'label'.")
     width, body = max(len(header), len(body[0][1])), [(line, cells) for line, cells in body if cells != header]
     wanted = [True] * len(body)
     if split is not None:
@@ -49,7 +53,7 @@ def read_labels(path: Path, split: str | None) -> list[Entry]:
 
     entries = []
     for (line, cells), is_wanted in zip(body, wanted, strict=True):
-        name, label, where = _cell(cells, column), _cell(cells, (named or others)[0]), f"Line {line} of '{path}'"
+        name, label, where = _cell(cells, column), _cell(cells, column_of_labels), f"Line {line} of '{path}'"
         if not _is_picture(name):
             raise WorkbenchError(f"{where} names no picture: {name[:80]!r}. Remove the line.")
         if not label or any(cells[width:]):
@@ -99,6 +103,12 @@ def _find(folder: Path, name: str, where: str) -> Path:
 
 def _cell(cells: list[str], index: int) -> str:
     return cells[index] if index < len(cells) else ""
+
+
+def _could_be_data(header: list[str], pictures: int, labels: int, body: Rows) -> bool:
+    label, name = _cell(header, labels), _cell(header, pictures)
+    known = label.isdigit() or any(_cell(cells, labels) == label for _, cells in body if cells != header)
+    return bool(label) and (known or any(each in "./\\" or each.isdigit() for each in name))
 
 
 def _is_header(cells: list[str]) -> bool:

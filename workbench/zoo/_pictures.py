@@ -50,7 +50,7 @@ def pictures(
     prepare, path = Preprocessing(size, mean, std, resize, resample, colours, layout), as_path(source)
     if split is not None and os.path.isdir(path):
         raise WorkbenchError(f"split= is for a CSV, and '{path}' is a folder.")
-    entries = _in_folder(path) if os.path.isdir(path) else read_labels(path, split)
+    entries = _in_folder(path, classes is not None) if os.path.isdir(path) else read_labels(path, split)
     labels, names = _numbered(entries, classes) if entries[0].label else (None, ())
     wanted = np.array([entry.wanted for entry in entries])
     paths = np.array([entry.picture for entry in entries], object)[wanted]
@@ -62,7 +62,9 @@ def pictures(
     )
 
 
-def _in_folder(folder: Path) -> list[Entry]:
+def _in_folder(folder: Path, known: bool) -> list[Entry]:
+    """Unless the classes are `known`, an empty folder might be one, and leaving it out would renumber the rest."""
+
     def refuse(error: OSError) -> None:
         raise WorkbenchError(f"Cannot read '{error.filename}': {error.strerror}.") from error
 
@@ -80,6 +82,12 @@ def _in_folder(folder: Path) -> list[Entry]:
             f"'{folder}' has pictures of its own, such as '{entries[0].picture.name}', beside class folders, such as "
             f"'{entries[-1].label}'. Move them into one, or out."
         )
+    labels = {entry.label for entry in entries}
+    empty = [
+        each.name for each in folder.iterdir() if each.is_dir() and _is_visible(each.name) and each.name not in labels
+    ]
+    if entries[0].label and empty and not known:
+        raise WorkbenchError(f"'{folder / min(empty)}' has no pictures. Remove it, or give classes= if it is one.")
     # Shuffled, always alike, so that a slice has every class.
     return [entries[i] for i in np.random.default_rng(0).permutation(len(entries))] if entries[0].label else entries
 

@@ -58,7 +58,8 @@ class Preprocessing:
         from PIL import Image, ImageOps
 
         with opened(path) as file:
-            picture = _opaque(ImageOps.exif_transpose(file)).convert("L" if self._colours == "grey" else "RGB")
+            picture = _opaque(ImageOps.exif_transpose(file), file.format).convert("RGB")
+        picture = picture.convert("L") if self._colours == "grey" else picture
         resample = Image.Resampling[self._resample.upper()]
         return np.asarray(picture.resize((self._width, self._height), resample, self._box(*picture.size)))
 
@@ -91,14 +92,15 @@ def opened(path: Path) -> Iterator[Image]:
         raise WorkbenchError(f"Cannot read the picture '{path}': {getattr(why, 'strerror', None) or why}.") from error
 
 
-def _opaque(picture: Image) -> Image:
+def _opaque(picture: Image, kind: str | None) -> Image:
     """In 8 bits, and on white where it was transparent."""
     from PIL import Image
 
-    if picture.mode == "F":
-        raise ValueError("its pixels are floats, whose range is not known")
+    if picture.mode == "F" or (picture.mode == "I" and kind != "PPM"):
+        raise ValueError("its pixels have 32 bits, and their range is not known")
     if picture.mode.startswith("I"):  # converting would clip 16 bits, and not scale them
-        return Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+        deep = np.asarray(picture)
+        return Image.fromarray(np.where(deep == picture.info.get("transparency", -1), 255, deep >> 8).astype(np.uint8))
     if not picture.has_transparency_data:
         return picture
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))

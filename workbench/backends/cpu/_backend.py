@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -24,7 +25,7 @@ from workbench.graph._portable import is_sparse_op
 # These are roughly where the two kernels crossed on MobileNetV2's layers, with AVX-512 on Zen 5.
 _BREAK_EVEN = ((32, 0.48), (8, 0.58), (1, 0.73), (0, 0.84))
 _WINDOW_BREAK_EVEN = ((8, 0.58), (2, 0.66), (0, 0.86))  # the same on ResNet-50's 3x3 layers, on Zen 4
-_DEPTHWISE_BREAK_EVEN = 0.9  # its dense kernels reuse each load, and need no frame
+_SHORT_ROW, _SHORT_BREAK_EVEN = 100, 0.9  # a stem or a depthwise layer has too few weights to pay for its frame
 _BLOCK_GAIN = {1: 1.0, 2: 1.3, 4: 1.5}  # blocks cross at so many times the density
 
 
@@ -48,7 +49,8 @@ class Cpu:
         pixels = Planes.of(_support.shape_of(layer.node.outputs[0]), images if pointwise else 1).pixels
         steps = _BREAK_EVEN if layer.kind in ("pointwise", "matmul") else _WINDOW_BREAK_EVEN
         share = next(share for fewest, share in steps if pixels // self._target.lanes >= fewest)
-        return _DEPTHWISE_BREAK_EVEN if layer.kind == "depthwise" else 1 - (1 - share) * _BLOCK_GAIN[block]
+        short = steps is _WINDOW_BREAK_EVEN and math.prod(layer.weight.shape[1:]) < _SHORT_ROW
+        return _SHORT_BREAK_EVEN if short else 1 - (1 - share) * _BLOCK_GAIN[block]
 
     def generate(self, part: Part, plan: Plan) -> Stage:
         if part.is_sparse:

@@ -74,6 +74,9 @@ class Compressed:
     def numpy(self) -> np.ndarray:
         return self.scipy().toarray().reshape(self.shape)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (type(self), *self._parts, self.shape)  # a copy's arrays would be writeable
+
     def scipy(self) -> Any:
         raise NotImplementedError
 
@@ -103,6 +106,11 @@ class BSR(Compressed):
         from scipy.sparse import bsr_array
 
         return bsr_array(self._parts, self.shape, copy=True)
+
+
+def _rebuilt(kind: type[Compressed], data: np.ndarray, indices: Any, indptr: Any, shape: Shape) -> Compressed:
+    (rows, columns), (r, c) = matrix_shape(shape), data.shape[1:] or (1, 1)
+    return kind._trusted(*checked_parts(data, indices, indptr, (rows // r, columns // c), spare=False), shape)
 
 
 def matrix_shape(shape: Shape) -> tuple[int, int]:
