@@ -81,7 +81,7 @@ def test_a_layer_that_the_output_hardly_minds_gives_up_more():
     proto = parse(text, u=noise(16, 16), w=noise(16, 16, seed=1), little=np.float32(0.01))
     samples = [feeds_for(proto, seed=seed) for seed in range(9)]
     loud, quiet = wb.prune(wb.load(proto), 0.5, layers="all", calibration=samples).report.layers
-    assert (loud.zeros, quiet.zeros) == (51, 205)  # the most that a layer may have
+    assert (loud.zeros, quiet.zeros) == (64, 192)  # the most that a layer may have
     assert dict(loud.sensitivity)[0.5] / dict(quiet.sensitivity)[0.5] == pytest.approx(100, rel=0.5)
 
 

@@ -23,10 +23,10 @@ from workbench.graph._shapes import infer_shapes, inferred_shapes
 from workbench.runtime._feeds import Feeds
 
 # The layers after one make up for some of its error, as they are refitted. So much of the first one's is left.
-_UNMENDED = 0.35
+_UNMENDED = 0.5
 # Sensitivity comes from a small nudge, and understates what losing nearly everything would do. So a layer keeps this
 # much of the mean density, and "speed" goes only part of the way to a price for each multiply-add, which would be 0.5.
-_LEAST_DENSITY, _LEANING = 0.4, 0.1
+_LEAST_DENSITY, _LEANING = 0.5, 0.1
 
 
 class Reconstruction:

@@ -18,7 +18,7 @@ from workbench.graph._window import window_axes
 
 _MOST_BYTES = 2**29
 _FEWEST_ROWS, _ROWS_AN_INPUT = 10_000, 80
-_UNSEEN = 2.0
+_UNSEEN = 4.0
 _OPEN = -math.inf, math.inf
 
 
@@ -33,7 +33,7 @@ class Regression:
 
 def expected_spread(x: np.ndarray) -> np.ndarray:
     """Of each centred input. One that is quiet on the samples may be the one that tells a class that they lack, so
-    each is taken to have a share of the average too. On MobileNetV2 nothing else matters as much."""
+    each is taken to have a share of the average too."""
     spread = np.sqrt(np.einsum("ij,ij->j", x, x) / len(x))
     return np.hypot(spread, _UNSEEN * spread.mean()) + np.float32(1e-20)
 

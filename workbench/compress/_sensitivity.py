@@ -18,7 +18,6 @@ from workbench.graph._nodes import is_op, name_of, required
 
 _SAMPLES, _ROWS, _KEPT_BYTES = 24, 512, 2**25
 _PROBED, _NUDGE = 0.5, 0.2  # the weakest so many of a layer's weights shrink by so much, which keeps the effect linear
-_TOP = 10
 _SHARES = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
@@ -73,8 +72,8 @@ def _probe(network: Pieces, layer: Layer, states: list[Values], outputs: list[Va
         pixels += y.size / layer.channels / len(states)
         for name, got in network.run({**values, result: y}, at + 1, len(network.nodes)).items():
             if np.asarray(got).dtype.kind == "f" and np.shape(got) == np.shape(expected[name]):
-                error, length = _apart(got, expected[name])
-                moved, total = moved + error, total + length
+                moved += np.square(got - expected[name], dtype=np.float64).sum()
+                total += np.square(expected[name], dtype=np.float64).sum()
     if not np.isfinite(moved + total + local.sum()):
         raise WorkbenchError(f"On the calibration samples, '{source}' or an output holds NaN or infinity.")
     # With no float output to go by, the layer's own relative error stands in.
@@ -82,18 +81,3 @@ def _probe(network: Pieces, layer: Layer, states: list[Values], outputs: list[Va
         np.sqrt(moved / total) / (np.linalg.norm(change * spread) or 1) if total else 1 / (np.linalg.norm(local) or 1)
     )
     return Sensitivity(local * np.float32(gain), pixels)
-
-
-def _apart(got: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
-    """The squared distance, and the squared length that it is relative to.
-
-    Of rows of many scores only the highest count, and no shift or scaling of those, since that changes no answer.
-    """
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
-    if expected.ndim == 2 and expected.shape[1] >= _TOP and len(expected):
-        top = np.argsort(expected, 1)[:, -_TOP:]
-        got, expected = (
-            each - each.mean(1, keepdims=True) for each in (np.take_along_axis(x, top, 1) for x in (got, expected))
-        )
-        got = got * np.sum(expected**2) / (np.sum(got * expected) or 1)
-    return np.square(got - expected).sum(), np.square(expected).sum()

@@ -8,9 +8,15 @@ import numpy as np
 
 from workbench.compress._regression import Regression, expected_spread
 
-_PULL = 0.05  # toward the original weights, for inputs that are divided by their spread
-_PENALTIES = (0.1, 0.3, 1.0)  # each for a round of steps. A low one lets the mask change, and a high one settles it
-_STEPS, _REFITS = 12, 3
+_PULL = 0.01  # toward the original weights, for inputs that are divided by their spread
+_PENALTIES = (
+    0.1,
+    0.15,
+    0.3,
+    0.6,
+)  # each for a round of steps. A low one lets the mask change, and a high one settles it
+_STEPS, _REFITS = 9, 3
+_RESTORED, _MOST_GAIN = 0.75, 1.5
 
 Zeros = Callable[[np.ndarray, float], np.ndarray]  # from scores and the share of the way, the weights that go
 
@@ -63,7 +69,10 @@ class _Problem:
         return self._correlated(wanted)
 
     def answer(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        got, plain = self._predict(weight), weight / self._spread
+        """Least squares shrinks each result, and over many layers the signal would fade. So most of that is undone."""
+        got = self._predict(weight)
+        gain = np.clip(self._data.y.std(0) / (got.std(0) + 1e-20), 1, _MOST_GAIN) ** _RESTORED
+        plain = weight * gain.reshape(len(weight), -1, 1) / self._spread
         error = np.linalg.norm(self._wanted(got) - got) / (np.linalg.norm(self._data.y - self._offset) or 1)
         return plain, self._offset - (plain * self._mean).sum(2).ravel(), float(error)
 

@@ -72,7 +72,7 @@ def is_scipy(source: Any) -> bool:
 
 
 def is_sparse(source: Any) -> bool:
-    return isinstance(source, Compressed) or is_scipy(source)
+    return isinstance(source, Compressed) or (not isinstance(source, np.ndarray) and is_scipy(source))
 
 
 def _scipy_csr(matrix: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from workbench._errors import WorkbenchError, bad_arguments, check_choice
-from workbench.backends.sparse._arrays import BSR, Shape, as_floats
+from workbench.backends.sparse._arrays import CSR, Compressed, Shape, as_floats
 from workbench.backends.sparse._engine import Engine, result_shape
 from workbench.graph._sparse_ops import DENSE, SPARSE, SPARSE_OPS
 from workbench.runtime._code import BACKENDS
@@ -101,7 +101,7 @@ def operand(what: str, given: Any, kind: str, blocks: bool = False) -> Any:
     if _is_sparse(given) != (kind == SPARSE):
         wanted = "a sparse array, as from wb.sparse.csr," if kind == SPARSE else "a dense array"
         raise WorkbenchError(f"{what} takes {wanted} where it was given a {type(given).__name__}.")
-    if isinstance(given, Tensor) or (blocks and isinstance(given, BSR)):
+    if isinstance(given, Tensor) or isinstance(given, Compressed if blocks else CSR):
         return given
     return csr(given) if kind == SPARSE else as_floats(given, f"An operand of {what}")
 

@@ -143,6 +143,10 @@ class Ptr(Value):
             return self
         return Ptr(self.b, self.b.ir.gep(self.raw, [self.b.integer(count).raw], source_etype=FLOAT))
 
+    def aligned(self) -> Ptr:
+        """The first cache line that starts at or after it."""
+        return self + ((self.b.integer(0) - Int(self.b, self.b.ir.ptrtoint(self.raw, I64))) & 63) // 4
+
     def load(self, lanes: int) -> Vec:
         return Vec(self.b, self.b.ir.load(self.raw, typ=ir.VectorType(FLOAT, lanes), align=4))
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MOST = 2**31 - 2  # rows, columns or entries, since indices have 32 bits
 Shape = tuple[int, ...]
+_FLOAT = np.dtype(np.float32)
 
 
 class Compressed:
@@ -119,6 +120,8 @@ def matrix_shape(shape: Shape) -> tuple[int, int]:
 
 def as_floats(array: Any, what: str) -> np.ndarray:
     """float64 if it is that already, and otherwise float32."""
+    if type(array) is np.ndarray and array.dtype == _FLOAT and array.flags.c_contiguous and array.flags.aligned:
+        return array  # what follows takes as long as a small product
     with bad_arguments(f"take {what} as an array"):
         given = np.asarray(array)
     if given.dtype.kind not in "fiub":

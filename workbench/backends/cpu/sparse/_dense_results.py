@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from workbench.backends.cpu._builder import Builder, Int, Ptr, Var
+from workbench.backends.cpu._builder import Builder, Int, Ptr, Var, Vec
+from workbench.backends.cpu._layout import LINE
 from workbench.backends.cpu.sparse._routine import routine
 
+_PANEL_FLOATS, _WIDEST = 2**13, 7  # about a first-level cache, and the vectors in a tile
 _PAIRS = 4  # that share each load of a tap's weights
 
 
@@ -17,30 +19,67 @@ def _tiling(b: Builder, length: int, most: int) -> tuple[int, int, list[int]]:
     return lanes, span, [min(start, span - lanes) for start in range(0, span, lanes)]
 
 
+def panel_floats(k: int) -> int:
+    """The most that `multiply` needs."""
+    return max(_PANEL_FLOATS, k * _WIDEST * LINE)
+
+
 @routine
 def multiply(
-    b: Builder, data: Ptr, indices: Ptr, indptr: Ptr, rows: Int, x: Ptr, bias: Ptr, y: Ptr, *, n: int, r: int, c: int
+    b: Builder,
+    data: Ptr,
+    indices: Ptr,
+    indptr: Ptr,
+    rows: Int,
+    x: Ptr,
+    bias: Ptr,
+    y: Ptr,
+    panel: Ptr,
+    *,
+    k: int,
+    n: int,
+    r: int,
+    c: int,
+    packs: bool,
 ) -> None:
-    """y = A x + bias, for x of n columns, and A in blocks of r by c."""
+    """y = A x + bias, for x of k by n, and A in blocks of r by c.
+
+    Each row goes across a panel of x that stays in cache. Its loop then repeats, which predicts, and y is written in
+    runs. If it `packs`, the panel is first copied to where no load crosses a cache line.
+    """
     together = next(count for count in (4, 2, 1) if r % count == 0)
-    lanes, span, starts = _tiling(b, n, min(8, (b.target.registers - 4) // together))
-    for tile in b.range(0, n, span):
-        left = b.min(tile, n - span)
-        for row in b.range(0, rows):
-            for part in b.range(0, r, together):
-                top = row * r + part
+    lanes, span, starts = _tiling(b, n, min(_WIDEST, (b.target.registers - 3) // together))
+    floats = len(starts) * lanes
+    tiles = max(1, min(_PANEL_FLOATS // (floats * max(k, 1)), -(-n // span)))
+    panel = panel.aligned()
+    for first in b.range(0, n, tiles * span):
+        last = b.min(first + tiles * span, n)
+        for line in b.range(0, k) if packs else ():
+            for tile in b.range(first, last, span):
+                copy = panel + ((tile - first) // span * k + line) * floats
+                for v, start in enumerate(starts):
+                    (copy + v * lanes).store((x + line * n + b.min(tile, n - span) + start).load(lanes))
+        for top in b.range(0, rows * r, together):
+            entries = (indptr + top // r).integer(), (indptr + top // r + 1).integer()
+            for tile in b.range(first, last, span):
+                left = b.min(tile, n - span)
+                source, step = (panel + (tile - first) // span * (k * floats), floats) if packs else (x + left, n)
                 sums = [[Var((bias + top + i).splat(lanes)) for i in range(together)] for _ in starts]
-                for e in b.range((indptr + row).integer(), (indptr + row + 1).integer()):
+                for e in b.range(*entries):
                     for j in b.range(0, c) if c > 1 else [0]:
-                        line = x + ((indices + e).integer() * c + j) * n + left
-                        weights = [(data + (e * r + part + i) * c + j).splat(lanes) for i in range(together)]
-                        for start, totals in zip(starts, sums, strict=True):
-                            vector = (line + start).load(lanes)
-                            for total, weight in zip(totals, weights, strict=True):
-                                total.add_product(weight, vector)
+                        vectors = source + ((indices + e).integer() * c + j) * step
+                        weights = [(data + (e * r + top % r + i) * c + j).splat(lanes) for i in range(together)]
+                        places = range(0, floats, lanes) if packs else starts
+                        _add_products(sums, weights, [(vectors + place).load(lanes) for place in places])
                 for i in range(together):
                     for start, totals in zip(starts, sums, strict=True):
                         (y + (top + i) * n + left + start).store(totals[i].get())
+
+
+def _add_products(sums: list[list[Var[Vec]]], inner: list[Vec], outer: list[Vec]) -> None:
+    for totals, x in zip(sums, outer, strict=True):
+        for total, y in zip(totals, inner, strict=True):
+            total.add_product(x, y)
 
 
 @routine
@@ -58,9 +97,7 @@ def scatter(b: Builder, y: Ptr, x: Ptr, weights: Ptr, pairs: Ptr, count: Int, *,
                 sums = [[Var(place.load(lanes)) for place in row] for row in places]
                 for k in b.range(0, depth):
                     vectors = [(weights + k * width + left + v * lanes).load(lanes) for v in range(breadth)]
-                    for source, totals in zip(sources, sums, strict=True):
-                        for total, vector in zip(totals, vectors, strict=True):
-                            total.add_product((source + k).splat(lanes), vector)
+                    _add_products(sums, vectors, [(source + k).splat(lanes) for source in sources])
                 for row, totals in zip(places, sums, strict=True):
                     for place, total in zip(row, totals, strict=True):
                         place.store(total.get())

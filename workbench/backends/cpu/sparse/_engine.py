@@ -9,11 +9,13 @@ import numpy as np
 
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
+from workbench.backends.cpu._layout import LINE
 from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.sparse import _dense_results, _merge, _product, _unary
 from workbench.backends.sparse._arrays import BSR, CSR, MOST, Compressed, Shape, matrix_shape
 from workbench.backends.sparse._engine import Compute, Engine
 
+_REUSE = 4
 _SPARE = 2**24  # entries that a product may set aside beyond those that it has made
 
 
@@ -34,9 +36,14 @@ class NativeEngine(Engine):
         self._target = target
 
     def multiply(self, a: Compressed, b: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        (r, c), y = a.block if isinstance(a, BSR) else (1, 1), _floats(a.shape[0], b.shape[1])
+        (r, c), (k, n), rows = a.block if isinstance(a, BSR) else (1, 1), b.shape, a.shape[0]
+        y = _floats(rows, n)
         if y.size:
-            _dense_results.multiply(self._target, *a._parts, len(y) // r, b, bias, y, n=b.shape[1], r=r, c=c)
+            packs = n >= LINE and len(a._parts[1]) * c >= _REUSE * k  # each row of b is then read so many times
+            panel = _floats(_dense_results.panel_floats(k) + LINE if packs else 0)
+            _dense_results.multiply(
+                self._target, *a._parts, rows // r, b, bias, y, panel, k=k, n=n, r=r, c=c, packs=packs
+            )
         return y
 
     def relu(self, a: CSR) -> CSR:

@@ -11,6 +11,7 @@ from workbench.backends.cpu._builder import Builder, Int, Ptr, Var, Vec
 from workbench.backends.cpu.sparse._routine import routine
 
 BITS = 6  # a word has 2**6 of them
+_AHEAD = 6
 Rows = tuple[Ptr, Ptr, Ptr]
 
 
@@ -63,7 +64,7 @@ def product(
                 k.set(k.get() + 1)
 
     for row in b.range(first, last):
-        for column, x, y in _terms(b, (data_a, indices_a, indptr_a), (data_b, indices_b, indptr_b), row):
+        for column, x, y in _terms(b, (data_a, indices_a, indptr_a), (data_b, indices_b, indptr_b), row, last):
             if values:
                 (sums + column).store((sums + column).load(1).add_product(x, y))
             for level in range(levels):
@@ -102,14 +103,19 @@ def fill_product(
 ) -> None:
     """The values, for a pattern that is known."""
     for row in b.range(0, rows):
-        for column, x, y in _terms(b, (data_a, indices_a, indptr_a), (data_b, indices_b, indptr_b), row):
+        for column, x, y in _terms(b, (data_a, indices_a, indptr_a), (data_b, indices_b, indptr_b), row, rows):
             (sums + column).store((sums + column).load(1).add_product(x, y))
         for k in b.range((indptr + row).integer(), (indptr + row + 1).integer()):
             _take(b, sums + (indices + k).integer(), data + k)
 
 
-def _terms(b: Builder, left: Rows, right: Rows, row: Int) -> Iterator[tuple[Int, Vec, Vec]]:
+def _terms(b: Builder, left: Rows, right: Rows, row: Int, rows: Int) -> Iterator[tuple[Int, Vec, Vec]]:
+    final = (left[2] + rows).integer() - 1
     for e in b.range((left[2] + row).integer(), (left[2] + row + 1).integer()):
+        # The rows on the right are anywhere in memory, and mispredicted loops keep the processor from looking ahead.
+        far, near = (right[2] + (left[1] + b.min(e + ahead, final)).integer() for ahead in (2 * _AHEAD, _AHEAD))
+        for place in (far, right[0] + near.integer(), right[1] + near.integer()):
+            place.prefetch()
         inner, x = right[2] + (left[1] + e).integer(), (left[0] + e).load(1)
         for f in b.range(inner.integer(), (inner + 1).integer()):
             yield (right[1] + f).integer(), x, (right[0] + f).load(1)

@@ -49,6 +49,6 @@ def routine(emit: Callable[..., None]) -> Callable[..., None]:
 
     def call(target: Target, *arguments: np.ndarray | int, **static: Any) -> None:
         function, _library = linked(target, tuple(static.items()))  # it must outlive the call
-        function(*(each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments))
+        function(*[each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments])
 
     return call
