@@ -101,7 +101,7 @@ def operand(what: str, given: Any, kind: str, blocks: bool = False) -> Any:
     if _is_sparse(given) != (kind == SPARSE):
         wanted = "a sparse array, as from wb.sparse.csr," if kind == SPARSE else "a dense array"
         raise WorkbenchError(f"{what} takes {wanted} where it was given a {type(given).__name__}.")
-    if isinstance(given, Tensor) or isinstance(given, Compressed if blocks else CSR):
+    if isinstance(given, (Tensor, Compressed if blocks else CSR)):
         return given
     return csr(given) if kind == SPARSE else as_floats(given, f"An operand of {what}")
 

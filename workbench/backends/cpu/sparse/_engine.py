@@ -15,7 +15,7 @@ from workbench.backends.cpu.sparse import _dense_results, _merge, _product, _una
 from workbench.backends.sparse._arrays import BSR, CSR, MOST, Compressed, Shape, matrix_shape
 from workbench.backends.sparse._engine import Compute, Engine
 
-_REUSE = 4
+_REUSE = 4  # a row of the dense operand must be read this often for a packed copy of it to pay
 _SPARE = 2**24  # entries that a product may set aside beyond those that it has made
 
 
@@ -39,7 +39,7 @@ class NativeEngine(Engine):
         (r, c), (k, n), rows = a.block if isinstance(a, BSR) else (1, 1), b.shape, a.shape[0]
         y = _floats(rows, n)
         if y.size:
-            packs = n >= LINE and len(a._parts[1]) * c >= _REUSE * k  # each row of b is then read so many times
+            packs = n >= LINE and len(a._parts[1]) * c >= _REUSE * k
             panel = _floats(_dense_results.panel_floats(k) + LINE if packs else 0)
             _dense_results.multiply(
                 self._target, *a._parts, rows // r, b, bias, y, panel, k=k, n=n, r=r, c=c, packs=packs

@@ -11,7 +11,7 @@ from workbench.backends.cpu._builder import Builder, Int, Ptr, Var, Vec
 from workbench.backends.cpu.sparse._routine import routine
 
 BITS = 6  # a word has 2**6 of them
-_AHEAD = 6
+_AHEAD = 6  # entries between a prefetch and its use
 Rows = tuple[Ptr, Ptr, Ptr]
 
 
