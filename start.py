@@ -20,8 +20,8 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 NEEDS = {
     "lab": ["-e", "."],
-    "test": ["-e", ".[dev,hub,openvino,peers,train]", "torch==2.13.0"],
-    "bench": ["-e", ".[hub,openvino,peers]"],
+    "test": ["-e", ".[cuda,dev,hub,openvino,peers,train,transformers]", "torch==2.13.0"],
+    "bench": ["-e", ".[hub,openvino,peers,transformers]", "torch==2.13.0"],
 }
 
 

@@ -11,25 +11,39 @@ from workbench._errors import WorkbenchError, missing_extra
 from workbench.graph._model import Model
 from workbench.zoo._resnet import resnet
 
-RESNET = "microsoft/resnet-50"
+RESNET, VIT = "microsoft/resnet-50", "google/vit-base-patch16-224"
 
 
 def load_from_hub(name: str) -> Model:
+    if name == VIT:
+        need_transformers()
     config, path = _json(name, "config.json"), _download(name, "model.safetensors")
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
     try:
-        return resnet(load_file(path), config["depths"], name)
-    except (KeyError, SafetensorError) as error:
-        raise WorkbenchError(f"The files of '{name}' in '{path.parent}' are not a ResNet's: {error}.") from error
+        if name == RESNET:
+            return resnet(load_file(path), config["depths"], name)
+        from workbench.zoo import _vit
+
+        return _vit.export(_vit.pretrained(path.parent), name)
+    except (KeyError, OSError, SafetensorError) as error:
+        kind = "ResNet" if name == RESNET else "ViT"
+        raise WorkbenchError(f"The files of '{name}' in '{path.parent}' are not a {kind}'s: {error}.") from error
+
+
+def need_transformers() -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise missing_extra("PyTorch and transformers", "transformers")
 
 
 def preprocessing_on_hub(name: str) -> dict[str, Any]:
     given, labels = _json(name, "preprocessor_config.json"), _json(name, "config.json")["id2label"]
+    # transformers' own defaults for a ViT: no crop, and bilinear.
+    resizing = {"resize": "stretch", "resample": "bilinear"}
     return {
         "size": given["size"],
-        "resize": int(given["size"] / given["crop_pct"]),
+        **(resizing if name == VIT else {"resize": int(given["size"] / given["crop_pct"])}),
         "mean": given["image_mean"],
         "std": given["image_std"],
         "classes": [labels[str(number)] for number in range(len(labels))],

@@ -14,11 +14,12 @@ from workbench.graph._model import Model
 from workbench.graph._nodes import constant, is_op, name_of, required
 from workbench.passes._editor import Editor
 from workbench.zoo import _fashion
-from workbench.zoo._hub import RESNET, load_from_hub, preprocessing_on_hub
+from workbench.zoo._hub import RESNET, VIT, load_from_hub, preprocessing_on_hub
 
 FASHION_MODEL = "fashion-mobilenetv2"
 SPARSE_MODEL, NARROW_MODEL = f"{FASHION_MODEL}-sparse", f"{FASHION_MODEL}-narrow"
-BUNDLED = (FASHION_MODEL, SPARSE_MODEL, NARROW_MODEL)
+SMALL_VIT = "fashion-vit"
+BUNDLED = (FASHION_MODEL, SPARSE_MODEL, NARROW_MODEL, SMALL_VIT)
 
 
 def models() -> dict[str, str]:
@@ -27,26 +28,28 @@ def models() -> dict[str, str]:
         FASHION_MODEL: "MobileNetV2 trained on Fashion-MNIST at 64x64. Bundled; its data is 'fashion-mnist'.",
         SPARSE_MODEL: "The same, retrained to 90% zeros. Bundled.",
         NARROW_MODEL: "The same at width 0.75: dense, and about as fast as the sparse one. Bundled.",
+        SMALL_VIT: "A small vision transformer trained on the same pictures. Bundled.",
         RESNET: "ResNet-50 v1.5 for ImageNet at 224x224. From the Hugging Face hub, 102 MB; needs the 'hub' extra.",
+        VIT: "ViT-B/16 for ImageNet at 224x224. From the Hugging Face hub, 346 MB; needs the 'transformers' extra.",
     }
 
 
 def preprocessing(name: str) -> dict[str, Any]:
     """The options of `wb.zoo.pictures` that a model of the zoo was trained with."""
     check_choice("model", name, models())
-    if name == RESNET:
+    if name not in BUNDLED:
         return preprocessing_on_hub(name)
     return {"size": _fashion.INPUT_SIZE, "mean": 0.5, "std": 0.5, "resample": "bilinear", "classes": _fashion.CLASSES}
 
 
 def load_named(name: str) -> Model:
-    if name == RESNET:
+    if name not in BUNDLED:
         return load_from_hub(name)
     model = load_file(bundled("datasets") / f"{name}.onnx")._ir
     # The file stores float16 behind Casts, to halve its size. The model is a plain float32 one.
     editor = Editor(model)
     for node in list(model.graph):
-        if is_op(node, "Cast") and (stored := constant(node.inputs[0])):
+        if is_op(node, "Cast") and (stored := constant(node.inputs[0])) and stored.dtype == ir.DataType.FLOAT16:
             wide = ir.Tensor(stored.cast(ir.DataType.FLOAT).evaluate())
             editor.replace(node, editor.add_constant(node, name_of(node.outputs[0]), wide), keep_names=True)
     for node in [node for node in model.graph if is_op(node, "Constant")]:  # those that held sparse tensors

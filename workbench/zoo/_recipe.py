@@ -17,9 +17,11 @@ from workbench.compress._retrain import retrain
 from workbench.graph._model import Model
 from workbench.graph._save import save
 from workbench.graph._session import open_session
+from workbench.passes._pipeline import optimize
 from workbench.zoo._datasets import FASHION_DATA, fashion_dataset
 from workbench.zoo._fashion import CLASSES, read_split
-from workbench.zoo._models import BUNDLED, FASHION_MODEL, NARROW_MODEL, SPARSE_MODEL, halved, load_named
+from workbench.zoo._hub import need_transformers
+from workbench.zoo._models import BUNDLED, FASHION_MODEL, NARROW_MODEL, SMALL_VIT, SPARSE_MODEL, halved, load_named
 
 if TYPE_CHECKING:
     from workbench.zoo._mobilenet import MobileNetV2
@@ -36,7 +38,7 @@ def make_bundle(data: Path, out: Path, epochs: int | None = None, name: str = FA
     epochs = None if epochs is None else check_count("epochs", epochs)
     train, test = (fashion_dataset(*read_split(data, split)) for split in ("train", "t10k"))
     out.mkdir(parents=True, exist_ok=True)
-    model = _sparse(train, epochs, out) if name == SPARSE_MODEL else _dense(name, train, epochs, out)
+    model = {SPARSE_MODEL: _sparse, SMALL_VIT: _transformer}.get(name, _dense)(name, train, epochs, out)
     save(model, out / f"{name}.onnx", sparse_weights=name == SPARSE_MODEL)
     samples = {
         "test_pictures": test.pictures[:1000],
@@ -51,12 +53,25 @@ def make_bundle(data: Path, out: Path, epochs: int | None = None, name: str = FA
     return float(np.mean(np.concatenate([each.argmax(axis=1) for each in scores]) == test.labels))
 
 
-def _sparse(data: Dataset, epochs: int | None, out: Path) -> Model:
-    dense, epochs, checkpoint = load_named(FASHION_MODEL), epochs or _MORE_EPOCHS, out / f"{SPARSE_MODEL}.npz"
+def _sparse(name: str, data: Dataset, epochs: int | None, out: Path) -> Model:
+    dense, epochs, checkpoint = load_named(FASHION_MODEL), epochs or _MORE_EPOCHS, out / f"{name}.npz"
     ways = ["shift", "mirror"]
     return halved(
         retrain(dense, data, 0.9, epochs=epochs, learning_rate=3e-3, augment=ways, checkpoint=checkpoint).model
     )
+
+
+def _transformer(name: str, data: Dataset, epochs: int | None, out: Path) -> Model:
+    need_transformers()
+    import torch
+
+    from workbench.zoo import _vit
+    from workbench.zoo._training import Schedule, train
+
+    schedule = Schedule(epochs or 8, batch=128, learning_rate=1e-3)
+    torch.manual_seed(schedule.seed)
+    train(network := _vit.small(), data.pictures, labels_of(data), schedule, out / f"{name}.pt")
+    return halved(optimize(_vit.export(network, name), passes=["identities", "fold-constants"]).model)
 
 
 def _dense(name: str, data: Dataset, epochs: int | None, out: Path) -> Model:
