@@ -8,7 +8,7 @@ from typing import Protocol
 
 import onnx_ir as ir
 
-from workbench.backends._partition import Part
+from workbench.backends._partition import Part, Routes
 from workbench.backends._stage import Stage
 
 
@@ -29,8 +29,8 @@ Plan = Mapping[str, Choice]  # by layer name
 class Backend(Protocol):
     description: str
 
-    def refusal(self, node: ir.Node) -> str | None:
-        """Why it cannot run the node, or None if it can."""
+    def routes(self, graph: ir.Graph) -> Routes:
+        """For each node, the engine that runs it, or else why none can."""
 
     def break_even(self, part: Part, blocks: Mapping[str, int]) -> Mapping[str, float]:
         """For each layer that has a sparse kernel, the share of zeros from which that is the faster one, for blocks of

@@ -14,7 +14,7 @@ from workbench.backends._backend import Choice, Plan
 from workbench.backends._csr import Csr
 from workbench.backends._operators import FLOAT_OPERATORS, OPERATORS
 from workbench.backends._packing import Plain, Slot
-from workbench.backends._partition import Part
+from workbench.backends._partition import Part, Route, Routes
 from workbench.backends._stage import Memory, Runner, Stage
 from workbench.backends._stick_operators import Sticks, stick_operator
 from workbench.backends.sparse._engine import Engine
@@ -30,7 +30,10 @@ from workbench.graph._sticks import is_stick_op
 class Interpreter:
     description = "NumPy interpreter"
 
-    def refusal(self, node: ir.Node) -> str | None:
+    def routes(self, graph: ir.Graph) -> Routes:
+        return {node: self._refusal(node) or (Route.SPARSE if is_sparse_op(node) else Route.MAIN) for node in graph}
+
+    def _refusal(self, node: ir.Node) -> str | None:
         if is_stick_op(node):
             return None
         if is_sparse_op(node):
@@ -56,7 +59,7 @@ class Interpreter:
         return {layer.name: 0.88 for layer in part.layers if layer.node.attributes.get_int("group", 1) == 1}
 
     def generate(self, part: Part, plan: Plan) -> Stage:
-        return SparseStage(part, Engine()) if part.is_sparse else Interpreted(part, plan)
+        return SparseStage(part, Engine()) if part.route is Route.SPARSE else Interpreted(part, plan)
 
 
 def _attributes(node: ir.Node) -> dict[str, Any]:

@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 import onnx_ir as ir
 
 from workbench.constants._elementwise import PLAIN_TYPES
 from workbench.graph._layers import Layer, as_layer
-from workbench.graph._nodes import constant, name_of, reads
-from workbench.graph._portable import is_sparse_op
+from workbench.graph._nodes import constant, is_op, name_of, reads, required
+
+_VIEW_OPS = ("Expand", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+
+
+class Route(IntEnum):
+    """Engines take their turns in this order, round and round."""
+
+    MAIN = 0
+    TENSORS = 1  # the CPU's kernels for any rank, beside its main ones for images
+    FALLBACK = 2
+    SPARSE = 3
+
+
+Routes = Mapping[ir.Node, Route | str]  # a string says why the node falls back
 
 
 @dataclass(frozen=True)
 class Part:
     nodes: list[ir.Node]
-    native: bool
+    route: Route
     inputs: list[ir.Value]  # computed elsewhere, or fed; constants are not among them
     outputs: list[ir.Value]
 
@@ -26,25 +40,30 @@ class Part:
         return [layer for node in self.nodes if (layer := as_layer(node))]
 
     @property
-    def is_sparse(self) -> bool:
-        """Whether its nodes are operators on sparse tensors."""
-        return self.native and is_sparse_op(self.nodes[0])
+    def native(self) -> bool:
+        return self.route is not Route.FALLBACK
 
     @property
     def name(self) -> str:
         return name_of(self.nodes[0]) + (f" and {len(self.nodes) - 1} more" if len(self.nodes) > 1 else "")
 
 
-def partition(graph: ir.Graph, refusal: Callable[[ir.Node], str | None]) -> tuple[list[Part], dict[str, str]]:
+def partition(graph: ir.Graph, routes: Routes) -> tuple[list[Part], dict[str, str]]:
     """The parts in running order, and the reason for each fallback node."""
-    reasons = {node: reason for node in graph if (reason := refusal(node))}
+    reasons = {node: route for node, route in routes.items() if isinstance(route, str)}
     operands = {node: reads(node) for node in graph}
 
-    # Levels go round: native, fallback, sparse. Each node takes the earliest of its kind that its operands allow.
+    def route_of(node: ir.Node) -> Route:
+        return Route.FALLBACK if node in reasons else Route(routes[node])  # type: ignore[arg-type]
+
+    # Each node takes the earliest level of its engine that its operands allow.
     level: dict[ir.Node, int] = {}
     for node in graph:
         earliest = max((level[p] for value in operands[node] if (p := value.producer())), default=0)
-        level[node] = earliest + ((1 if node in reasons else 2 * is_sparse_op(node)) - earliest) % 3
+        level[node] = earliest + (route_of(node) - earliest) % len(Route)
+    for node in reversed(_deferred(graph, reasons)):
+        latest = min((level.get(reader, level[node]) for reader in node.successors()), default=level[node])
+        level[node] = latest - (latest - route_of(node)) % len(Route)
 
     # A value that NumPy cannot hold must stay in one session, which then takes all the levels between.
     swallowed: dict[int, ir.Value] = {}
@@ -57,8 +76,8 @@ def partition(graph: ir.Graph, refusal: Callable[[ir.Node], str | None]) -> tupl
         merged.append(merged[-1] if each in swallowed else each)
     groups: dict[int, list[ir.Node]] = {}
     for node in graph:
-        if level[node] in swallowed and node not in reasons:
-            reasons[node] = f"it lies between two nodes that pass '{swallowed[level[node]].name}', of no NumPy type"
+        if node not in reasons and (passed := swallowed.get(level[node]) or swallowed.get(level[node] + 1)):
+            reasons[node] = f"it lies between two nodes that pass '{passed.name}', of no NumPy type"
         groups.setdefault(merged[level[node]], []).append(node)
 
     def enters(value: ir.Value, key: int) -> bool:
@@ -73,10 +92,20 @@ def partition(graph: ir.Graph, refusal: Callable[[ir.Node], str | None]) -> tupl
     }
     needed = {*graph.outputs, *itertools.chain(*inputs.values())}
     parts = [
-        Part(nodes, nodes[0] not in reasons, inputs[key], [v for node in nodes for v in node.outputs if v in needed])
+        Part(nodes, route_of(nodes[0]), inputs[key], [v for node in nodes for v in node.outputs if v in needed])
         for key, nodes in sorted(groups.items())
     ]
     return parts, {name_of(node): reasons[node] for node in graph if node in reasons}
+
+
+def _deferred(graph: ir.Graph, fallbacks: Container[ir.Node]) -> list[ir.Node]:
+    """The nodes that had better wait for their readers: a product wants the integers behind a DequantizeLinear."""
+    nodes: dict[ir.Node | None, None] = {}
+    for node in graph:
+        views = is_op(node, *_VIEW_OPS) and required(node, 0).producer() in nodes
+        if node not in fallbacks and (views or is_op(node, "DequantizeLinear") or not all(map(can_pass, node.outputs))):
+            nodes[node] = None
+    return [node for node in nodes if node]
 
 
 def constants_read_by(nodes: Sequence[ir.Node]) -> list[ir.Value]:

@@ -57,6 +57,14 @@ class LayoutChoice:
     reason: str
 
 
+@dataclass(frozen=True)
+class FusedKernel:
+    name: str
+    kind: str
+    nodes: tuple[str, ...]
+    tile: tuple[int, int, int] | None = None  # M, K and N of one turn of a product's inner loop
+
+
 # Gives the stage's outputs, in arrays that nothing else holds. Given a list, it adds its timings to that.
 Runner = Callable[[Values, list[Timing] | None], dict[str, Any]]
 
@@ -66,6 +74,7 @@ class Stage(ABC):
 
     engine: str
     packings: Sequence[Packing]
+    kernels: Sequence[FusedKernel] = ()
     margin: int | None = None  # if its buffers are in the arena: the bytes that it may read before and after them
 
     def __init__(self, part: Part) -> None:

@@ -20,6 +20,7 @@ _DECIDING_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys("Dropout MaxUnpool".split(), (2,)),
     **dict.fromkeys("Pad Resize".split(), (1, 2, 3)),
     "MelWeightMatrix": (0, 1),
+    "Pow": (1,),
     "Range": (0, 1, 2),
     "Slice": (1, 2, 3, 4),
     "STFT": (1, 3),

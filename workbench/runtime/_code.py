@@ -51,7 +51,7 @@ class Code:
     def __init__(self, source: Weightless, settings: Settings, expect: Callable[[Layer], Expected]) -> None:
         self.source, self.settings = source, settings
         graph, engine = source.model.graph, settings.engine
-        parts, self.fallbacks = partition(graph, engine.refusal)
+        parts, self.fallbacks = partition(graph, engine.routes(graph))
         self.plan = make_plan(parts, engine, expect, settings.sparse)
         self.stages = [
             engine.generate(part, self.plan) if part.native else Fallback(part, source.model, settings.threads)

@@ -37,6 +37,7 @@ class Function(Displayed):
             threads=settings.threads,
             layers=dict(code.plan),
             layouts={name: choice for stage in code.stages for name, choice in stage.layouts.items()},
+            fused=tuple(kernel for stage in code.stages for kernel in stage.kernels),
             transposes=tuple(name for stage in code.stages for name in stage.transposes),
             fallbacks=dict(code.fallbacks),
             seconds=seconds,

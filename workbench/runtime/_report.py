@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from workbench._display import Displayed, Table, counted
 from workbench.backends._backend import Choice
-from workbench.backends._stage import LayoutChoice
+from workbench.backends._stage import FusedKernel, LayoutChoice
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,6 +18,7 @@ class CompileReport(Displayed):
     threads: int
     layers: Mapping[str, Choice]  # by node name
     layouts: Mapping[str, LayoutChoice]  # by the name of a kernel's first node
+    fused: tuple[FusedKernel, ...]  # the tensor kernels, in running order
     transposes: tuple[str, ...]  # the steps that do nothing but put elements in another order
     fallbacks: Mapping[str, str]  # why each of these nodes runs in ONNX Runtime
     seconds: Mapping[str, float]  # for each step of compiling. "collect" is the last collection, if there was one
@@ -35,11 +36,13 @@ class CompileReport(Displayed):
             for name, c in self.layers.items()
         ]
         layouts = [(name, c.reads, c.writes, c.reason) for name, c in self.layouts.items()]
+        fused = [(k.kind, "x".join(map(str, k.tile or "-")), ", ".join(k.nodes)) for k in self.fused]
         return [
             Table("Transposed at run time", ["Step"], [[name] for name in self.transposes], len(self.transposes) > 8),
             Table("Left to ONNX Runtime", ["Node", "Why"], list(self.fallbacks.items()), len(self.fallbacks) > 8),
             Table("Layers", ["Layer", "Zeros", "Kernel", "Why"], layers, folded=True),
             Table("Layouts", ["Step", "Reads", "Writes", "Why"], layouts, folded=True),
+            Table("Fused kernels", ["Kernel", "Tile", "Nodes"], fused, folded=True),
         ]
 
 

@@ -8,18 +8,19 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from workbench.backends._backend import Plan
-from workbench.backends._partition import Part
+from workbench.backends._partition import Part, Route, Routes
 from workbench.backends._stage import Stage
 from workbench.backends.cpu import _support
 from workbench.backends.cpu._layout import Planes
 from workbench.backends.cpu._lower import Lowering, group_size
 from workbench.backends.cpu._program import Program
+from workbench.backends.cpu._routing import routes
 from workbench.backends.cpu._target import host_target
 from workbench.backends.cpu._team import Team
 from workbench.backends.cpu.sparse._engine import NativeEngine
-from workbench.backends.sparse._stage import SparseStage, sparse_refusal
+from workbench.backends.cpu.tensor._program import TensorProgram
+from workbench.backends.sparse._stage import SparseStage
 from workbench.graph._layers import Layer
-from workbench.graph._portable import is_sparse_op
 
 # By the vectors in a plane: the more of them share each weight and offset, the sooner skipping zeros pays.
 # These are roughly where the two kernels crossed on MobileNetV2's layers, with AVX-512 on Zen 5.
@@ -36,10 +37,12 @@ class Cpu:
         self._team = Team(self._target, threads)
         self.description = f"{self._target.isa} code"
 
-    def refusal(self, node: ir.Node) -> str | None:
-        return sparse_refusal(node) if is_sparse_op(node) else _support.refusal(node)
+    def routes(self, graph: ir.Graph) -> Routes:
+        return routes(graph, self._target)
 
     def break_even(self, part: Part, blocks: Mapping[str, int]) -> dict[str, float]:
+        if part.route is not Route.MAIN:
+            return {}
         images = group_size(part)
         return {layer.name: self._break_even(layer, images, blocks[layer.name]) for layer in part.layers}
 
@@ -54,6 +57,8 @@ class Cpu:
         return _SHORT_BREAK_EVEN if short else max(1 - (1 - share) * _BLOCK_GAIN[block], _FEWEST)
 
     def generate(self, part: Part, plan: Plan) -> Stage:
-        if part.is_sparse:
+        if part.route is Route.TENSORS:
+            return TensorProgram(part, self._team)
+        if part.route is Route.SPARSE:
             return SparseStage(part, NativeEngine(self._target))
         return Program(part, Lowering(part, plan, self._target, self._threads, self._layout), self._team)

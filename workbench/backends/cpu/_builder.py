@@ -78,11 +78,34 @@ Index = Int | int
 
 
 class Vec(Value):
-    """A vector of floats."""
+    """A vector. Its arithmetic is for floats."""
 
     @property
     def lanes(self) -> int:
         return self.raw.type.count
+
+    @property
+    def is_float(self) -> bool:
+        return self.raw.type.element == FLOAT
+
+    def viewed_as(self, element: ir.Type) -> Vec:
+        """The same bits."""
+        own, new = (getattr(each, "width", 32) for each in (self.raw.type.element, element))
+        return Vec(self.b, self.b.ir.bitcast(self.raw, ir.VectorType(element, self.lanes * own // new)))
+
+    def as_floats(self) -> Vec:
+        return self.viewed_as(FLOAT)
+
+    def as_integers(self) -> Vec:
+        return self.viewed_as(I32)
+
+    def filled(self, number: float) -> Vec:
+        """A constant of its type."""
+        return Vec(self.b, ir.Constant(self.raw.type, [number] * self.lanes))
+
+    def repeated(self, lanes: int) -> Vec:
+        """Its first lane in every lane."""
+        return self.shuffle(self, [0] * lanes)
 
     def __add__(self, other: Vec) -> Vec:
         return Vec(self.b, self.b.ir.fadd(self.raw, other.raw))
@@ -92,9 +115,7 @@ class Vec(Value):
 
     def __and__(self, mask: Vec) -> Vec:
         """Bitwise. Unlike a product with zero, it also clears a NaN."""
-        bits = ir.VectorType(I32, self.lanes)
-        both = self.b.ir.and_(self.b.ir.bitcast(self.raw, bits), self.b.ir.bitcast(mask.raw, bits))
-        return Vec(self.b, self.b.ir.bitcast(both, self.raw.type))
+        return Vec(self.b, self.b.ir.and_(self.as_integers().raw, mask.as_integers().raw)).as_floats()
 
     def add_product(self, x: Vec, y: Vec) -> Vec:
         return Vec(self.b, self.b.intrinsic(f"llvm.fmuladd.v{self.lanes}f32", self.raw.type, x.raw, y.raw, self.raw))
@@ -143,6 +164,9 @@ class Ptr(Value):
             return self
         return Ptr(self.b, self.b.ir.gep(self.raw, [self.b.integer(count).raw], source_etype=FLOAT))
 
+    def plus_bytes(self, count: Index) -> Ptr:
+        return Ptr(self.b, self.b.ir.gep(self.raw, [self.b.integer(count).raw], source_etype=ir.IntType(8)))
+
     def aligned(self) -> Ptr:
         """The first cache line that starts at or after it."""
         return self + ((self.b.integer(0) - Int(self.b, self.b.ir.ptrtoint(self.raw, I64))) & 63) // 4
@@ -163,6 +187,9 @@ class Ptr(Value):
     def word(self) -> Int:
         """64 bits."""
         return Int(self.b, self.b.ir.load(self.raw, typ=I64, align=8))
+
+    def pointer(self) -> Ptr:
+        return Ptr(self.b, self.b.ir.load(self.raw, typ=POINTER, align=8))
 
     def store_word(self, value: Int) -> None:
         self.b.ir.store(value.raw, self.raw, align=8)
@@ -228,6 +255,10 @@ class Builder:
 
     def floats(self, value: float, lanes: int) -> Vec:
         return Vec(self, ir.Constant(ir.VectorType(FLOAT, lanes), [value] * lanes))
+
+    def integers(self, value: int, lanes: int) -> Vec:
+        """Of 32 bits."""
+        return Vec(self, ir.Constant(ir.VectorType(I32, lanes), [value] * lanes))
 
     def table(self, numbers: np.ndarray) -> Ptr:
         """Read-only 32-bit integers that are part of the code."""

@@ -23,7 +23,13 @@ from workbench.backends.cpu._target import Target
 
 _PACKAGE = Path(__file__).parents[2]
 # All that decides what code is made.
-_SOURCES = ("backends/cpu/**/*.py", "backends/_memory.py", "graph/_resize.py", "graph/_window.py")
+_SOURCES = (
+    "backends/cpu/**/*.py",
+    "backends/_memory.py",
+    "graph/_quantisation.py",
+    "graph/_resize.py",
+    "graph/_window.py",
+)
 _MOST_REMEMBERED = 1024
 
 

@@ -22,6 +22,7 @@ VIEW_OPS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 POOL_OPS = ("AveragePool", "GlobalAveragePool", "MaxPool", "ReduceMean")
 CLAMP_OPS = ("Clip", "Relu")
 WEIGHTED_OPS = (*LAYER_OPS, "ConvTranspose")
+WINDOW_OPS = ("AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "MaxPool", "Resize")
 _KERNEL_OPS = ("Add", "Concat", "Resize", *WEIGHTED_OPS, *POOL_OPS, *CLAMP_OPS)
 
 _MOST_TAPS, _MOST_STRIDE, _MOST_SPAN = 11, 4, 256  # beyond these the unrolled code grows too long

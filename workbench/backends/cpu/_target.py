@@ -23,6 +23,11 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def has_vnni(self) -> bool:
+        """For vectors of its width."""
+        return {"avx512": "+avx512vnni", "avx2": "+avxvnni"}.get(self.isa) in self.features.split(",")
+
     def __repr__(self) -> str:
         return f"Target({self.isa}, {self.cpu})"
 

@@ -38,9 +38,8 @@ _SPINS = 2**14  # about half a millisecond
 
 class Team:
     def __init__(self, target: Target, threads: int) -> None:
-        self.target = target
+        self.target, self.threads = target, threads
         self.lock = threading.Lock()  # one call at a time: it guards the slots and the arenas
-        self._threads = threads
         self._slots = allocate(8 * _SLOT * threads)
         self._slots_address = self._slots.ctypes.data
         self._driver = _driver(target)
@@ -52,9 +51,7 @@ class Team:
         for helper in self._helpers:
             helper.wake()
         counters = 0 if ticks is None else ticks.ctypes.data
-        self._driver.lead(
-            steps.ctypes.data, steps.size, bases.ctypes.data, self._slots_address, self._threads, counters
-        )
+        self._driver.lead(steps.ctypes.data, steps.size, bases.ctypes.data, self._slots_address, self.threads, counters)
 
 
 class _Helper(threading.Thread):
