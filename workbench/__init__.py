@@ -5,6 +5,7 @@ from workbench._errors import WorkbenchError
 from workbench._load import load
 from workbench.compress._prune import prune
 from workbench.compress._retrain import retrain
+from workbench.compress.quantisation._quantize import quantize
 from workbench.constants._constant import Constant, lazy
 from workbench.constants._stickified import stickify, unstickify
 from workbench.graph._model import Model
@@ -27,6 +28,7 @@ __all__ = [
     "plots",
     "prune",
     "prune_within",
+    "quantize",
     "retrain",
     "runtime",
     "save",

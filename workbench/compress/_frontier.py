@@ -74,18 +74,18 @@ class Pieces:
 
 
 class Frontier:
-    """The live values of the dense and the pruned network, for as many samples as fit.
+    """The live values of a few networks with the same nodes, for as many samples as fit.
 
     Early layers have large maps, so few samples fit, and few are needed. The others join in further on.
     """
 
-    def __init__(self, dense: Pieces, pruned: Pieces, samples: Samples, positions: Sequence[int]) -> None:
+    def __init__(self, networks: Sequence[Pieces], samples: Samples, positions: Sequence[int]) -> None:
         """It will stop at each of `positions`, in order."""
-        self._networks, self._samples = (dense, pruned), samples
+        self._networks, self._samples = networks, samples
         self._kept: list[tuple[Values, ...]] = []
         self._position, values, sizes = 0, samples[0], []
         for start, stop in itertools.pairwise([0, *positions]):
-            sizes.append(2 * _size(values := dense.run(values, start, stop)))
+            sizes.append(len(networks) * _size(values := networks[0].run(values, start, stop)))
         # A sample that would be dropped at a wider layer further on is not worth running from the start.
         widest = reversed(list(itertools.accumulate(reversed(sizes), max)))
         self._counts = {at: max(1, _KEPT_BYTES // max(size, 1)) for at, size in zip(positions, widest, strict=True)}
@@ -98,10 +98,12 @@ class Frontier:
         room, earlier = _KEPT_BYTES, self._kept[::-1]
         self._kept.clear()  # so that each sample's old values go as its new ones come
         for index in range(min(len(self._samples), self._counts[position])):
-            start, pair = (self._position, earlier.pop()) if earlier else (0, (self._samples[index],) * 2)
-            pair = tuple(each.run(values, start, position) for each, values in zip(self._networks, pair, strict=True))
-            yield pair
-            if (room := room - sum(map(_size, pair))) < 0:  # some are larger than the first
+            start, live = (
+                (self._position, earlier.pop()) if earlier else (0, (self._samples[index],) * len(self._networks))
+            )
+            live = tuple(each.run(values, start, position) for each, values in zip(self._networks, live, strict=True))
+            yield live
+            if (room := room - sum(map(_size, live))) < 0:  # some are larger than the first
                 return
 
 

@@ -19,10 +19,7 @@ from workbench.passes._gemm_as_layer import WEIGHT_TO_THE_RIGHT
 
 def prunable_layers(model: ir.Model, wanted: Iterable[str] | None) -> list[Layer]:
     """The layers to prune. A weight behind a Cast or a Transpose is folded first, in place."""
-    name_everything(model)
-    if any(is_op(node, "Gemm") and constant(node.inputs[0]) for node in model.graph.all_nodes()):
-        run_passes(model, [WEIGHT_TO_THE_RIGHT])
-    fold_computed_weights(model)
+    expose_weights(model)
     layers = layers_of(model)
     if not layers:
         candidate = next((node for node in model.graph.all_nodes() if may_be_layer(node)), None)
@@ -39,6 +36,14 @@ def prunable_layers(model: ir.Model, wanted: Iterable[str] | None) -> list[Layer
         reason = "the first, the last and depthwise layers are spared" if wanted is None else f"no layer is in {wanted}"
         raise WorkbenchError(f"Nothing to prune: {reason}. Choose others with layers=, such as layers='all'.")
     return chosen
+
+
+def expose_weights(model: ir.Model) -> None:
+    """So that each layer has a name, and a constant for its second operand."""
+    name_everything(model)
+    if any(is_op(node, "Gemm") and constant(node.inputs[0]) for node in model.graph.all_nodes()):
+        run_passes(model, [WEIGHT_TO_THE_RIGHT])
+    fold_computed_weights(model)
 
 
 def fold_computed_weights(model: ir.Model) -> None:

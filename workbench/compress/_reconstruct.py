@@ -49,7 +49,7 @@ class Reconstruction:
         with inferred_shapes(pruning.copy):
             pruned, shares = Pieces(pruning.copy), self._shares(pruning, share)
             positions = {target: pruned.places[target.layer.node] for target in shares}
-            frontier = Frontier(self._dense, pruned, self._samples, list(positions.values()))
+            frontier = Frontier([self._dense, pruned], self._samples, list(positions.values()))
             for target, own in progress("Pruning", shares.items(), unit=" layers"):
                 _fit(pruning, target, own, self._found[target.layer.name], frontier.advance(positions[target]))
                 pruned.forget()

@@ -36,9 +36,9 @@ def check_float32(pruning: Pruning) -> None:
 
 
 class Samples:
-    """Calibration feeds. Where they are few and are pictures, zoomed and mirrored views of them follow."""
+    """Calibration feeds. Where they are few and are pictures, zoomed and mirrored `views` of them follow."""
 
-    def __init__(self, graph: ir.Graph, calibration: Iterable[Feeds]) -> None:
+    def __init__(self, graph: ir.Graph, calibration: Iterable[Feeds], views: bool = True) -> None:
         if isinstance(calibration, Mapping | str | np.ndarray) or not isinstance(calibration, Iterable):
             raise WorkbenchError(
                 "calibration is an iterable of feeds, such as a dataset or [{'image': x}, ...], "
@@ -54,7 +54,7 @@ class Samples:
             raise WorkbenchError("calibration has no samples in it.")
         self.given = len(self._feeds)
         arrays = list(self._feeds[0].values())
-        batch = len(arrays[0]) if len(arrays) == 1 and is_pictures(arrays[0]) else None
+        batch = len(arrays[0]) if views and len(arrays) == 1 and is_pictures(arrays[0]) else None
         self._count = max(self.given, min(_VIEWS // batch, _VIEWS_EACH * self.given)) if batch else self.given
 
     def __len__(self) -> int:

@@ -1,0 +1,1 @@
+"""Turning the matrix products of a float32 model into Q/DQ form."""

@@ -1,0 +1,101 @@
+"""Choosing the numbers for one product, or for several layers that read one value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench._errors import WorkbenchError
+from workbench.compress._frontier import Values
+from workbench.compress.quantisation._activations import Observed, Quantiser, clipped, smoothed
+from workbench.compress.quantisation._report import QuantizedLayer
+from workbench.compress.quantisation._scheme import Scheme
+from workbench.compress.quantisation._sites import Site
+from workbench.compress.quantisation._weights import Grid, Rounded, rounded
+from workbench.graph._nodes import dims_of, is_op, name_of, required
+
+_JUDGED = 4  # samples that an error is measured on
+_MOST_COMPENSATED = 2**14  # inputs of a layer, whose moments then take 2 GB
+
+
+@dataclass(frozen=True)
+class Fit:
+    site: Site
+    quantisers: Sequence[Quantiser]  # for its first operands
+    weight: Rounded | None
+    row: QuantizedLayer
+
+
+def fit_layers(sites: Sequence[Site], scheme: Scheme, samples: Sequence[Values], smooth: bool) -> Iterator[Fit]:
+    first, matrices = sites[0], [_matrix(site) for site in sites]
+    grids = [scheme.grid(site.name, matrix.shape[1]) for site, matrix in zip(sites, matrices, strict=True)]
+    inputs = [values[name_of(required(first.node, 0))] for values in samples]
+    seen = Observed.of(name_of(required(first.node, 0)), inputs, first.rows) if samples else None
+
+    quantiser = Quantiser(scheme.activation_type(signed=scheme.dynamic)) if scheme.has_activations else None
+    if quantiser and seen and smooth:
+        quantiser = smoothed(quantiser.dtype, seen, np.concatenate(matrices), grids[0].dtype.bitwidth, scheme.dynamic)
+    elif quantiser and seen and not scheme.dynamic:
+        quantiser = clipped(quantiser, seen, np.square(np.concatenate(matrices)).sum(0))
+    factors = np.float32(1) if quantiser is None or quantiser.factors is None else quantiser.factors
+
+    moments = None
+    if seen and scheme.weights == "int4" and len(seen.low) <= _MOST_COMPENSATED:
+        rows = seen.rows * factors
+        rows /= np.abs(rows).max() or 1
+        moments = rows.T @ rows
+
+    def received(x: np.ndarray) -> np.ndarray:
+        return quantiser.round_trip(quantiser.smoothed(x, first.inner_axis), first.shared_axes(0)) if quantiser else x
+
+    judged = [(first.rows(x), first.rows(received(x))) for x in inputs[:_JUDGED] if x.size]
+    for site, matrix, grid in zip(sites, matrices, grids, strict=True):
+        stored = (weight := rounded(matrix / factors, grid, moments)).matrix()
+        errors = _error([(matrix, stored * factors)]), _error((x @ matrix.T, y @ stored.T) for x, y in judged)
+        row = QuantizedLayer(site.name, site.kind, _described(grid), np.ndim(factors) > 0, *errors)
+        yield Fit(site, [quantiser] if quantiser else [], weight, row)
+
+
+def fit_attention(site: Site, scheme: Scheme, samples: Sequence[Values]) -> Fit:
+    """The right operand is signed and has no zero point, which spares the kernel the left one's row sums."""
+    a, b = required(site.node, 0), required(site.node, 1)
+    depth = max([(dims_of(a) or (0,))[-1] or 0, *(values[name_of(a)].shape[-1] for values in samples)])
+    scheme.check_depth(site.name, depth, scheme.activation_type(signed=True))
+
+    def quantiser(name: str, signed: bool) -> Quantiser:
+        own = Quantiser(scheme.activation_type(signed or scheme.dynamic))
+        return own if scheme.dynamic else clipped(own, Observed.of(name, [each[name] for each in samples], _in_rows))
+
+    # Most of a softmax's results are a step or two of a scale that must reach 1. So each row has its own.
+    left = Quantiser(scheme.activation_type(False)) if is_op(a.producer(), "Softmax") else quantiser(name_of(a), False)
+    right = quantiser(name_of(b), True)
+    judged = [
+        (x, y) for values in samples[:_JUDGED] if (x := values[name_of(a)]).size and (y := values[name_of(b)]).size
+    ]
+    error = _error((x @ y, left.round_trip(x) @ right.round_trip(y, site.shared_axes(1))) for x, y in judged)
+    return Fit(site, [left, right], None, QuantizedLayer(site.name, site.kind, "-", False, None, error))
+
+
+def _in_rows(x: np.ndarray) -> np.ndarray:
+    """Of one width, whatever the length of each sample's sequence."""
+    return np.resize(x, (-(-x.size // 64), 64))
+
+
+def _matrix(site: Site) -> np.ndarray:
+    assert site.layer is not None
+    if not np.isfinite(matrix := site.layer.matrix()).all():
+        raise WorkbenchError(f"The weight of '{site.name}' holds NaN or infinity, so it cannot be quantised.")
+    return matrix
+
+
+def _described(grid: Grid) -> str:
+    return f"groups of {grid.group}" if grid.group else "per channel" if grid.per_channel else "per tensor"
+
+
+def _error(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> float | None:
+    sums = [(np.square(x - y, dtype=float).sum(), np.square(x, dtype=float).sum()) for x, y in pairs]
+    missed, length = np.sum(sums, axis=0) if sums else (math.nan, 1)
+    return math.sqrt(missed / (length or 1)) if math.isfinite(missed + length) else None

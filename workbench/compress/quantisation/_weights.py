@@ -1,0 +1,82 @@
+"""Rounding a weight onto a symmetric grid. Zero is always on the grid, and a zero weight stays there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from onnx_ir import DataType
+
+from workbench.graph._quantisation import bounds_of
+
+_SHRINKS = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)  # with 4 bits, clipping a few weights buys finer steps for the rest
+_DAMPING, _BLOCK = 0.01, 128
+
+
+@dataclass(frozen=True)
+class Grid:
+    dtype: DataType
+    group: int | None = None  # inputs that share a scale, if not all of them
+    per_channel: bool = True
+
+    def scales(self, matrix: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
+        """[output channel or 1, group or 1], for a matrix with a row for each channel."""
+        shape = (len(matrix), -1, self.group or matrix.shape[1]) if self.per_channel else (1, 1, -1)
+        groups, (low, high) = matrix.reshape(shape), bounds_of(self.dtype)
+        widest = np.maximum(groups.max(-1) / high, groups.min(-1) / low)
+        widest = np.where(widest >= np.finfo(np.float32).tiny * 4, widest, np.float32(1))  # for a channel of zeros
+        if self.dtype.bitwidth > 4:
+            return widest
+        weights = np.broadcast_to(np.float32(1) if importance is None else importance, matrix.shape).reshape(shape)
+
+        def error(scales: np.ndarray) -> np.ndarray:
+            missed = (self.nearest(steps := groups / scales[..., None]) - steps) * (scales / widest)[..., None]
+            return np.einsum("ijk,ijk,ijk->ij", missed, missed, weights)
+
+        return widest * np.array(_SHRINKS, np.float32)[np.argmin([error(widest * each) for each in _SHRINKS], axis=0)]
+
+    def nearest(self, steps: np.ndarray) -> np.ndarray:
+        return np.clip(np.rint(steps), *bounds_of(self.dtype))
+
+
+@dataclass(frozen=True)
+class Rounded:
+    grid: Grid
+    numbers: np.ndarray  # int8, with a row for each output channel
+    scales: np.ndarray
+
+    def matrix(self) -> np.ndarray:
+        return self.numbers * _for_each(self.scales, self.numbers)
+
+
+def rounded(matrix: np.ndarray, grid: Grid, moments: np.ndarray | None = None) -> Rounded:
+    """To the nearest, or, given the inputs' second moments, so that the errors cancel in the layer's result."""
+    scales = grid.scales(matrix, None if moments is None else moments.diagonal().astype(np.float32))
+    steps = _for_each(scales, matrix)
+    numbers = grid.nearest(matrix / steps) if moments is None else _compensated(matrix, steps, grid, moments)
+    return Rounded(grid, numbers.astype(np.int8), scales)
+
+
+def _for_each(scales: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(scales.repeat(matrix.shape[1] // scales.shape[1], 1), matrix.shape)
+
+
+def _compensated(matrix: np.ndarray, steps: np.ndarray, grid: Grid, moments: np.ndarray) -> np.ndarray:
+    """GPTQ (Frantar et al., 2022): round an input at a time, loudest first, and let the others make up for it.
+
+    With the moments as U U' and U upper triangular, a target moves by the earlier errors times its column of U.
+    """
+    order = np.argsort(-moments.diagonal(), kind="stable")
+    damped = moments[np.ix_(order, order)].astype(np.float64)
+    damped[np.diag_indices_from(damped)] += _DAMPING * damped.diagonal().mean() or 1
+    upper = np.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
+    pull = np.ascontiguousarray((upper / upper.diagonal()).T, np.float32)
+
+    wanted, steps = matrix.T[order], steps.T[order]
+    numbers, errors = np.empty_like(wanted), np.empty_like(wanted)
+    for start in range(0, len(order), _BLOCK):
+        block = wanted[start : start + _BLOCK] + pull[start : start + _BLOCK, :start] @ errors[:start]
+        for at, target in enumerate(block, start):
+            numbers[at] = grid.nearest((target + pull[at, start:at] @ errors[start:at]) / steps[at]) * (wanted[at] != 0)
+            errors[at] = wanted[at] - numbers[at] * steps[at]
+    return numbers[np.argsort(order)].T
