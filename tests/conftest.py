@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+if not os.path.exists("/dev/nvidiactl"):  # without a GPU, the CUDA kernels run in Triton's interpreter
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -4,7 +4,16 @@ import argparse
 import sys
 from pathlib import Path
 
-from tests import compiling_targets, folding_targets, layout_targets, pruning_targets, sparse_targets, speed_targets
+from tests import (
+    compiling_targets,
+    cuda_targets,
+    folding_targets,
+    layout_targets,
+    pruning_targets,
+    quantisation_targets,
+    sparse_targets,
+    speed_targets,
+)
 from tests.helpers import shared_data
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fashion-mnist puts it
@@ -12,20 +21,24 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fa
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `workbench bench`.")
-    parser.add_argument("--only", choices=["speed", "layouts", "sparse", "pruning", "compiling", "folding"])
+    parser.add_argument(
+        "--only", choices=["speed", "layouts", "sparse", "pruning", "quantisation", "cuda", "compiling", "folding"]
+    )
     parser.add_argument("--model", type=Path, help="by default $WORKBENCH_TEST_DATA/imagenet/mobilenetv2.onnx")
     parser.add_argument("--fashion", type=Path, default=FASHION, help="the folder with Fashion-MNIST's .gz files")
     parser.add_argument("--folder", type=Path, help="where up to 9 GB of temporary files go")
     parser.add_argument("--peers", action="store_true", help="also fold with every pipeline and installed optimiser")
     arguments, options = parser.parse_known_args()
     model = arguments.model or ((shared := shared_data("imagenet")) and shared / "mobilenetv2.onnx")
-    if not model and arguments.only != "folding":
+    if not model and arguments.only not in ("cuda", "folding"):
         parser.error("give a MobileNetV2 with --model, set WORKBENCH_TEST_DATA, or use --only=folding")
     parts = {
         "speed": lambda: speed_targets.main(model, options),
         "layouts": lambda: layout_targets.main(model),
         "sparse": lambda: sparse_targets.main(model),
         "pruning": lambda: pruning_targets.main(model, arguments.fashion),
+        "quantisation": lambda: quantisation_targets.main(model.with_name("labels.csv"), arguments.folder),
+        "cuda": cuda_targets.main,
         "compiling": lambda: compiling_targets.main(model, arguments.folder),
         "folding": lambda: folding_targets.main(arguments.folder, arguments.peers),
     }

@@ -67,6 +67,13 @@ def _prune(arguments: argparse.Namespace) -> None:
     _finish(wb.prune(model, arguments.sparsity, calibration=_pictures(model, arguments), **options), arguments)
 
 
+def _quantize(arguments: argparse.Namespace) -> None:
+    model = wb.load(arguments.model)
+    names = ("weights", "activations", "scales", "group_size", "dynamic", "smooth", "layers")
+    options = {name: getattr(arguments, name) for name in names}
+    _finish(wb.quantize(model, calibration=_pictures(model, arguments), **options), arguments)
+
+
 def _pictures(model: wb.Model, arguments: argparse.Namespace) -> wb.zoo.Dataset | None:
     """The model tells its input's name, size and layout. Only how pixels are scaled must be stated."""
     given = {name: getattr(arguments, name) for name in ("mean", "std", "resize", "colours", "split")}
@@ -81,7 +88,7 @@ def _pictures(model: wb.Model, arguments: argparse.Namespace) -> wb.zoo.Dataset 
     if others or not is_pictures(x) or len(x) != 1:
         raise wb.WorkbenchError(
             f"--calibration is for a model that takes one picture at a time, and nothing else. '{name}' is {x.shape}. "
-            "Use wb.prune for others."
+            f"Use wb.{arguments.command} for others."
         )
     layout, (channels, *size) = ("channels_first", x.shape[1:])
     if channels > 4:
@@ -125,6 +132,17 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     return match[1], tuple(int(size) for size in re.findall(r"\d+", match[2]))
 
 
+def _add_picture_options(command: argparse.ArgumentParser, purpose: str) -> None:
+    pictures = command.add_argument_group("calibration")
+    pictures.add_argument("--calibration", metavar="PICTURES", help=f"a folder or a CSV, {purpose}")
+    for name in ("mean", "std"):
+        pictures.add_argument(f"--{name}", type=float, nargs="+", help="of values from 0 to 1: one, or one a channel")
+    pictures.add_argument("--resize", type=int, help="the short side, before the centre is cropped")
+    pictures.add_argument("--colours", help="RGB, BGR or grey")
+    pictures.add_argument("--split", help="only the CSV's rows with this in their column 'split'")
+    pictures.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="workbench", description="A workbench for ML-compiler research.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -160,18 +178,21 @@ def _parser() -> argparse.ArgumentParser:
     prune.add_argument("--sparsity", type=float, help="the share of zeros, from 0 to 1")
     prune.add_argument("--pattern", default="unstructured", help="unstructured, 2x1, 4x1, or N:M such as 2:4")
     prune.add_argument("--scope", help="layer, size, global or speed")
-    pictures = prune.add_argument_group("reconstruction")
-    pictures.add_argument("--calibration", metavar="PICTURES", help="a folder or a CSV, to refit each layer on")
-    for name in ("mean", "std"):
-        pictures.add_argument(f"--{name}", type=float, nargs="+", help="of values from 0 to 1: one, or one a channel")
-    pictures.add_argument("--resize", type=int, help="the short side, before the centre is cropped")
-    pictures.add_argument("--colours", help="RGB, BGR or grey")
-    pictures.add_argument("--split", help="only the CSV's rows with this in their column 'split'")
-    pictures.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
+    _add_picture_options(prune, "to refit each layer on")
     prune.add_argument("--layers", **names, help="node names, or pointwise, depthwise, convolution, matmul, all")
     prune.add_argument(
         "--rescale-rows", action=argparse.BooleanOptionalAction, help="rank each weight within its output channel"
     )
+
+    quantize = command("quantize", _quantize, "quantise matrix products to int8 or int4", writes_model=True)
+    quantize.add_argument("--weights", default="int8", help="int8 (the default) or int4")
+    quantize.add_argument("--activations", default="int8", help="int8 (the default), int4 or float")
+    quantize.add_argument("--scales", help="of the weights: tensor, channel (the default) or group")
+    quantize.add_argument("--group-size", type=int, help="the inputs that share a scale, by default 128")
+    quantize.add_argument("--dynamic", action="store_true", default=None, help="scale activations at run time")
+    quantize.add_argument("--no-smooth", dest="smooth", action="store_false", help="leave loud channels as they are")
+    quantize.add_argument("--layers", **names, help="node names, or matmul, pointwise, attention, all")
+    _add_picture_options(quantize, "to choose scales and rounding on")
 
     bench = command("bench", _bench, "time a model beside ONNX Runtime and OpenVINO", writes_model=False)
     bench.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")

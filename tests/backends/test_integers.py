@@ -23,7 +23,9 @@ def isa(request, monkeypatch):
     """The host's own kernels stand in for those that it lacks."""
     host = host_target()
     if request.param == "no VNNI":
-        target = replace(host, features=host.features.replace("+avx512vnni", "-avx512vnni").replace("+avxvnni", "-avxvnni"))
+        target = replace(
+            host, features=host.features.replace("+avx512vnni", "-avx512vnni").replace("+avxvnni", "-avxvnni")
+        )
     elif request.param == "narrow VNNI" and host.has_vnni:  # AVX-VNNI's instruction, in the encoding that the host has
         target = replace(host, isa="avx2", lanes=8, registers=16)
         monkeypatch.setattr(Target, "has_vnni", True)

@@ -78,7 +78,9 @@ def test_a_view_names_the_elements_that_numpy_does(seed):
         if changed:
             view, array = changed, expected
             np.testing.assert_array_equal(offsets(view), array, strict=True)
-            assert view.covers(72) == (sorted(array.ravel()) == list(range(72)) and view.offset == 0) or array.size == 72
+            assert (
+                view.covers(72) == (sorted(array.ravel()) == list(range(72)) and view.offset == 0) or array.size == 72
+            )
 
 
 # Functions
@@ -265,7 +267,11 @@ def random_step(rng, values, weights):
         return key
 
     def fitting():
-        fits = [other for other, x in values.items() if x.ndim == rank and all((x.shape == np.array(shape)) | (x.shape == np.ones(rank)))]
+        fits = [
+            other
+            for other, x in values.items()
+            if x.ndim == rank and all((x.shape == np.array(shape)) | (x.shape == np.ones(rank)))
+        ]
         return rng.choice([*fits, held(noise(*(size if rng.random() < 0.5 else 1 for size in shape)))])
 
     kept = [[int(rng.integers(shape[axis]))], [int(rng.choice([-9999, 9999]))], [axis]]
@@ -277,7 +283,9 @@ def random_step(rng, values, weights):
         lambda: f"Reshape({name}, {held(factored(rng, math.prod(shape)))})",
         lambda: f"{rng.choice(['ReduceMean', 'ReduceMax'])}<axes=[{rng.choice([axis, -1])}]>({name})",
         lambda: f"Softmax<axis={rng.choice([axis, -1])}>({name})",
-        lambda: f"MatMul({name}, {held(noise(shape[-1], rng.choice([3, 16, 24])) / 4)})" if rank > 1 else f"Neg({name})",
+        lambda: (
+            f"MatMul({name}, {held(noise(shape[-1], rng.choice([3, 16, 24])) / 4)})" if rank > 1 else f"Neg({name})"
+        ),
         lambda: f"Concat<axis={axis}>({name}, {peer})",
         lambda: f"Slice({name}, {', '.join(map(held, kept))}, {held([np.sign(kept[1][0]) * rng.integers(1, 3)])})",
         lambda: f"Pad({name}, {held(rng.integers(0, 2, 2 * rank))}, {held(np.float32(0.5))})",

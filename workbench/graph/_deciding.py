@@ -52,11 +52,11 @@ def deciding_constants(graph: ir.Graph) -> set[ir.Value]:
     for node in reversed(nodes):
         if needed.intersection(node.outputs) and not is_op(node, "Shape", "Size"):
             needed.update(filter(None, node.inputs))
-        needed.update(filter(is_known, _deciding_inputs(node)))
+        needed.update(filter(is_known, deciding_inputs(node)))
     return {value for value in needed if constant(value)}
 
 
-def _deciding_inputs(node: ir.Node) -> list[ir.Value]:
+def deciding_inputs(node: ir.Node) -> list[ir.Value]:
     picks_a_dimension = is_op(node, "Gather") and is_op(required(node, 0).producer(), "Shape")
     positions = () if node.domain else (1,) if picks_a_dimension else _DECIDING_INPUTS.get(node.op_type, ())
     return [value for position in positions if (value := operand(node, position))]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from workbench._errors import WorkbenchError
 from workbench.graph._nodes import attributes
 from workbench.graph._window import Axis, window_axes
 
@@ -26,6 +27,15 @@ def longest_sum(*operands: tuple[DataType, bool]) -> int:
         low, high = bounds_of(dtype)
         largest *= high - low if has_zero else max(-low, high)
     return (2**31 - 1) // largest
+
+
+def check_sum(
+    name: str, depth: int, *operands: tuple[DataType, bool], advice: str = "Split it along that axis"
+) -> None:
+    if depth > (most := longest_sum(*operands)):
+        raise WorkbenchError(
+            f"'{name}' adds up {depth:,} products, which can overflow int32: the limit is {most:,}. {advice}."
+        )
 
 
 def patch_axes(node: ir.Node, source: Sequence[int], weight: Sequence[int]) -> tuple[Axis, ...] | None:

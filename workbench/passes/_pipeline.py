@@ -12,6 +12,7 @@ from workbench.passes._channel_axes import put_channels_last
 from workbench.passes._channels_last import CHANNELS_LAST_OPERATORS, STANDARD_OPERATORS
 from workbench.passes._common_subexpressions import COMMON_SUBEXPRESSIONS
 from workbench.passes._dead_nodes import DEAD_NODES
+from workbench.passes._dequantise_weights import DEQUANTISE_WEIGHTS
 from workbench.passes._dim_order import CONTIGUOUS_INSIDE, COPIES_TO_PERMUTES, SKIP_DIM_ORDER
 from workbench.passes._driver import Pass, run_passes
 from workbench.passes._fold_batch_norm import FOLD_BATCH_NORM
@@ -28,10 +29,12 @@ from workbench.passes._fold_transposes import (
 )
 from workbench.passes._gemm_as_layer import GEMM_AS_LAYER
 from workbench.passes._identities import IDENTITIES
+from workbench.passes._legalise_tiles import LEGALISE_TILES
 from workbench.passes._lower_to_sticks import CANCEL_STICKS, LOWER_TO_STICKS
 from workbench.passes._merge_transposes import MERGE_TRANSPOSES
 from workbench.passes._move_transposes import MOVE_TO_ANY_FLAGS, MOVE_TRANSPOSES, IsView, MoveTransposes, moving
 from workbench.passes._pool import COLLECT_GARBAGE, SCRUB
+from workbench.passes._recognise_quantise import RECOGNISE_QUANTISE
 from workbench.passes._report import OptimizeReport
 
 _DEFAULT = (
@@ -46,17 +49,19 @@ _DEFAULT = (
     FOLD_PAD,
     FOLD_BIAS,
     FOLD_BATCH_NORM,
+    RECOGNISE_QUANTISE,
     COLLECT_GARBAGE,
 )
 _CHANNELS_LAST = (CONTIGUOUS_INSIDE, COPIES_TO_PERMUTES, CHANNELS_LAST_OPERATORS, FOLD_INTO_BATCHED_MATMUL)
 _STICKIFY = (LOWER_TO_STICKS, CANCEL_STICKS, FOLD_STICKS)
-_BY_NAME = {each.name: each for each in (*_DEFAULT, *_CHANNELS_LAST, SKIP_DIM_ORDER, *_STICKIFY, SCRUB)}
+_BY_NAME = {each.name: each for each in (*_DEFAULT, *_CHANNELS_LAST, SKIP_DIM_ORDER, LEGALISE_TILES, *_STICKIFY, SCRUB)}
 
 # The kernels take no flags. With the weights elided there is no garbage to speak of, so its pass makes way.
 _FOR_COMPILING = {
     FOLD_CONSTANTS: FOLD_WEIGHTS,
     MOVE_TRANSPOSES: moving(MoveTransposes(takes_no_flags)),
     FOLD_TRANSPOSES: FOLD_INTO_RESHAPE,
+    RECOGNISE_QUANTISE: DEQUANTISE_WEIGHTS,  # it would need the bounds' values, and the kernels fuse the chain as it is
     COLLECT_GARBAGE: FOLD_GEMM_SCALES,
 }
 COMPILE_PASSES = tuple(_FOR_COMPILING.get(each, each) for each in (*_DEFAULT, GEMM_AS_LAYER))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable
 
-from workbench._errors import WorkbenchError, check_choice, check_count
+from workbench._errors import WorkbenchError, check_choice, check_count, missing_extra
 from workbench._progress import progress
 from workbench.backends._backend import Backend
 from workbench.backends._fallback import Fallback
@@ -21,7 +22,7 @@ from workbench.runtime._feeds import Input
 from workbench.runtime._plan import Expected, make_plan
 from workbench.runtime._weightless import Weightless
 
-BACKENDS = ("cpu", "interpreter")
+BACKENDS = ("cpu", "cuda", "interpreter")
 MOST_THREADS = 256
 
 
@@ -43,6 +44,12 @@ class Settings:
             from workbench.backends.cpu._backend import Cpu  # loads LLVM
 
             self.engine = Cpu(self.threads, isa, layout)
+        elif backend == "cuda":
+            if not all(map(importlib.util.find_spec, ("torch", "triton"))):
+                raise missing_extra("an NVIDIA GPU, PyTorch and Triton", "cuda")
+            from workbench.backends.cuda._backend import Cuda
+
+            self.engine = Cuda()
 
 
 class Code:

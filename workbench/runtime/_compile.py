@@ -36,7 +36,7 @@ def compile(
 ) -> Function:
     """Compile `model` for inputs of fixed `shapes`. A symbolic batch that is not given is 1.
 
-    backend: "cpu" for generated code, or "interpreter" for NumPy and scipy.sparse.
+    backend: "cpu" for generated code, "cuda" for an NVIDIA GPU, or "interpreter" for NumPy and scipy.sparse.
     sparse:  None chooses for each layer by its zeros; True and False force the choice.
     layout:  None chooses for each layer by its cost; "channels_first" and "channels_last" force the choice.
     isa:     the widest instructions that "cpu" may use: "avx512", "avx2" or "baseline".

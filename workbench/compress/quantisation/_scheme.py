@@ -8,7 +8,7 @@ from onnx_ir import DataType
 
 from workbench._errors import WorkbenchError, check_choice, check_count
 from workbench.compress.quantisation._weights import Grid
-from workbench.graph._quantisation import longest_sum
+from workbench.graph._quantisation import check_sum
 
 _TYPES = {"int8": (DataType.UINT8, DataType.INT8), "int4": (DataType.UINT4, DataType.INT4)}  # by whether it is signed
 _GROUP, _SMALLEST_GROUP = 128, 16
@@ -72,10 +72,6 @@ class Scheme:
         return grid
 
     def check_depth(self, name: str, depth: int, right: DataType) -> None:
-        if not self.has_activations:
-            return
-        if depth > (most := longest_sum((self.activation_type(False), True), (right, False))):
-            raise WorkbenchError(
-                f"'{name}' adds up {depth:,} products, which can overflow int32: the limit is {most:,}. "
-                "Use scales='group', or leave it out with layers=."
-            )
+        if self.has_activations:
+            advice = "Use scales='group', or leave it out with layers="
+            check_sum(name, depth, (self.activation_type(signed=False), True), (right, False), advice=advice)

@@ -6,7 +6,6 @@ import math
 
 from onnx_ir import DataType
 
-from workbench._errors import WorkbenchError
 from workbench.backends._packing import Packing, Plain
 from workbench.backends.cpu.tensor._arithmetic import Arithmetic
 from workbench.backends.cpu.tensor._formula import COLUMN_SUMS, SUMS, Access, Expr, Term
@@ -14,7 +13,7 @@ from workbench.backends.cpu.tensor._fusion import Fusion
 from workbench.backends.cpu.tensor._panels import PackedWeight, Panels, Widened
 from workbench.backends.cpu.tensor._product import Factors
 from workbench.backends.cpu.tensor._tensors import Block, Place, Quantised, Tensor, Value, common_shape, require
-from workbench.graph._quantisation import NARROW, NIBBLES, longest_sum
+from workbench.graph._quantisation import NARROW, NIBBLES, check_sum, longest_sum
 
 _FEWEST_IN_A_GROUP = 8
 _NONE = Tensor.number(0, DataType.INT32)
@@ -43,11 +42,7 @@ def multiply_integers(f: Fusion, name: str, a: Quantised, b: Quantised) -> Tenso
     _check_shapes(a, b)
     depth = a.shape[-1]
     require(_group_of(a, -1) == _group_of(b, -2) == depth, "its zero points change along the inner axis")
-    if not _fits(a, b, depth):
-        raise WorkbenchError(
-            f"The node '{name}' adds up {depth:,} products, which can overflow int32: the limit is {_longest(a, b):,}. "
-            "Split the product along its inner axis."
-        )
+    check_sum(name, depth, a.kind, b.kind)
     return _in_integers(f, a, b, depth)
 
 
@@ -56,12 +51,8 @@ def _check_shapes(a: Value, b: Value) -> None:
     common_shape(a.shape[:-2], b.shape[:-2])
 
 
-def _longest(a: Quantised, b: Quantised) -> int:
-    return longest_sum(*((each.numbers.dtype, each.zero is not None) for each in (a, b)))
-
-
 def _fits(a: Quantised, b: Quantised, group: int) -> bool:
-    return a.numbers.dtype in NARROW and group <= _longest(a, b)
+    return a.numbers.dtype in NARROW and group <= longest_sum(a.kind, b.kind)
 
 
 def _group_of(value: Quantised, inner: int) -> int | None:

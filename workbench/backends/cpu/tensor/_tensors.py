@@ -84,6 +84,10 @@ class Quantised:
         return self.numbers.shape
 
     @property
+    def kind(self) -> tuple[DataType, bool]:
+        return self.numbers.dtype, self.zero is not None
+
+    @property
     def parts(self) -> list[Tensor]:
         return [part for part in (self.numbers, self.scale, self.zero) if part]
 

@@ -1,4 +1,4 @@
-"""ONNX operators in PyTorch, so that they have gradients. Each takes its attributes, and then its inputs."""
+"""ONNX operators in PyTorch, for gradients and for a GPU. Each takes its attributes, and then its inputs."""
 
 from __future__ import annotations
 

@@ -1,0 +1,107 @@
+"""ViT-B/16 in float32, int8 and int4, beside ONNX Runtime and its own quantiser."""
+
+import functools
+import logging
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import workbench as wb
+from tests.helpers import print_targets, reference, spread
+from workbench.measure._engines import open_engine
+from workbench.measure._quality import accuracy, drift
+from workbench.measure._timing import interleave, latency
+
+VIT, SHAPES, SAMPLES = "google/vit-base-patch16-224", {"image": (1, 3, 224, 224)}, 64
+SCHEMES = {"int8": {}, "int4": {"weights": "int4"}, "int4 throughout": {"weights": "int4", "activations": "int4"}}
+
+
+def quantised_by_the_peer(source, form, calibration, all_operators=False):
+    """As its manual advises for x86-64: unsigned activations and signed weights, here with a scale for each channel."""
+    from onnxruntime import quantization as q
+
+    class Reader(q.CalibrationDataReader):
+        get_next = staticmethod(functools.partial(next, iter(calibration), None))
+
+    path = source.with_name(f"{form}.onnx")
+    options = {"per_channel": True, "weight_type": q.QuantType.QInt8}
+    options["op_types_to_quantize"] = None if all_operators else ["MatMul", "Gemm"]
+    logging.disable(logging.WARNING)
+    try:
+        if form == "dynamic":
+            q.quantize_dynamic(source, path, **options)
+        else:
+            q.quantize_static(source, path, Reader(), activation_type=q.QuantType.QUInt8, **options)
+    finally:
+        logging.disable(logging.NOTSET)
+    return path
+
+
+def quality(models, sizes, data):
+    feeds, scores = next(iter(data)), {}
+    exact = reference(models["float32"], feeds)
+    for name, model in models.items():
+        if name.startswith("peer"):
+            score = accuracy(open_engine("onnxruntime", model, SHAPES, 2, None), data)["accuracy"]
+            yield f"Accuracy, {name}", f"{score:.1%}", "-", True
+            continue
+        fn, theirs = wb.compile(model, threads=2), reference(model, feeds)
+        scores[name], apart = accuracy(fn, data)["accuracy"], drift(fn.run(feeds), theirs)
+        loss = {"int8": 1, "int4": 2}.get(name)
+        close = loss is None or scores[name] >= scores["float32"] - loss / 100
+        yield f"Accuracy, {name}", f"{scores[name]:.1%}", f"within {loss} of float32" if loss else "-", close
+        most = 1e-4 if name == "float32" else 1.5 * drift(theirs, exact)
+        figure = f"{apart:.2g}; {len(fn.fallback_nodes)} fallback nodes"
+        yield f"Drift from the reference, {name}", figure, f"{most:.2g}; 0", apart <= most and not fn.fallback_nodes
+    for name, most in (("int8", None), ("int4", 1 / 6)):
+        share = sizes[name] / sizes["float32"]
+        figure = f"{sizes[name] / 1e6:.1f} MB: 1/{1 / share:.1f} of float32"
+        yield f"File, {name}", figure, "1/6" if most else "-", share <= (most or 1)
+
+
+def speed(models, feeds, threads):
+    ours = {name: wb.compile(model, threads=threads) for name, model in models.items() if name in ("float32", *SCHEMES)}
+    theirs = {"peer, float32": models["float32"], "peer, our int8": models["int8"]}
+    theirs |= {name: model for name, model in models.items() if name.startswith("peer")}
+    engines = ours | {name: open_engine("onnxruntime", model, SHAPES, threads, None) for name, model in theirs.items()}
+    times = interleave({name: functools.partial(engine.run, feeds) for name, engine in engines.items()}, 45)
+    faster = min(
+        (name for name in theirs if name != "peer, float32"), key=lambda name: np.median(np.hstack(times[name]))
+    )
+    for name, rival, target in [
+        ("float32", "peer, float32", 0.9),
+        ("int8", faster, 1.2),
+        ("int4", "int8", 1 / 1.1),
+        ("int4 throughout", "int8", None),
+    ]:
+        row, other = latency(times[name], times[rival]), latency(times[rival], None)
+        figure = spread([row[key] for key in ("speedup_q1", "speedup", "speedup_q3")])
+        figure += f": {row['median_ms']:.0f} ms against {other['median_ms']:.0f} ms"
+        what = f"Speed, {name} over {rival}, {threads} thread{'s' * (threads > 1)}"
+        yield what, figure, f"{target:.2g}x" if target else "-", row["speedup"] >= (target or 0)
+
+
+def rows(labels, folder):
+    calibration, evaluation = (
+        wb.zoo.pictures(labels, split=split, **wb.zoo.preprocessing(VIT)) for split in ("calibration", "evaluation")
+    )
+    calibration, models = list(calibration)[:: len(calibration) // SAMPLES][:SAMPLES], {"float32": wb.load(VIT)}
+    for name, options in SCHEMES.items():
+        start = time.perf_counter()
+        models[name] = wb.quantize(models["float32"], calibration=calibration, **options).model
+        yield f"Quantising, {name}", f"{time.perf_counter() - start:.0f} s", "-", True
+    for name, model in models.items():
+        wb.save(model, folder / f"{name}.onnx")
+    sizes = {name: (folder / f"{name}.onnx").stat().st_size for name in models}
+    for form in ("dynamic", "static"):
+        models[f"peer, {form}"] = wb.load(quantised_by_the_peer(folder / "float32.onnx", form, calibration))
+    yield from quality(models, sizes, evaluation)
+    for threads in (1, 2):
+        yield from speed(models, calibration[0], threads)
+
+
+def main(labels, folder):
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        return print_targets(rows(labels, Path(temporary)))
