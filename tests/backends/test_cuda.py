@@ -98,14 +98,14 @@ def test_convolutions_and_a_node_that_falls_back():
 def test_dynamic_quantisation_and_a_bad_index():
     check("y, s, z = DynamicQuantizeLinear(x)", {"x": noise(3, 21)}, 1e-6, CUDA, outputs="y s z")
     fn = wb.compile(wb.load(graph("y = Gather(x, i)", {"i": np.array([3])}, x=noise(3, 4))), backend="cuda")
-    with pytest.raises(wb.WorkbenchError, match="'y' cannot run.*out of range"):
+    with pytest.raises(wb.WorkbenchError, match=r"'y' cannot run.*out of range"):
         fn.run({"i": np.array([3])})
 
 
 def test_without_a_gpu(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    with pytest.raises(wb.WorkbenchError, match="needs an NVIDIA GPU.*backend='cpu'"):
+    with pytest.raises(wb.WorkbenchError, match=r"needs an NVIDIA GPU.*backend='cpu'"):
         wb.compile(wb.load(small_network()), backend="cuda")
 
 

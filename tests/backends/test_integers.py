@@ -128,7 +128,7 @@ def test_the_longest_sum_is_exact_and_a_longer_one_is_refused(isa):
     body, zeros = "y = MatMulInteger(a, b, za, zb)", {"za": np.uint8(0), "zb": np.int8(127)}
     a, b = np.full((1, 33026), 255, np.uint8), np.full((33026, 2), -128, np.int8)
     assert run(body, {"a": a[:, 1:]}, b=b[1:], **zeros)[1].tolist() == [[-255 * 255 * 33025] * 2]
-    with pytest.raises(wb.WorkbenchError, match="'y' adds up 33,026 products, which can overflow int32.* 33,025"):
+    with pytest.raises(wb.WorkbenchError, match=r"'y' adds up 33,026 products, which can overflow int32.* 33,025"):
         run(body, {"a": a}, b=b, **zeros)
 
 

@@ -145,7 +145,7 @@ def test_choosing_layers_and_quantising_again():
     assert list(first.report.stayed_float) == ["k", "y"]
     second = wb.quantize(first.model)
     assert [each.name for each in second.report.layers] == ["k", "y"]
-    with pytest.raises(wb.WorkbenchError, match="Nothing to quantise.*quantised already"):
+    with pytest.raises(wb.WorkbenchError, match=r"Nothing to quantise.*quantised already"):
         wb.quantize(second.model)
 
 
@@ -185,7 +185,7 @@ def test_a_weight_with_nan_is_named():
 def test_a_sum_that_could_overflow_is_refused_and_groups_are_a_way_out():
     model = dense(noise(66560, 1))
     with pytest.raises(
-        wb.WorkbenchError, match="'y' adds up 66,560 products, which can overflow int32.*scales='group'"
+        wb.WorkbenchError, match=r"'y' adds up 66,560 products, which can overflow int32.*scales='group'"
     ):
         wb.quantize(model)
     assert wb.quantize(model, scales="group").report.layers[0].scales == "groups of 128"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from workbench.graph._session import open_session
 from workbench.measure._engines import ENGINES, OURS, PEER, Engine, has_openvino, open_engine
 from workbench.measure._inputs import example_feeds, shapes_of
 from workbench.measure._machine import describe_machine
-from workbench.measure._quality import accuracy, compare, drift
+from workbench.measure._quality import accuracy, checker, drift
 from workbench.measure._record import Record
 from workbench.measure._timing import check_seconds, interleave, latency
 from workbench.runtime._code import MOST_THREADS
@@ -80,7 +80,7 @@ def sweep_sparsity(
     bench = _Bench(model, shapes, threads, engines, data, seconds, None)
     if not isinstance(sparsities, Iterable) or not (shares := [check_sparsity(each) for each in sparsities]):
         raise WorkbenchError(f"sparsities is a list of shares from 0 to 1, not {sparsities!r}.")
-    dense = bench.reference(model)
+    dense = open_session(model, optimized=False).run(bench.feeds)
     tables: dict[str, list[Row]] = {"engines": [], "quality": []}
     # The sparsities take turns too. Otherwise a drift in the machine's speed would look like an effect of pruning.
     together = max(1, _TOGETHER_BYTES // max(1, weight_bytes(model._ir)))
@@ -132,9 +132,6 @@ class _Bench:
             "pictures": None if data is None else len(data),
         }
 
-    def reference(self, model: Model) -> Mapping[str, Any]:
-        return open_session(model, optimized=False).run(self.feeds)
-
     def race(self, models: Sequence[Model]) -> list[tuple[dict[str, Engine], list[Row]]]:
         """For each model, its engines and a row for each. All of them are timed in one interleaved run."""
         entries = [self._enter(model) for model in progress("Compiling", models)]
@@ -153,13 +150,13 @@ class _Bench:
     def _enter(self, model: Model) -> tuple[dict[str, Engine], list[Row]]:
         """Open each engine, and check its outputs."""
         shapes, threads, isa = (self.settings[key] for key in ("shapes", "threads", "isa"))
-        opened, rows, reference = {}, [], self.reference(model)
+        opened, rows, check = {}, [], checker(model, self.feeds)
         for name in self._names:
             try:
                 start = time.perf_counter()
                 engine = open_engine(name, model, shapes, threads, isa)
                 took = time.perf_counter() - start
-                checked = compare(engine.run(self.feeds), reference)
+                checked = check(engine.run(self.feeds))
             except WorkbenchError as error:
                 if name not in self._optional:
                     raise

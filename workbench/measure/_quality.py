@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from workbench._dataset import Dataset, check_scores, labels_of
 from workbench._progress import progress
+from workbench.graph._model import Model
+from workbench.graph._nodes import is_op
+from workbench.graph._session import open_session
 from workbench.measure._engines import Engine
+from workbench.runtime._feeds import Feeds
 
 Outputs = Mapping[str, Any]
 
 
-def compare(outputs: Outputs, reference: Outputs) -> dict[str, Any]:
+def compare(outputs: Outputs, reference: Outputs, least: float = 0) -> dict[str, Any]:
     """The largest difference, relative to the largest reference value, and whether rounding explains it."""
     error, agrees = 0.0, True
     for got, expected in _pairs(outputs, reference):
@@ -24,7 +28,7 @@ def compare(outputs: Outputs, reference: Outputs) -> dict[str, Any]:
         if expected.dtype.kind not in "fiub":
             agrees &= np.array_equal(got, expected)
             continue
-        tolerance = 1e-2 if expected.dtype == np.float16 else 1e-4
+        tolerance = max(1e-2 if expected.dtype == np.float16 else 1e-4, least)
         got, expected = got.astype(np.float64), expected.astype(np.float64)
         finite = np.isfinite(expected)
         if not np.isfinite(got[finite]).all() or not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
@@ -33,6 +37,21 @@ def compare(outputs: Outputs, reference: Outputs) -> dict[str, Any]:
         difference = float(np.abs(got[finite] - expected[finite]).max(initial=0) / largest)
         error, agrees = max(error, difference), agrees and difference <= tolerance
     return {"error": error, "agrees": bool(agrees)}
+
+
+def checker(model: Model, feeds: Feeds) -> Callable[[Outputs], dict[str, Any]]:
+    """Compares outputs with those of ONNX Runtime without its optimisations.
+
+    Where activations are quantised, the last bit of a sum can decide a whole step, and later roundings follow.
+    So such a model is held to what a slight change of its inputs does to the reference itself.
+    """
+    session, least = open_session(model, optimized=False), 0.0
+    reference, rng = session.run(feeds), np.random.default_rng(0)
+    if any(is_op(node, "QuantizeLinear", "DynamicQuantizeLinear") for node in model._ir.graph.all_nodes()):
+        floats = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"}
+        nudged = {name: np.asarray(x * rng.normal(1, 1e-3, x.shape), x.dtype) for name, x in floats.items()}
+        least = max(0.05, 3 * (compare(session.run({**feeds, **nudged}), reference)["error"] or 0))
+    return lambda outputs: compare(outputs, reference, least)
 
 
 def drift(outputs: Outputs, reference: Outputs) -> float | None:

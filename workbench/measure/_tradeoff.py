@@ -11,11 +11,10 @@ from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError, check_count
 from workbench._progress import progress
 from workbench.graph._model import Model, check_model
-from workbench.graph._session import open_session
 from workbench.measure._engines import PEER, open_engine
 from workbench.measure._inputs import shapes_of
 from workbench.measure._machine import describe_machine
-from workbench.measure._quality import accuracy, compare
+from workbench.measure._quality import accuracy, checker
 from workbench.measure._record import Record
 from workbench.measure._timing import check_seconds, interleave, latency
 from workbench.runtime._code import MOST_THREADS
@@ -43,7 +42,7 @@ def compare_models(
     feeds, rows, calls = next(iter(data)), [], dict[Any, Any]()
     for index, (series, model) in enumerate(progress("Compiling and scoring", entries)):
         function = compile(model, shapes_of(feeds), threads=threads)
-        checked = compare(function.run(feeds), open_session(model, optimized=False).run(feeds))
+        checked = checker(model, feeds)(function.run(feeds))
         rows.append({"series": series, **_sizes(function), **checked, **accuracy(function, data)})
         calls[index] = functools.partial(function.run, feeds)
     calls[PEER] = functools.partial(open_engine(PEER, entries[0][1], shapes_of(feeds), threads, None).run, feeds)

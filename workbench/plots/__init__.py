@@ -6,6 +6,7 @@ from workbench.plots._memory import compile_time, memory_over_time, peak_against
 from workbench.plots._memory_order import memory_order
 from workbench.plots._patterns import sparsity_patterns
 from workbench.plots._pruning import sensitivity, tradeoff
+from workbench.plots._quantisation import fusion, quantisation_error, side_by_side, tiles
 from workbench.plots._runtime import compiling, devices, memory_plan
 from workbench.plots._sparse import clouds, density, sparse_format
 from workbench.plots._speed import latency, layers, sweep
@@ -17,6 +18,7 @@ __all__ = [
     "compiling",
     "density",
     "devices",
+    "fusion",
     "latency",
     "layers",
     "layout_graph",
@@ -25,11 +27,14 @@ __all__ = [
     "memory_plan",
     "peak_against_size",
     "peak_memory",
+    "quantisation_error",
     "sensitivity",
+    "side_by_side",
     "sparse_format",
     "sparsity_patterns",
     "stick_layout",
     "sweep",
+    "tiles",
     "tradeoff",
     "transposes",
 ]

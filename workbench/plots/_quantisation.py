@@ -1,0 +1,148 @@
+"""Tiles and their padding, fused kernels, and what quantising costs and buys."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench._display import counted
+from workbench._errors import WorkbenchError, check_count
+from workbench.compress.quantisation._report import QuantizeReport
+from workbench.measure._record import Record
+from workbench.passes._tiles import TileChoice
+from workbench.plots._parts import bars, caption, check_kind, spread_of
+from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, PALE, RED, figure, shortened, tint
+from workbench.runtime._function import Function
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_LINES, _BOXES = 64, 10
+_KINDS = {"matmul": (BLUE, "o"), "pointwise": (GREEN, "v"), "attention": (ORANGE, "^")}
+_ROLES = {
+    "product": (tint(BLUE), ("Conv", "ConvInteger", "Gemm", "MatMul", "MatMulInteger", "QLinearMatMul")),
+    "view: no work": ("white", ("Expand", "Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")),
+    "quantisation": (tint(ORANGE), ("Cast", "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear", "Round")),
+    "other arithmetic": (PALE, ()),
+}
+_SHORT = {"DequantizeLinear": "DQ", "QuantizeLinear": "Q", "DynamicQuantizeLinear": "DynamicQ"}
+_SHORT |= {"LayerNormalization": "LayerNorm", "MatMulInteger": "MatMulInt"}
+
+
+def tiles(choice: TileChoice) -> Figure:
+    """A product's three matrices on their tiles, with the padding. `choice` is from `wb.passes.choose_tile`."""
+    if not isinstance(choice, TileChoice):
+        raise WorkbenchError("This figure draws what wb.passes.choose_tile gives, or one of a tile report's products.")
+    if choice.tile is None:
+        raise WorkbenchError(f"There is no tile to draw: {choice.refusal}.")
+    verdict = "refused" if choice.refusal else "padded" if any(choice.padding) else "legal as it is"
+    title = (
+        f"{choice.dtype}, M, K, N = {str(choice.shape)[1:-1]}: {verdict}"
+        + f", for {choice.work:.2f}x the work" * any(choice.padding)
+    )
+    legend = f"Tiles of {str(choice.tile)[1:-1]}. Hatched: padding." + f" Refused: {choice.refusal}." * bool(
+        choice.refusal
+    )
+    with figure(title, legend, 3.3) as fig:
+        for axes, (name, *sides) in zip(fig.subplots(1, 3), (("A", 0, 1), ("B", 1, 2), ("A B", 0, 2)), strict=True):
+            _draw_matrix(axes, name, choice, sides)
+    return fig
+
+
+def _draw_matrix(axes: Axes, name: str, choice: TileChoice, sides: list[int]) -> None:
+    from matplotlib.patches import Rectangle
+
+    assert choice.tile is not None
+    sizes = [choice.shape[side] or 0 for side in sides]
+    padded = [size + choice.padding[side] for size, side in zip(sizes, sides, strict=True)]
+    axes.add_patch(Rectangle((0, 0), padded[1], padded[0], facecolor=tint(RED), edgecolor=RED, hatch="////", lw=0))
+    axes.add_patch(Rectangle((0, 0), sizes[1], sizes[0], facecolor=tint(BLUE), lw=0))
+    for side, size, whole, axis, line in zip(
+        sides, sizes, padded, (axes.yaxis, axes.xaxis), (axes.axhline, axes.axvline), strict=True
+    ):
+        edges = range(0, whole + 1, choice.tile[side])
+        for edge in edges if len(edges) <= _MOST_LINES else ():
+            line(edge, color=INK, lw=0.6)
+        axis.set_ticks([0, whole])
+        axis.set_label_text(f"{'MKN'[side]} = {size}" + f" + {whole - size}" * (whole > size))
+    axes.set(
+        title=name,
+        xlim=(0, padded[1]),
+        ylim=(padded[0], 0),
+        aspect="equal" if max(padded) <= 8 * min(padded) else "auto",
+    )
+    axes.spines[:].set_visible(True)
+
+
+def fusion(function: Function, kernels: int = 12) -> Figure:
+    """The first tensor kernels of a compiled function, each with the nodes that it stands for."""
+    from matplotlib.patches import Patch
+
+    if not isinstance(function, Function) or not (fused := function.report.fused):
+        raise WorkbenchError("This figure draws a compiled function that has tensor kernels, such as a transformer's.")
+    types = {node.name: node.op_type for node in function._code.source.model.graph}
+    shown = fused[: check_count("kernels", kernels, 40)]
+    lines = [max(-(-len(kernel.nodes) // _BOXES), 1) for kernel in shown]
+    tops = list(itertools.accumulate((count + 0.3 for count in lines), initial=0))
+    title = f"{counted(sum(len(kernel.nodes) for kernel in fused), 'node')} run as {counted(len(fused), 'kernel')}"
+    legend = "Only a kernel's results reach memory." + f" The first {len(shown)} are shown." * (len(shown) < len(fused))
+    with figure(
+        title, f"{legend} {function._code.source.label}; {function.report.target}.", 1.4 + 0.3 * tops[-1]
+    ) as fig:
+        axes = fig.add_subplot(xlim=(-0.05, _BOXES), ylim=(tops[-1] - 0.7, -0.6), xticks=[])
+        for kernel, top in zip(shown, tops, strict=False):
+            for place, name in enumerate(kernel.nodes):
+                colour = next((own for own, members in _ROLES.values() if types[name] in members), PALE)
+                y, x = top + place // _BOXES, place % _BOXES
+                axes.barh(y, 0.94, 0.8, x, color=colour, edgecolor=GREY, lw=0.6)
+                axes.text(
+                    x + 0.47, y, shortened(_SHORT.get(types[name], types[name]), 10), ha="center", va="center", size=7
+                )
+        axes.set_yticks(tops[:-1], [kernel.kind for kernel in shown], size=8)
+        axes.spines[:].set_visible(False)
+        handles = [Patch(facecolor=colour, edgecolor=GREY, label=role) for role, (colour, _) in _ROLES.items()]
+        axes.legend(handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2)
+    return fig
+
+
+def quantisation_error(report: QuantizeReport) -> Figure:
+    """The error of each product that `wb.quantize` changed: of its result if it had samples, and else of its weight."""
+    if not isinstance(report, QuantizeReport):
+        raise WorkbenchError("This figure draws the report of wb.quantize.")
+    errors = 100 * np.array([each.error if report.samples else each.weight_error for each in report.layers], float)
+    what, worst = "result" if report.samples else "weight", int(np.argmax(np.nan_to_num(errors)))
+    title = f"'{shortened(report.layers[worst].name, 40)}' loses most: {errors[worst]:.1f}% of its {what}"
+    with figure(title, f"Each product alone, on float32 inputs. {report._headline()}.", 3.4) as fig:
+        axes = fig.subplots()
+        for kind, (colour, marker) in _KINDS.items():
+            if own := [at for at, each in enumerate(report.layers) if each.kind == kind and np.isfinite(errors[at])]:
+                axes.plot(own, errors[own], marker, color=colour, markersize=5, label=kind)
+        axes.set(xlabel="Products, in running order", ylabel=f"Error of the {what} (%)", ylim=(0, None))
+        axes.legend(handles=axes.lines, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2)
+        axes.grid(axis="y")
+    return fig
+
+
+def side_by_side(record: Record) -> Figure:
+    """The size, accuracy and latency of each model of `wb.measure.compare_models`."""
+    check_kind(record, "tradeoff")
+    rows, peer = record.tables["models"], record.tables["engines"][0]["median_ms"]
+    first, best = rows[0], min(rows, key=lambda row: row["median_ms"])
+    title = f"'{shortened(best['series'])}' is the fastest"
+    if best is not first:
+        title += f", at {first['median_ms'] / best['median_ms']:.1f}x the speed of '{shortened(first['series'])}'"
+    legend = "On our kernels. Dashed: ONNX Runtime on the first. Whiskers: the 95% interval, and quartiles"
+    with figure(title, caption(record, legend), 1.7 + 0.4 * len(rows)) as fig:
+        size, right, time = fig.subplots(1, 3, sharey=True)
+        bars(size, 1e-6 * spread_of(rows, *["bytes"] * 3), GREY, "{:.3g}")
+        bars(right, 100 * spread_of(rows, "accuracy_low", "accuracy", "accuracy_high"), GREEN, "{:.1f}")
+        bars(time, spread_of(rows, "q1_ms", "median_ms", "q3_ms"), BLUE, "{:.3g}")
+        time.axvline(peer, color=RED, linestyle="--")
+        names = [shortened(row["series"]) + ("" if row["agrees"] else " (outputs differ)") for row in rows]
+        size.set(xlabel="Constants (MB)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
+        right.set(xlabel="Top-1 accuracy (%)", xlim=(0, 120), xticks=[0, 50, 100])
+        time.set(xlabel="Latency (ms)", xlim=(0, max(1.05 * peer, 1.08 * time.get_xlim()[1])))
+    return fig
