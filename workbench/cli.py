@@ -189,7 +189,9 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("--activations", default="int8", help="int8 (the default), int4 or float")
     quantize.add_argument("--scales", help="of the weights: tensor, channel (the default) or group")
     quantize.add_argument("--group-size", type=int, help="the inputs that share a scale, by default 128")
-    quantize.add_argument("--dynamic", action="store_true", default=None, help="scale activations at run time")
+    quantize.add_argument(
+        "--dynamic", action=argparse.BooleanOptionalAction, help="scale all activations at run time, or none"
+    )
     quantize.add_argument("--no-smooth", dest="smooth", action="store_false", help="leave loud channels as they are")
     quantize.add_argument("--layers", **names, help="node names, or matmul, pointwise, attention, all")
     _add_picture_options(quantize, "to choose scales and rounding on")

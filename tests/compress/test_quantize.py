@@ -80,6 +80,15 @@ def test_smoothing_tames_loud_channels(dynamic):
     assert smoothed.error < plain.error / 5
 
 
+def test_loud_rows_get_a_scale_each_unless_that_is_ruled_out():
+    model, calm = dense(noise(64, 20)), noise(400, 64)
+    loud = calm * np.where(np.arange(400) % 50, 1, 100).astype(np.float32)[:, None]
+    for x, dynamic, expected in [(calm, None, "static"), (loud, None, "dynamic"), (loud, False, "static")]:
+        result = wb.quantize(model, calibration=[{"x": x}], dynamic=dynamic)
+        assert result.report.layers[0].activations == expected
+        assert ("ReduceMax" in op_types(result.model)) == (expected == "dynamic")
+
+
 def test_compensated_rounding_beats_the_nearest_on_unseen_inputs():
     mixing = noise(8, 160)  # more inputs than a block of the solver, and they are correlated
 
@@ -200,7 +209,7 @@ def test_names_are_escaped():
 def test_the_command(tmp_path, capsys):
     assert main(["quantize", "fashion-vit", "-o", str(tmp_path / "m.onnx"), "--weights=int4", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["weights"], report["dynamic"], len(report["layers"])) == ("int4", True, 33)
+    assert (report["weights"], report["layers"][0]["activations"], len(report["layers"])) == ("int4", "dynamic", 33)
     assert "DequantizeLinear" in op_types(wb.load(tmp_path / "m.onnx"))
     assert main(["quantize", "fashion-vit", "-o", str(tmp_path / "n.onnx"), "--weights=int2"]) == 1
     assert "Unknown width" in capsys.readouterr().err

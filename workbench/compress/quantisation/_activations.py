@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from onnx_ir import DataType
@@ -14,7 +15,13 @@ from workbench.graph._quantisation import bounds_of
 LEAST_SCALE = np.float32(2**-100)  # so that a row of zeros is not divided by zero
 _MOST_ROWS, _MOST_BYTES, _SEARCHED_ROWS = 2**14, 2**28, 2048
 _STRENGTHS = (0.25, 0.5, 0.75)
-_CLIPS = (1, 0.8, 0.64, 0.5, 0.4, 0.3, 0.2, 0.1)
+_CLIPS = (1, 0.8, 0.64, 0.5, 0.35, 0.2, 0.1)
+_DYNAMIC_PRICE = 3  # a scale for each row costs a sweep at run time, so it must divide the noise by this
+
+
+class Types(NamedTuple):
+    static: DataType
+    dynamic: DataType
 
 
 @dataclass(frozen=True)
@@ -62,35 +69,57 @@ class Quantiser:
         return replace(self, scale=scale, zero=round(-float(low) / float(scale)))
 
 
-def clipped(quantiser: Quantiser, seen: Observed, gains: np.ndarray | float = 1) -> Quantiser:
-    """Static, with the range that gives the least squared error. `gains` weighs each channel's."""
-    rows = quantiser.smoothed(seen.rows[:_SEARCHED_ROWS])
-    return min((quantiser.spanning(seen, clip) for clip in _CLIPS), key=lambda each: _noise(each, rows, gains))
+def for_operand(types: Types, seen: Observed, dynamic: bool | None) -> Quantiser:
+    """For an operand of a product of two activations. `dynamic` is None where the samples are to decide."""
+    return _choose(types, dynamic, _Judge(seen, None, 0), [None])
 
 
-def smoothed(dtype: DataType, seen: Observed, matrix: np.ndarray, weight_bits: int, dynamic: bool) -> Quantiser:
-    """SmoothQuant (Xiao et al., 2023): a few loud channels would take the whole range, so the weight takes on a part of
-    their size. The strength is the one that gives the least noise in the result, from both operands' rounding."""
+def for_layer(
+    types: Types, seen: Observed, dynamic: bool | None, matrix: np.ndarray, bits: int, smooth: bool
+) -> Quantiser:
+    """With SmoothQuant (Xiao et al., 2023): a few loud channels would take the whole range, so the weight takes on a
+    part of their size. The strength is the one that gives the least noise, from both operands' rounding."""
     loud, heavy = (_lifted(each) for each in (np.maximum(-seen.low, seen.high), np.abs(matrix).max(0)))
-    rows = seen.rows[:_SEARCHED_ROWS]
-
-    def weight_of(each: Quantiser) -> np.ndarray:
-        return matrix if each.factors is None else matrix / each.factors
-
-    def noise(each: Quantiser) -> float:
-        x, weight = each.smoothed(rows), weight_of(each)
-        steps = np.abs(weight).max(1).astype(np.float64) / 2 ** (weight_bits - 1)
-        from_weight = np.square(x, dtype=np.float64).sum() * np.square(steps).sum() / 12
-        return _noise(each if dynamic else each.spanning(seen), x, np.square(weight).sum(0)) + from_weight
-
-    choices = [None, *(heavy ** (1 - strength) / loud**strength for strength in _STRENGTHS)]
-    best = min((Quantiser(dtype, factors=factors) for factors in choices), key=noise)
-    return best if dynamic else clipped(best, seen, np.square(weight_of(best)).sum(0))
+    choices = [heavy ** (1 - strength) / loud**strength for strength in _STRENGTHS if smooth]
+    return _choose(types, dynamic, _Judge(seen, matrix, bits), [None, *choices])
 
 
-def _noise(quantiser: Quantiser, rows: np.ndarray, gains: np.ndarray | float) -> float:
-    missed = quantiser.round_trip(rows) - rows
-    return float((np.einsum("ij,ij->j", missed, missed) * gains).sum())
+def _choose(types: Types, dynamic: bool | None, judge: _Judge, choices: Sequence[np.ndarray | None]) -> Quantiser:
+    """Smoothing cannot help where a few rows are loud, as some tokens are in a ViT. Those need a scale for each row."""
+    found = []
+    if dynamic is not True:
+        best = min((Quantiser(types.static, factors=each).spanning(judge.seen) for each in choices), key=judge.noise)
+        found.append(min((best.spanning(judge.seen, clip) for clip in _CLIPS), key=judge.noise))
+    if dynamic is not False:
+        found.append(min((Quantiser(types.dynamic, factors=each) for each in choices), key=judge.noise))
+    return min(found, key=lambda each: judge.noise(each) * (_DYNAMIC_PRICE if each.scale is None else 1))
+
+
+class _Judge:
+    """Estimates the squared error of a product, taking the roundings to be independent."""
+
+    def __init__(self, seen: Observed, matrix: np.ndarray | None, weight_bits: int) -> None:
+        self.seen, self._rows, self._matrix, self._bits = seen, seen.rows[:_SEARCHED_ROWS], matrix, weight_bits
+        self._known: dict[int, tuple[np.ndarray, np.ndarray | float, float]] = {}
+        # A normalisation usually follows, so a loud row's error counts relative to its own size.
+        sizes = np.square(self._rows, dtype=float).sum(1)
+        self._shares = (np.median(sizes) or 1) / np.maximum(sizes, np.median(sizes) or 1)
+
+    def noise(self, quantiser: Quantiser) -> float:
+        if (key := id(quantiser.factors)) not in self._known:
+            self._known[key] = self._smoothed(quantiser)
+        rows, gains, from_weight = self._known[key]
+        missed = quantiser.round_trip(rows) - rows
+        return float(np.sum(self._shares.astype(np.float32) @ np.square(missed) * gains)) + from_weight
+
+    def _smoothed(self, quantiser: Quantiser) -> tuple[np.ndarray, np.ndarray | float, float]:
+        rows = quantiser.smoothed(self._rows)
+        if self._matrix is None:
+            return rows, 1, 0
+        weight = self._matrix if quantiser.factors is None else self._matrix / quantiser.factors
+        steps = np.abs(weight).max(1).astype(float) / 2 ** (self._bits - 1)
+        loudness = self._shares @ np.einsum("ij,ij->i", rows, rows)
+        return rows, np.einsum("ij,ij->j", weight, weight).astype(float), loudness * np.square(steps).sum() / 12
 
 
 def _lifted(sizes: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench._errors import WorkbenchError
 from workbench.compress._frontier import Values
-from workbench.compress.quantisation._activations import Observed, Quantiser, clipped, smoothed
+from workbench.compress.quantisation._activations import Observed, Quantiser, Types, for_layer, for_operand
 from workbench.compress.quantisation._report import QuantizedLayer
 from workbench.compress.quantisation._scheme import Scheme
 from workbench.compress.quantisation._sites import Site
@@ -35,11 +35,10 @@ def fit_layers(sites: Sequence[Site], scheme: Scheme, samples: Sequence[Values],
     inputs = [values[name_of(required(first.node, 0))] for values in samples]
     seen = Observed.of(name_of(required(first.node, 0)), inputs, first.rows) if samples else None
 
-    quantiser = Quantiser(scheme.activation_type(signed=scheme.dynamic)) if scheme.has_activations else None
-    if quantiser and seen and smooth:
-        quantiser = smoothed(quantiser.dtype, seen, np.concatenate(matrices), grids[0].dtype.bitwidth, scheme.dynamic)
-    elif quantiser and seen and not scheme.dynamic:
-        quantiser = clipped(quantiser, seen, np.square(np.concatenate(matrices)).sum(0))
+    types = Types(scheme.activation_type(False), scheme.activation_type(True)) if scheme.has_activations else None
+    quantiser = Quantiser(types.dynamic) if types else None
+    if types and seen:
+        quantiser = for_layer(types, seen, scheme.dynamic, np.concatenate(matrices), grids[0].dtype.bitwidth, smooth)
     factors = np.float32(1) if quantiser is None or quantiser.factors is None else quantiser.factors
 
     moments = None
@@ -52,11 +51,14 @@ def fit_layers(sites: Sequence[Site], scheme: Scheme, samples: Sequence[Values],
         return quantiser.round_trip(quantiser.smoothed(x, first.inner_axis), first.shared_axes(0)) if quantiser else x
 
     judged = [(first.rows(x), first.rows(received(x))) for x in inputs[:_JUDGED] if x.size]
+    own = [quantiser] if quantiser else []
     for site, matrix, grid in zip(sites, matrices, grids, strict=True):
         stored = (weight := rounded(matrix / factors, grid, moments)).matrix()
         errors = _error([(matrix, stored * factors)]), _error((x @ matrix.T, y @ stored.T) for x, y in judged)
-        row = QuantizedLayer(site.name, site.kind, _described(grid), np.ndim(factors) > 0, *errors)
-        yield Fit(site, [quantiser] if quantiser else [], weight, row)
+        row = QuantizedLayer(
+            site.name, site.kind, _described(grid), _described_activations(own), np.ndim(factors) > 0, *errors
+        )
+        yield Fit(site, own, weight, row)
 
 
 def fit_attention(site: Site, scheme: Scheme, samples: Sequence[Values]) -> Fit:
@@ -65,23 +67,28 @@ def fit_attention(site: Site, scheme: Scheme, samples: Sequence[Values]) -> Fit:
     depth = max([(dims_of(a) or (0,))[-1] or 0, *(values[name_of(a)].shape[-1] for values in samples)])
     scheme.check_depth(site.name, depth, scheme.activation_type(signed=True))
 
-    def quantiser(name: str, signed: bool) -> Quantiser:
-        own = Quantiser(scheme.activation_type(signed or scheme.dynamic))
-        return own if scheme.dynamic else clipped(own, Observed.of(name, [each[name] for each in samples], _in_rows))
-
-    # Most of a softmax's results are a step or two of a scale that must reach 1. So each row has its own.
-    left = Quantiser(scheme.activation_type(False)) if is_op(a.producer(), "Softmax") else quantiser(name_of(a), False)
-    right = quantiser(name_of(b), True)
+    unsigned, signed = scheme.activation_type(False), scheme.activation_type(True)
+    left, right = Quantiser(unsigned if is_op(a.producer(), "Softmax") else signed), Quantiser(signed)
+    if not scheme.dynamic:
+        left = for_operand(Types(unsigned, left.dtype), _observed(name_of(a), samples), scheme.dynamic)
+        right = for_operand(Types(signed, signed), _observed(name_of(b), samples), dynamic=False)
     judged = [
         (x, y) for values in samples[:_JUDGED] if (x := values[name_of(a)]).size and (y := values[name_of(b)]).size
     ]
     error = _error((x @ y, left.round_trip(x) @ right.round_trip(y, site.shared_axes(1))) for x, y in judged)
-    return Fit(site, [left, right], None, QuantizedLayer(site.name, site.kind, "-", False, None, error))
+    return Fit(
+        site,
+        [left, right],
+        None,
+        QuantizedLayer(site.name, site.kind, "-", _described_activations([left, right]), False, None, error),
+    )
 
 
-def _in_rows(x: np.ndarray) -> np.ndarray:
-    """Of one width, whatever the length of each sample's sequence."""
-    return np.resize(x, (-(-x.size // 64), 64))
+def _observed(name: str, samples: Sequence[Values]) -> Observed:
+    """Where the samples' sequences differ in length, the shorter rows get zeros."""
+    arrays = [values[name] for values in samples]
+    width = max(x.shape[-1] for x in arrays)
+    return Observed.of(name, arrays, lambda x: np.pad(x.reshape(-1, x.shape[-1]), [(0, 0), (0, width - x.shape[-1])]))
 
 
 def _matrix(site: Site) -> np.ndarray:
@@ -93,6 +100,10 @@ def _matrix(site: Site) -> np.ndarray:
 
 def _described(grid: Grid) -> str:
     return f"groups of {grid.group}" if grid.group else "per channel" if grid.per_channel else "per tensor"
+
+
+def _described_activations(quantisers: Sequence[Quantiser]) -> str:
+    return ", ".join("dynamic" if each.scale is None else "static" for each in quantisers) or "float"
 
 
 def _error(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> float | None:

@@ -41,7 +41,8 @@ def quantize(
     calibration: unlabelled feeds, for static scales, smoothing, int4's compensated rounding, and each layer's error.
     scales:      a weight has one for the "tensor", for each output "channel" (the default), or for each "group" of
                  `group_size` inputs of a channel (by default 128).
-    dynamic:     find the activations' scales when the model runs, one for each row. The default without calibration.
+    dynamic:     True finds the activations' scales when the model runs, one for each row, and False fixes one for each
+                 tensor. By default they are fixed wherever the calibration samples show that to be good enough.
     smooth:      with calibration, move a part of the loud channels' size from the activations into the weights.
     layers:      node names, or kinds: "matmul", "pointwise", "attention". By default all.
     """
@@ -61,7 +62,6 @@ def quantize(
     report = QuantizeReport(
         weights=weights,
         activations=activations,
-        dynamic=scheme.dynamic,
         samples=len(samples) if samples else 0,
         layers=tuple(fits[site].row for site in sites),
         stayed_float=stayed_float,

@@ -15,6 +15,7 @@ class QuantizedLayer:
     name: str
     kind: str  # "matmul", "pointwise" or "attention"
     scales: str  # of its weight
+    activations: str  # "static", "dynamic" or "float", for each
     smoothed: bool
     weight_error: float | None
     error: float | None  # of its product on calibration samples, given the float32 network's inputs
@@ -24,7 +25,6 @@ class QuantizedLayer:
 class QuantizeReport(Displayed):
     weights: str
     activations: str
-    dynamic: bool
     samples: int
     layers: tuple[QuantizedLayer, ...]
     stayed_float: Mapping[str, str]  # why, by the name of each such product or convolution
@@ -34,10 +34,8 @@ class QuantizeReport(Displayed):
     opset_after: int
 
     def _headline(self) -> str:
-        when = "" if self.activations == "float" else "dynamic " if self.dynamic else "static "
-        activations = when + self.activations
         return (
-            f"{counted(len(self.layers), 'product')} with {self.weights} weights and {activations} activations"
+            f"{counted(len(self.layers), 'product')} with {self.weights} weights and {self.activations} activations"
             + f", from {counted(self.samples, 'sample')}" * bool(self.samples)
             + f"; {len(self.stayed_float)} stayed float; {in_bytes(self.bytes_before)} to {in_bytes(self.bytes_after)}"
             + f"; opset raised from {self.opset_before} to {self.opset_after}" * (self.opset_after != self.opset_before)
@@ -45,11 +43,16 @@ class QuantizeReport(Displayed):
 
     def _tables(self) -> list[Table]:
         rows = [
-            [each.name, each.kind, each.scales, "yes" if each.smoothed else "no"]
+            [each.name, each.kind, each.scales, each.activations, "yes" if each.smoothed else "no"]
             + ["-" if error is None else f"{error:.2%}" for error in (each.weight_error, each.error)]
             for each in self.layers
         ]
         return [
             Table("Stayed float", ["Node", "Why"], list(self.stayed_float.items()), len(self.stayed_float) > 8),
-            Table("Layers", ["Layer", "Kind", "Scales", "Smoothed", "Weight error", "Error"], rows, folded=True),
+            Table(
+                "Layers",
+                ["Layer", "Kind", "Scales", "Activations", "Smoothed", "Weight error", "Error"],
+                rows,
+                folded=True,
+            ),
         ]

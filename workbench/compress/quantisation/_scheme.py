@@ -20,7 +20,7 @@ class Scheme:
     activations: str
     scales: str
     group_size: int
-    dynamic: bool
+    dynamic: bool | None  # None leaves it to the samples
 
     @classmethod
     def of(
@@ -47,7 +47,7 @@ class Scheme:
             raise WorkbenchError(
                 "Static scales for the activations need calibration=. Give that, or leave dynamic out."
             )
-        return cls(weights, activations, scales, size, activations != "float" and (dynamic or not calibrated))
+        return cls(weights, activations, scales, size, dynamic if calibrated else True)
 
     @property
     def has_activations(self) -> bool:
