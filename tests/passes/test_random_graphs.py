@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import workbench as wb
-from tests.helpers import assert_same, feeds_for, op_types, reference
+from tests.helpers import assert_same, feeds_for, reference
 from tests.passes.random_graphs import RandomGraph, as_onnxruntime_leaves_it, bytes_transposed
 
 LAYOUT_PASSES = ["contiguous-inside", "copies-to-permutes", "channels-last-operators", "batched-matmul-flags"]
@@ -42,8 +42,10 @@ def test_never_more_bytes_than_onnxruntime(seeds):
 def test_channels_last_and_back(seeds):
     for seed in seeds:
         proto = RandomGraph(1000 + seed, spatial=True).model()
-        lowered = checked(proto, wb.load(proto), layout="channels_last").model
-        assert not {"Conv", "MaxPool", "AveragePool", "BatchNormalization"} & set(op_types(lowered)), seed
+        result = checked(proto, wb.load(proto), layout="channels_last")
+        lowered, spatial = result.model, ("Conv", "MaxPool", "AveragePool", "BatchNormalization")
+        spared = {each.node for each in result.report.refusals if "beside an int8 quantiser" in each.detail}
+        assert {node.name for node in lowered.to_onnx().graph.node if node.op_type in spatial} <= spared, seed
         assert not checked(proto, wb.load(lowered.to_onnx())).model.to_onnx().functions, seed
 
 

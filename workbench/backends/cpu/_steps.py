@@ -25,8 +25,9 @@ from workbench.backends.cpu._kernels.kernel import Kernel
 from workbench.backends.cpu._kernels.resize_last import ResizeLast
 from workbench.backends.cpu._kernels.simple import Elementwise, ElementwiseLast, GlobalAverage, GlobalAverageLast
 from workbench.backends.cpu._kernels.sparse import SparsePointwise
-from workbench.backends.cpu._kernels.sparse_window import Frame, SparseWindow, framed_shape
+from workbench.backends.cpu._kernels.sparse_window import Frame, SparseWindow
 from workbench.backends.cpu._layout import Kind, Pixels, Plain, Planes
+from workbench.backends.cpu._phases import framed_shape
 from workbench.backends.cpu._support import CLAMP_OPS, POOL_OPS, VIEW_OPS, Shape, axes_of, layer_of, shape_of
 from workbench.graph._dim_order import declared_order
 from workbench.graph._layers import Layer

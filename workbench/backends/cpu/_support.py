@@ -10,8 +10,8 @@ import math
 
 import onnx_ir as ir
 
-from workbench.backends.cpu._kernels.sparse_window import framed_shape
 from workbench.backends.cpu._layout import MOST_BYTES, Planes
+from workbench.backends.cpu._phases import framed_shape
 from workbench.graph._layers import LAYER_OPS, Layer, as_layer, why_not_constant
 from workbench.graph._nodes import argument, attributes, constant, dims_of, is_op, operand, required, static_shape
 from workbench.graph._permutations import Perm, perm_of, permute, to_first, to_last
