@@ -14,7 +14,7 @@ from workbench.passes._dead_nodes import DEAD_NODES
 from workbench.passes._driver import Declined, Outcome, Pass, Rewritten, run_passes
 from workbench.passes._editor import Editor
 from workbench.passes._permuting import set_argument
-from workbench.passes._products import flags_of, has_matrices, is_product
+from workbench.passes._products import flags_of, is_product
 from workbench.passes._tiles import LIMIT, TileChoice, TileReport, Tiles, checked_tiles, choose_tile
 
 Amounts = Mapping[int, int]  # of padding at the high end, by axis from the last
@@ -71,7 +71,7 @@ def _type_of(node: ir.Node) -> str:
 
 def _sizes(node: ir.Node) -> list[int | None]:
     shapes = [dims_of(value) for value in node.inputs[:2]]
-    if not has_matrices(node) or any(shape is None or len(shape) < 2 for shape in shapes):
+    if any(shape is None or len(shape) < 2 for shape in shapes):
         return [None] * 3
     (m, k), (_, n) = (
         (shape or ())[-2:][:: -1 if flag else 1] for shape, flag in zip(shapes, flags_of(node), strict=True)

@@ -60,10 +60,12 @@ def _clip(given: Given, x: Tensor, low: Tensor | None = None, high: Tensor | Non
 
 
 def _gather(given: Given, x: Tensor, indices: Tensor) -> Tensor:
-    size = x.shape[given.get("axis", 0)]
+    size = x.shape[axis := given.get("axis", 0) % x.ndim]
     if not x.is_meta and ((indices < -size) | (indices >= size)).any():  # on a GPU it would end the process's context
         raise IndexError(f"an index is out of range for an axis of {size}")
-    return x[(slice(None),) * (given.get("axis", 0) % x.ndim) + (indices.long(),)]
+    return x.index_select(axis, indices.reshape(-1) % size).reshape(
+        (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    )
 
 
 def _folding(pair: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:

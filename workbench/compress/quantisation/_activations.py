@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,9 +15,9 @@ from workbench._errors import WorkbenchError
 from workbench.graph._quantisation import bounds_of
 
 LEAST_SCALE = np.float32(2**-100)  # so that a row of zeros is not divided by zero
-_MOST_ROWS, _MOST_BYTES, _SEARCHED_ROWS = 2**14, 2**28, 2048
+_MOST_ROWS, _MOST_BYTES, _TRIAL_ROWS = 2**14, 2**28, 2048
 _STRENGTHS = (0.25, 0.5, 0.75)
-_CLIPS = (1, 0.8, 0.64, 0.5, 0.35, 0.2, 0.1)
+_CLIPS = (1.5, 1, 0.8, 0.6, 0.4, 0.25, 0.1)  # of the range that was seen
 _DYNAMIC_PRICE = 3  # a scale for each row costs a sweep at run time, so it must divide the noise by this
 
 
@@ -24,13 +26,25 @@ class Types(NamedTuple):
     dynamic: DataType
 
 
-@dataclass(frozen=True)
-class Observed:
-    """A random sample of an activation's rows, and each channel's range over all of them."""
+class Range(NamedTuple):
+    """Of each channel."""
 
-    rows: np.ndarray
     low: np.ndarray
     high: np.ndarray
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A random sample of an activation's rows, and its range over all of them.
+
+    A range that fits the samples closely will clip other inputs, and only other inputs can show that. So choices are
+    tried with the range of half the samples, on rows of the other half.
+    """
+
+    rows: np.ndarray
+    range: Range
+    trial_rows: np.ndarray
+    trial_range: Range
 
     @classmethod
     def of(cls, name: str, arrays: Sequence[np.ndarray], as_rows: Callable[[np.ndarray], np.ndarray]) -> Observed:
@@ -38,10 +52,12 @@ class Observed:
         for matrix in (as_rows(array) for array in arrays if array.size):
             count = -(-min(_MOST_ROWS, _MOST_BYTES // matrix[0].nbytes or 1) // len(arrays))
             rows.append(matrix[rng.permutation(len(matrix))[:count]])
-            ends += [matrix.min(0), matrix.max(0)]
+            ends.append((matrix.min(0), matrix.max(0)))
         if not rows or not np.isfinite(ends).all():
             raise WorkbenchError(f"On the calibration samples, '{name}' is empty, or holds NaN or infinity.")
-        return cls(rng.permutation(np.concatenate(rows)), np.min(ends, axis=0), np.max(ends, axis=0))
+        whole, half = (Range(np.min(own, (0, 1)), np.max(own, (0, 1))) for own in (ends, ends[::2]))
+        others = np.concatenate(rows[1::2] or rows)
+        return cls(np.concatenate(rows), whole, others[rng.permutation(len(others))[:_TRIAL_ROWS]], half)
 
 
 @dataclass(frozen=True)
@@ -60,66 +76,74 @@ class Quantiser:
         steps = np.maximum(np.abs(x).max(tuple(axes), keepdims=True) / high, LEAST_SCALE) if scale is None else scale
         return np.clip(np.rint(x / steps), low - self.zero, high - self.zero) * steps
 
-    def spanning(self, seen: Observed, clip: float = 1) -> Quantiser:
+    def spanning(self, seen: Range, clip: float = 1) -> Quantiser:
         """Static, for this share of the largest size. Only an unsigned type gets a zero point."""
         low, high = min(self.smoothed(seen.low).min(), 0), max(self.smoothed(seen.high).max(), 0)
-        size, most = clip * max(-low, high), bounds_of(self.dtype)[1]
-        low, high = (0, size) if self.dtype.is_signed() else (max(low, -size), min(high, size))
+        size, wider, most = clip * max(-low, high), max(clip, 1), bounds_of(self.dtype)[1]
+        low, high = (0, size) if self.dtype.is_signed() else (max(low * wider, -size), min(high * wider, size))
         scale = np.float32(max(high / most - low / most, LEAST_SCALE) if size else 1)
         return replace(self, scale=scale, zero=round(-float(low) / float(scale)))
 
 
-def for_operand(types: Types, seen: Observed, dynamic: bool | None) -> Quantiser:
-    """For an operand of a product of two activations. `dynamic` is None where the samples are to decide."""
-    return _choose(types, dynamic, _Judge(seen, None, 0), [None])
+@dataclass(frozen=True)
+class Choosing:
+    """Finds the quantiser that gives a product the least squared error, taking the roundings to be independent.
+
+    Loud channels would take the whole range. So the weight takes on a part of their size, as in SmoothQuant (Xiao et
+    al., 2023). That cannot help where a few rows are loud, as some tokens are in a ViT. Those need a scale each.
+    """
+
+    types: Types
+    seen: Observed
+    matrix: np.ndarray | None = None  # the weight, if the product has one
+    weight_bits: int = 8
+
+    def best(self, dynamic: bool | None, smooth: bool = False) -> Quantiser:
+        """`dynamic` is None where the samples are to decide."""
+        options, trial = list[tuple[float, float | None, float | None]](), self.seen.trial_range
+        judges = {strength: self._judge(strength) for strength in (None, *_STRENGTHS * smooth)}
+
+        def option(strength: float | None, clip: float | None) -> tuple[float, float | None, float | None]:
+            return judges[strength](self._made(trial, strength, clip)) * (1 if clip else _DYNAMIC_PRICE), strength, clip
+
+        if dynamic is not True:
+            _, strength, _ = min((option(each, 1) for each in judges), key=_noise)
+            options += [option(strength, clip) for clip in _CLIPS]
+        if dynamic is not False:
+            options += [option(each, None) for each in judges]
+        return self._made(self.seen.range, *min(options, key=_noise)[1:])
+
+    def _made(self, seen: Range, strength: float | None, clip: float | None) -> Quantiser:
+        factors = None
+        if strength is not None:
+            factors = self._heavy ** (1 - strength) / _lifted(np.maximum(-seen.low, seen.high)) ** strength
+        own = Quantiser(self.types.static if clip else self.types.dynamic, factors=factors)
+        return own.spanning(seen, clip) if clip else own
+
+    def _judge(self, strength: float | None) -> Callable[[Quantiser], float]:
+        smoothing = self._made(self.seen.trial_range, strength, None)
+        rows, gains, from_weight = smoothing.smoothed(self.seen.trial_rows), np.ones(1), 0.0
+        if self.matrix is not None:
+            weight = self.matrix if smoothing.factors is None else self.matrix / smoothing.factors
+            steps = np.abs(weight).max(1).astype(float) / 2 ** (self.weight_bits - 1)
+            gains = np.einsum("ij,ij->j", weight, weight).astype(float)
+            from_weight = float(self._shares @ np.einsum("ij,ij->i", rows, rows) * np.square(steps).sum() / 12)
+        return lambda each: float(np.sum(self._shares @ np.square(each.round_trip(rows) - rows) * gains)) + from_weight
+
+    @functools.cached_property
+    def _heavy(self) -> np.ndarray:
+        assert self.matrix is not None
+        return _lifted(np.abs(self.matrix).max(0))
+
+    @functools.cached_property
+    def _shares(self) -> np.ndarray:
+        """A normalisation usually follows, so a loud row's error counts relative to its own size."""
+        sizes = np.square(self.seen.trial_rows, dtype=float).sum(1)
+        usual = np.median(sizes) or sizes.max() or 1
+        return (usual / np.maximum(sizes, usual)).astype(np.float32)
 
 
-def for_layer(
-    types: Types, seen: Observed, dynamic: bool | None, matrix: np.ndarray, bits: int, smooth: bool
-) -> Quantiser:
-    """With SmoothQuant (Xiao et al., 2023): a few loud channels would take the whole range, so the weight takes on a
-    part of their size. The strength is the one that gives the least noise, from both operands' rounding."""
-    loud, heavy = (_lifted(each) for each in (np.maximum(-seen.low, seen.high), np.abs(matrix).max(0)))
-    choices = [heavy ** (1 - strength) / loud**strength for strength in _STRENGTHS if smooth]
-    return _choose(types, dynamic, _Judge(seen, matrix, bits), [None, *choices])
-
-
-def _choose(types: Types, dynamic: bool | None, judge: _Judge, choices: Sequence[np.ndarray | None]) -> Quantiser:
-    """Smoothing cannot help where a few rows are loud, as some tokens are in a ViT. Those need a scale for each row."""
-    found = []
-    if dynamic is not True:
-        best = min((Quantiser(types.static, factors=each).spanning(judge.seen) for each in choices), key=judge.noise)
-        found.append(min((best.spanning(judge.seen, clip) for clip in _CLIPS), key=judge.noise))
-    if dynamic is not False:
-        found.append(min((Quantiser(types.dynamic, factors=each) for each in choices), key=judge.noise))
-    return min(found, key=lambda each: judge.noise(each) * (_DYNAMIC_PRICE if each.scale is None else 1))
-
-
-class _Judge:
-    """Estimates the squared error of a product, taking the roundings to be independent."""
-
-    def __init__(self, seen: Observed, matrix: np.ndarray | None, weight_bits: int) -> None:
-        self.seen, self._rows, self._matrix, self._bits = seen, seen.rows[:_SEARCHED_ROWS], matrix, weight_bits
-        self._known: dict[int, tuple[np.ndarray, np.ndarray | float, float]] = {}
-        # A normalisation usually follows, so a loud row's error counts relative to its own size.
-        sizes = np.square(self._rows, dtype=float).sum(1)
-        self._shares = (np.median(sizes) or 1) / np.maximum(sizes, np.median(sizes) or 1)
-
-    def noise(self, quantiser: Quantiser) -> float:
-        if (key := id(quantiser.factors)) not in self._known:
-            self._known[key] = self._smoothed(quantiser)
-        rows, gains, from_weight = self._known[key]
-        missed = quantiser.round_trip(rows) - rows
-        return float(np.sum(self._shares.astype(np.float32) @ np.square(missed) * gains)) + from_weight
-
-    def _smoothed(self, quantiser: Quantiser) -> tuple[np.ndarray, np.ndarray | float, float]:
-        rows = quantiser.smoothed(self._rows)
-        if self._matrix is None:
-            return rows, 1, 0
-        weight = self._matrix if quantiser.factors is None else self._matrix / quantiser.factors
-        steps = np.abs(weight).max(1).astype(float) / 2 ** (self._bits - 1)
-        loudness = self._shares @ np.einsum("ij,ij->i", rows, rows)
-        return rows, np.einsum("ij,ij->j", weight, weight).astype(float), loudness * np.square(steps).sum() / 12
+_noise = operator.itemgetter(0)
 
 
 def _lifted(sizes: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench._errors import WorkbenchError
 from workbench.compress._frontier import Values
-from workbench.compress.quantisation._activations import Observed, Quantiser, Types, for_layer, for_operand
+from workbench.compress.quantisation._activations import Choosing, Observed, Quantiser, Types
 from workbench.compress.quantisation._report import QuantizedLayer
 from workbench.compress.quantisation._scheme import Scheme
 from workbench.compress.quantisation._sites import Site
@@ -38,11 +38,13 @@ def fit_layers(sites: Sequence[Site], scheme: Scheme, samples: Sequence[Values],
     types = Types(scheme.activation_type(False), scheme.activation_type(True)) if scheme.has_activations else None
     quantiser = Quantiser(types.dynamic) if types else None
     if types and seen:
-        quantiser = for_layer(types, seen, scheme.dynamic, np.concatenate(matrices), grids[0].dtype.bitwidth, smooth)
+        quantiser = Choosing(types, seen, np.concatenate(matrices), grids[0].dtype.bitwidth).best(
+            scheme.dynamic, smooth
+        )
     factors = np.float32(1) if quantiser is None or quantiser.factors is None else quantiser.factors
 
     moments = None
-    if seen and scheme.weights == "int4" and len(seen.low) <= _MOST_COMPENSATED:
+    if seen and scheme.weights == "int4" and seen.rows.shape[1] <= _MOST_COMPENSATED:
         rows = seen.rows * factors
         rows /= np.abs(rows).max() or 1
         moments = rows.T @ rows
@@ -70,8 +72,8 @@ def fit_attention(site: Site, scheme: Scheme, samples: Sequence[Values]) -> Fit:
     unsigned, signed = scheme.activation_type(False), scheme.activation_type(True)
     left, right = Quantiser(unsigned if is_op(a.producer(), "Softmax") else signed), Quantiser(signed)
     if not scheme.dynamic:
-        left = for_operand(Types(unsigned, left.dtype), _observed(name_of(a), samples), scheme.dynamic)
-        right = for_operand(Types(signed, signed), _observed(name_of(b), samples), dynamic=False)
+        left = Choosing(Types(unsigned, left.dtype), _observed(name_of(a), samples)).best(scheme.dynamic)
+        right = Choosing(Types(signed, signed), _observed(name_of(b), samples)).best(dynamic=False)
     judged = [
         (x, y) for values in samples[:_JUDGED] if (x := values[name_of(a)]).size and (y := values[name_of(b)]).size
     ]

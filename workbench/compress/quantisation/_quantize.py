@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from workbench._progress import progress
@@ -53,7 +54,8 @@ def quantize(
     with inferred_shapes(copy):
         sites, stayed_float = find_sites(copy.graph, layers, scheme.has_activations)
         samples = None if calibration is None else Samples(copy.graph, calibration, views=False)
-        fits = {fit.site: fit for fit in _fits(copy, sites, scheme, samples, smooth)}
+        with np.errstate(all="ignore"):  # an overflow is reported where it reaches an activation
+            fits = {fit.site: fit for fit in _fits(copy, sites, scheme, samples, smooth)}
         rewriter = Rewriter(copy)
         for fit in map(fits.__getitem__, sites):
             if fit.weight:

@@ -24,8 +24,10 @@ class Rows(TensorKernel):
 
     @property
     def transposes(self) -> bool:
-        views = [store.access.view for store in self.stores] + [term.data.view for term in self.terms[:1]]
-        return not self._computes and len({_order_in_memory(view.modes) for view in views}) > 1
+        if self._computes:
+            return False
+        accesses = self.terms[0].data, *(store.access for store in self.stores)
+        return not all(_is_in_order(access.view.modes) for access in accesses)
 
     def emit(self, scope: Scope, part: Int) -> None:
         b, (_, rows, columns) = scope.b, self.frame
@@ -127,6 +129,6 @@ def _folded(op: str, vector: Vec, neutral: Vec) -> Vec:
     return vector
 
 
-def _order_in_memory(modes: Sequence[tuple[int, int]]) -> bool:
+def _is_in_order(modes: Sequence[tuple[int, int]]) -> bool:
     strides = [abs(stride) for _, stride in modes if stride]
     return strides == sorted(strides, reverse=True)
