@@ -77,11 +77,11 @@ def test_epilogues_are_fused():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_other_nodes_fall_back(backend):
     text = """g (float[2,3,6,6] x) => (float[2,4,6,6] y, float[2,4,6,6] a) {
-        a = Conv(x, w)  soft = Softmax<axis=1>(a)  b = Conv(soft, v)  sine = Sin(a)  y = Add(b, sine) }"""
+        a = Conv(x, w)  soft = Softsign(a)  b = Conv(soft, v)  sine = Sin(a)  y = Add(b, sine) }"""
     proto = parse(text, w=noise(4, 3, 1, 1), v=noise(4, 4, 1, 1))
     fn = wb.compile(wb.load(proto), backend=backend)
     assert fn.fallback_nodes == ["soft", "sine"]
-    assert re.search("no (kernel for )?Softmax", fn.report.fallbacks["soft"])
+    assert re.search("no (kernel for )?Softsign", fn.report.fallbacks["soft"])
     assert len(fn._code.stages) == 3
     assert_same(fn.run(feeds_for(proto)), reference(proto, feeds_for(proto)))
 

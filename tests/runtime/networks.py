@@ -64,7 +64,7 @@ def mixed(seed):
     """Two parts for ONNX Runtime read one table, round a native layer."""
     text = """g (float[2,40] x) => (float[2,40] y) {
         a = Einsum<equation="ij,jk->ik">(x, table)  b = MatMul(a, w)
-        c = Einsum<equation="ij,kj->ik">(b, table)  y = LayerNormalization(c, gain) }"""
+        c = Einsum<equation="ij,kj->ik">(b, table)  y = Einsum<equation="ij,j->ij">(c, gain) }"""
     return parse(text, table=noise(40, 40, seed=seed), w=noise(40, 40, seed=seed + 50), gain=noise(40, seed=seed))
 
 

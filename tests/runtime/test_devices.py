@@ -89,7 +89,8 @@ def test_functions_that_share_weights_hold_them_once(backend):
 
 
 def test_onnx_runtime_reads_a_devices_weights_in_place():
-    model = wb.load(parse("g (float[1,2,40] x) => (float[1,2,40] y) { y = MatMul(x, w) }", w=noise(40, 40)))
+    text = 'g (float[1,2,40] x) => (float[1,2,40] y) { y = Einsum<equation="bij,jk->bik">(x, w) }'
+    model = wb.load(parse(text, w=noise(40, 40)))
     (device := Device("d", 1e6)).add("f", fn := wb.compile_without_constants(model), model)
     assert fn.fallback_nodes == ["y"]
     (held,) = device._residents["f"].constants.values()

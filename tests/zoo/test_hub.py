@@ -9,7 +9,7 @@ import pytest
 import workbench as wb
 from tests.helpers import assert_same, noise, reference
 
-NAME = "microsoft/resnet-50"
+NAME, VIT = "microsoft/resnet-50", "google/vit-base-patch16-224"
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def hub(tmp_path, monkeypatch):
     client = pytest.importorskip("huggingface_hub")
 
     def download(name, file):
-        assert name == NAME
+        assert name in (NAME, VIT)
         if not (tmp_path / file).exists():
             raise ConnectionError("no route")
         return str(tmp_path / file)
@@ -58,6 +58,41 @@ def test_the_graph_computes_a_resnet(hub):
     (hub / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(wb.WorkbenchError, match="not a ResNet's"):
         wb.load(NAME)
+
+
+def tiny_transformer(**options):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 24, "intermediate_size": 40, "num_attention_heads": 2, "num_hidden_layers": 2}
+    config = transformers.ViTConfig(image_size=48, num_labels=3, initializer_range=0.3, **sizes, **options)
+    transformers.set_seed(0)
+    return transformers.ViTForImageClassification(config).eval()
+
+
+def test_the_transformer_is_the_one_that_transformers_computes(hub):
+    torch, network, image = pytest.importorskip("torch"), tiny_transformer(), noise(2, 3, 48, 48)
+    network.save_pretrained(hub)
+    fn = wb.compile(wb.load(VIT), {"image": image.shape})
+    assert fn.fallback_nodes == []
+    assert_same(fn.run({"image": image}), {"logits": network(torch.tensor(image)).logits.detach().numpy()}, 1e-4)
+
+    (hub / "preprocessor_config.json").write_text(json.dumps({"size": 48, "image_mean": [0.5], "image_std": [0.5]}))
+    assert wb.zoo.preprocessing(VIT)["resize"] == "stretch"
+    (hub / "model.safetensors").write_bytes(b"cut")
+    with pytest.raises(wb.WorkbenchError, match="not a ViT's"):
+        wb.load(VIT)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_transformer_from_the_newer_exporter_is_all_native(attention, tmp_path):
+    torch, network = pytest.importorskip("torch"), tiny_transformer(attn_implementation=attention)
+    pytest.importorskip("onnxscript")
+    feeds, path = {"image": noise(1, 3, 48, 48)}, tmp_path / "vit.onnx"
+    torch.onnx.export(network, (torch.tensor(feeds["image"]),), path, input_names=["image"], verbose=False)
+    assert_same((fn := wb.compile(wb.load(path))).run(feeds), reference(path, feeds), 1e-4)
+    quantised = wb.compile(wb.quantize(wb.load(path), calibration=[feeds]).model)
+    assert fn.fallback_nodes == quantised.fallback_nodes == []
+    assert sum("float32" in kernel.kind for kernel in quantised.report.fused) == 1  # the patches' embedding
 
 
 def test_an_unreachable_hub_points_to_the_bundled_model(hub):

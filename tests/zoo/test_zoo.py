@@ -26,6 +26,16 @@ def test_the_bundled_models_are_accurate(suffix):
     assert np.mean(logits.argmax(axis=1) == data.labels) >= 0.92
 
 
+def test_the_bundled_transformer_is_all_native():
+    model, images = (
+        wb.load("fashion-vit"),
+        np.concatenate([each["image"] for each in wb.zoo.dataset("fashion-mnist")[:40]]),
+    )
+    fn = wb.compile(model, {"image": images.shape}, threads=2)
+    assert fn.fallback_nodes == []
+    assert_same(fn.run({"image": images}), reference(model, {"image": images}), 1e-4)
+
+
 def test_the_sparse_one_has_its_zeros_in_a_quarter_of_the_memory():
     model = wb.load("fashion-mobilenetv2-sparse")
     assert set(op_types(model)) == {"Conv", "Clip", "Add", "GlobalAveragePool", "Flatten", "Gemm"}

@@ -137,7 +137,9 @@ class Choosing:
 
     @functools.cached_property
     def _shares(self) -> np.ndarray:
-        """A normalisation usually follows, so a loud row's error counts relative to its own size."""
+        """A normalisation usually follows a layer, so a loud row's error counts relative to its own size."""
+        if self.matrix is None:
+            return np.ones(len(self.seen.trial_rows), np.float32)
         sizes = np.square(self.seen.trial_rows, dtype=float).sum(1)
         usual = np.median(sizes) or sizes.max() or 1
         return (usual / np.maximum(sizes, usual)).astype(np.float32)
