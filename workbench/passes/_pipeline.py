@@ -61,7 +61,7 @@ _FOR_COMPILING = {
     FOLD_CONSTANTS: FOLD_WEIGHTS,
     MOVE_TRANSPOSES: moving(MoveTransposes(takes_no_flags)),
     FOLD_TRANSPOSES: FOLD_INTO_RESHAPE,
-    RECOGNISE_QUANTISE: DEQUANTISE_WEIGHTS,  # it would need the bounds' values, and the kernels fuse the chain as it is
+    RECOGNISE_QUANTISE: DEQUANTISE_WEIGHTS,  # it would need the bounds' values, and the kernels fuse the chain anyway
     COLLECT_GARBAGE: FOLD_GEMM_SCALES,
 }
 COMPILE_PASSES = tuple(_FOR_COMPILING.get(each, each) for each in (*_DEFAULT, GEMM_AS_LAYER))

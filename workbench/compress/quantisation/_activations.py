@@ -21,11 +21,6 @@ _CLIPS = (1.5, 1, 0.8, 0.6, 0.4, 0.25, 0.1)  # of the range that was seen
 _DYNAMIC_PRICE = 3  # a scale for each row costs a sweep at run time, so it must divide the noise by this
 
 
-class Types(NamedTuple):
-    static: DataType
-    dynamic: DataType
-
-
 class Range(NamedTuple):
     """Of each channel."""
 
@@ -67,14 +62,25 @@ class Quantiser:
     zero: int = 0
     factors: np.ndarray | None = None  # for each channel. They go on first, and the weight has their inverses
 
+    @classmethod
+    def dynamic(cls, dtype: DataType, has_negatives: bool = True) -> Quantiser:
+        """An unsigned type has its zero in the middle then. ONNX Runtime is quick only with one on the left."""
+        return cls(dtype, zero=2 ** (dtype.bitwidth - 1) * (has_negatives and not dtype.is_signed()))
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """In steps from zero."""
+        low, high = bounds_of(self.dtype)
+        return low - self.zero, high - self.zero
+
     def smoothed(self, x: np.ndarray, axis: int = -1) -> np.ndarray:
         return x if self.factors is None else x * self.factors.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
 
     def round_trip(self, x: np.ndarray, axes: Sequence[int] = (-1,)) -> np.ndarray:
         """What is left of a smoothed `x`. A dynamic scale is shared along these axes."""
-        (low, high), scale = bounds_of(self.dtype), self.scale
+        (low, high), scale = self.bounds, self.scale
         steps = np.maximum(np.abs(x).max(tuple(axes), keepdims=True) / high, LEAST_SCALE) if scale is None else scale
-        return np.clip(np.rint(x / steps), low - self.zero, high - self.zero) * steps
+        return np.clip(np.rint(x / steps), low, high) * steps
 
     def spanning(self, seen: Range, clip: float = 1) -> Quantiser:
         """Static, for this share of the largest size. Only an unsigned type gets a zero point."""
@@ -93,7 +99,7 @@ class Choosing:
     al., 2023). That cannot help where a few rows are loud, as some tokens are in a ViT. Those need a scale each.
     """
 
-    types: Types
+    dynamic: Quantiser
     seen: Observed
     matrix: np.ndarray | None = None  # the weight, if the product has one
     weight_bits: int = 8
@@ -117,7 +123,7 @@ class Choosing:
         factors = None
         if strength is not None:
             factors = self._heavy ** (1 - strength) / _lifted(np.maximum(-seen.low, seen.high)) ** strength
-        own = Quantiser(self.types.static if clip else self.types.dynamic, factors=factors)
+        own = replace(self.dynamic, factors=factors)
         return own.spanning(seen, clip) if clip else own
 
     def _judge(self, strength: float | None) -> Callable[[Quantiser], float]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench._errors import WorkbenchError
 from workbench.compress._frontier import Values
-from workbench.compress.quantisation._activations import Choosing, Observed, Quantiser, Types
+from workbench.compress.quantisation._activations import Choosing, Observed, Quantiser
 from workbench.compress.quantisation._report import QuantizedLayer
 from workbench.compress.quantisation._scheme import Scheme
 from workbench.compress.quantisation._sites import Site
@@ -35,12 +35,10 @@ def fit_layers(sites: Sequence[Site], scheme: Scheme, samples: Sequence[Values],
     inputs = [values[name_of(required(first.node, 0))] for values in samples]
     seen = Observed.of(name_of(required(first.node, 0)), inputs, first.rows) if samples else None
 
-    types = Types(scheme.activation_type(False), scheme.activation_type(True)) if scheme.has_activations else None
-    quantiser = Quantiser(types.dynamic) if types else None
-    if types and seen:
-        quantiser = Choosing(types, seen, np.concatenate(matrices), grids[0].dtype.bitwidth).best(
-            scheme.dynamic, smooth
-        )
+    quantiser = Quantiser.dynamic(scheme.activation_type(signed=False)) if scheme.has_activations else None
+    if quantiser and seen:
+        choosing = Choosing(quantiser, seen, np.concatenate(matrices), grids[0].dtype.bitwidth)
+        quantiser = choosing.best(scheme.dynamic, smooth)
     factors = np.float32(1) if quantiser is None or quantiser.factors is None else quantiser.factors
 
     moments = None
@@ -69,11 +67,11 @@ def fit_attention(site: Site, scheme: Scheme, samples: Sequence[Values]) -> Fit:
     depth = max([(dims_of(a) or (0,))[-1] or 0, *(values[name_of(a)].shape[-1] for values in samples)])
     scheme.check_depth(site.name, depth, scheme.activation_type(signed=True))
 
-    unsigned, signed = scheme.activation_type(False), scheme.activation_type(True)
-    left, right = Quantiser(unsigned if is_op(a.producer(), "Softmax") else signed), Quantiser(signed)
+    left = Quantiser.dynamic(scheme.activation_type(signed=False), has_negatives=not is_op(a.producer(), "Softmax"))
+    right = Quantiser.dynamic(scheme.activation_type(signed=True))
     if not scheme.dynamic:
-        left = Choosing(Types(unsigned, left.dtype), _observed(name_of(a), samples)).best(scheme.dynamic)
-        right = Choosing(Types(signed, signed), _observed(name_of(b), samples)).best(dynamic=False)
+        left = Choosing(left, _observed(name_of(a), samples)).best(scheme.dynamic)
+        right = Choosing(right, _observed(name_of(b), samples)).best(dynamic=False)
     judged = [
         (x, y) for values in samples[:_JUDGED] if (x := values[name_of(a)]).size and (y := values[name_of(b)]).size
     ]

@@ -12,7 +12,6 @@ from workbench.compress.quantisation._activations import LEAST_SCALE, Quantiser
 from workbench.compress.quantisation._sites import Site
 from workbench.compress.quantisation._weights import Rounded
 from workbench.graph._nodes import is_op, operand, required
-from workbench.graph._quantisation import bounds_of
 from workbench.passes._editor import Editor
 from workbench.passes._permuting import set_argument
 
@@ -62,7 +61,7 @@ class Rewriter:
             x = self._add(node, f"{name}.smoothed", "Mul", [x, factors])
         if quantiser.scale is None:
             # A scale for each row has no standard Q/DQ form, so the numbers go through with a scale of 1.
-            late = self._largest(node, x, site.shared_axes(position), bounds_of(quantiser.dtype)[1])
+            late = self._largest(node, x, site.shared_axes(position), quantiser.bounds[1])
             x = self._add(node, f"{name}.steps", "Div", [x, late])
         scale = self._constant(node, f"{name}.scale", quantiser.scale or 1)
         zero = self._constant(node, f"{name}.zero", np.array(quantiser.zero), quantiser.dtype)
