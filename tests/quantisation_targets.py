@@ -6,8 +6,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-
 import workbench as wb
 from tests.helpers import print_targets, reference, spread
 from workbench.measure._engines import open_engine
@@ -65,14 +63,20 @@ def speed(models, feeds, threads):
     ours = {name: wb.compile(model, threads=threads) for name, model in models.items() if name in ("float32", *SCHEMES)}
     theirs = {"peer, float32": models["float32"], "peer, our int8": models["int8"]}
     theirs |= {name: model for name, model in models.items() if name.startswith("peer")}
-    engines = ours | {name: open_engine("onnxruntime", model, SHAPES, threads, None) for name, model in theirs.items()}
-    times = interleave({name: functools.partial(engine.run, feeds) for name, engine in engines.items()}, 45)
-    faster = min(
-        (name for name in theirs if name != "peer, float32"), key=lambda name: np.median(np.hstack(times[name]))
-    )
+    engines = dict(ours)
+    for name, model in theirs.items():  # static shapes help its optimiser with some forms, and mislead it with others
+        engines[name] = open_engine("onnxruntime", model, SHAPES, threads, None)
+        engines[f"{name}, any batch"] = open_engine("onnxruntime", model, {}, threads, None)
+    times = interleave({name: functools.partial(engine.run, feeds) for name, engine in engines.items()}, 60)
+    medians = {name: latency(rounds, None)["median_ms"] for name, rounds in times.items() if name not in ours}
+    yield "The peer's times, ms", "; ".join(f"{name[6:]}: {ms:.0f}" for name, ms in medians.items()), "-", True
+
+    def fastest(counts):
+        return min(filter(counts, medians), key=medians.get)
+
     for name, rival, target in [
-        ("float32", "peer, float32", 0.9),
-        ("int8", faster, 1.2),
+        ("float32", fastest(lambda name: "float32" in name), 0.9),
+        ("int8", fastest(lambda name: "float32" not in name), 1.2),
         ("int4", "int8", 1 / 1.1),
         ("int4 throughout", "int8", None),
     ]:

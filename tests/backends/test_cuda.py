@@ -71,7 +71,7 @@ def test_nibbles_are_packed_in_onnxs_order():
     assert packed(column).numpy().tobytes().hex(" ") == "21 43 65 87"
 
 
-@pytest.mark.parametrize("options", [{}, {"weights": "int4", "dynamic": True}])
+@pytest.mark.parametrize("options", [{"group_size": 64}, {"weights": "int4", "dynamic": True}])
 def test_a_quantised_transformer_takes_its_constants_late(options, tmp_path):
     data, dense = wb.zoo.dataset("fashion-mnist", "calibration")[:4], wb.load("fashion-vit")
     model, feeds = wb.quantize(dense, calibration=data, **options).model, next(iter(data))
@@ -92,6 +92,14 @@ def test_convolutions_and_a_node_that_falls_back():
     proto = graph("a = Relu(x) b = Slice(a, i, j, i, j) y = Tanh(b)", feeds, i=[-1], j=[-5])
     fn = wb.compile(wb.load(proto), backend="cuda")
     assert fn.report.fallbacks == {"b": "the CUDA backend lacks this form of Slice"}
+    assert_same(fn.run(feeds), reference(proto, feeds))
+
+
+@pytest.mark.parametrize("more", ["ceil_mode=1, count_include_pad=1, pads=[0,1,0,1]", "ceil_mode=1", "dilations=[2,2]"])
+def test_pools_are_right_or_fall_back(more):
+    proto = graph(f"y = AveragePool<kernel_shape=[2,3], strides=[2,3], {more}>(x)", feeds := {"x": noise(1, 2, 9, 9)})
+    fn = wb.compile(wb.load(proto), backend="cuda")
+    assert fn.fallback_nodes == ["y"] * ("dilations" in more)
     assert_same(fn.run(feeds), reference(proto, feeds))
 
 

@@ -108,6 +108,13 @@ def test_scales_that_cannot_leave_the_sums_are_applied_first(parameters):
     check(body, {"a": numbers(np.uint8, 5, 20)}, b=numbers(INT4, 20, 12), s=scale, half=ONE / 2)
 
 
+@pytest.mark.parametrize(("axis", "scales"), [(0, (900,)), (1, (16,)), (0, ())])
+def test_a_quantised_table_is_dequantised_only_where_it_is_gathered(axis, scales):
+    body = f"w = DequantizeLinear<axis={axis}>(b, s) y = Gather(w, i)"
+    fn = check(body, {"i": np.array([[3, -1]])}, b=numbers(INT4, 900, 16), s=np.asarray(noise(*scales)))
+    assert fn.bundle.arena_bytes < 1000
+
+
 def test_nibbles_are_packed_in_onnxs_order():
     b = np.array([1, 2, 3, 4, 5, 6, 7, -8]).astype(INT4).reshape(8, 1)
     body = "x = DequantizeLinear(a, one) w = DequantizeLinear(b, one) y = MatMul(x, w)"

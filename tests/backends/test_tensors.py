@@ -161,6 +161,19 @@ def test_a_softmax_takes_masks_and_large_scores():
     check("y = Softmax(x)", {"x": x})
 
 
+def test_the_largest_of_a_row_with_a_nan_is_nan():
+    x = noise(3, 20)
+    x[0], x[1, 7] = np.nan, np.nan
+    y = wb.compile(wb.load(graph("y = ReduceMax<axes=[1], keepdims=0>(x)", {"x": x}, 17))).run({"x": x})["y"]
+    np.testing.assert_array_equal(y, x.max(1))
+
+
+@pytest.mark.parametrize("body", ["y = Sum(x, , x)", "y = Cast<to=99>(x)", 'y = Gelu<approximate="x">(x)'])
+def test_invalid_nodes_get_a_clear_error(body):
+    with pytest.raises(wb.WorkbenchError):
+        wb.compile(wb.load(graph(body, {"x": noise(3)}))).run({"x": noise(3)})
+
+
 def test_a_row_too_long_to_keep_is_computed_again():
     check("y = Softmax(x)", {"x": noise(2, 40001)})
 

@@ -7,6 +7,7 @@ import pytest
 import workbench as wb
 from tests.helpers import HOSTILE, assert_same, noise, op_types, parse, reference, small_network, weights_of
 from workbench.cli import main
+from workbench.graph._session import open_session
 from workbench.measure._quality import drift
 
 TEXT = """g (float[N,6,64] x) => (float[N,6,6] y) {
@@ -33,6 +34,8 @@ def checked(result, proto, feeds):
     assert fn.report.fallbacks == {}
     theirs, error = reference(after, feeds), drift(reference(after, feeds), reference(proto, feeds))
     assert drift(fn.run(feeds), theirs) < error / 10  # a sum in floats now and then rounds the other way
+    optimised = open_session(result.model, optimized=True).run(feeds)  # as most people will run it
+    assert drift(optimised, reference(proto, feeds)) < 2 * error + 0.01
     return error
 
 
@@ -86,6 +89,7 @@ def test_loud_rows_get_a_scale_each_unless_that_is_ruled_out():
     for x, dynamic, expected in [(calm, None, "static"), (loud, None, "dynamic"), (loud, False, "static")]:
         result = wb.quantize(model, calibration=[{"x": x}], dynamic=dynamic)
         assert result.report.layers[0].activations == expected
+        assert result.report.layers[0].error < 0.06  # loud rows are not clipped
         assert ("ReduceMax" in op_types(result.model)) == (expected == "dynamic")
 
 
@@ -147,6 +151,60 @@ def test_raising_the_opset_keeps_notes_and_converts_nodes():
     result = wb.quantize(model, weights="int4")
     assert result.model.dim_orders == model.dim_orders
     assert checked(result, model.to_onnx(), {"x": noise(2, 16, 3, 3)}) < 0.2
+
+
+@pytest.mark.parametrize("before", ["Relu(x)", "Clip(x, low, high)", "MaxPool<kernel_shape=[1,1]>(x)"])
+def test_four_bit_activations_survive_onnx_runtimes_optimiser(before):
+    text = f"""g (float[2,8,4,4] x) => (float[2,8,4,4] y, float[2,8,4,4] z) {{
+        a = {before} y = Conv(a, w) n = Neg(x) r = Relu(n) z = MatMul(a, r) }}"""
+    proto, feeds = parse(text, w=noise(8, 8, 1, 1), low=np.float32(0), high=np.float32(1)), {"x": noise(2, 8, 4, 4)}
+    result = wb.quantize(wb.load(proto), activations="int4", calibration=[feeds], smooth=False, dynamic=False)
+    assert checked(result, proto, feeds) < 0.3
+
+
+def test_a_nearly_dead_channel_keeps_its_bias():
+    u, feeds = noise(16, 16, 1, 1), {"x": noise(2, 16, 4, 4)}
+    u[::4] *= 1e-8
+    text = "g (float[2,16,4,4] x) => (float[2,4,4,4] y) { h = Conv(x, u, b) y = Conv(h, v) }"
+    proto = parse(text, u=u, b=5 + noise(16), v=noise(4, 16, 1, 1))
+    assert checked(wb.quantize(wb.load(proto), calibration=[feeds], smooth=False), proto, feeds) < 0.03
+
+
+def test_a_shared_weight_is_stored_once():
+    text = "g (float[N,64] x) => (float[N,64] y) { a = MatMul(x, w) b = MatMul(a, w) y = MatMul(b, w) }"
+    proto, feeds = parse(text, w=noise(64, 64) / 8), {"x": noise(50, 64) * np.abs(noise(64))}
+    result = wb.quantize(wb.load(proto), weights="int4", calibration=[feeds])
+    assert result.report.bytes_after < result.report.bytes_before / 6
+    assert checked(result, proto, feeds) < 0.3
+
+
+def test_every_product_is_quantised_or_named():
+    text = """g (float[5,8] x) => (float[5,8] y) { a = local.Dense(x, w) t = Transpose(a) s = MatMul(x, t)
+        y = Einsum<equation="ij,jk->ik">(s, a) }
+        <domain: "local", opset_import: ["": 17]> Dense (i, j) => (k) { k = MatMul(i, j) }"""
+    proto = parse(text, w=noise(8, 8))
+    proto.opset_import.add(domain="local", version=1)
+    report = wb.quantize(wb.load(proto)).report
+    assert ([each.kind for each in report.layers], list(report.stayed_float)) == (["matmul", "attention"], ["y"])
+
+
+def test_optimising_keeps_what_makes_onnx_runtime_right_about_groups():
+    model, feeds = dense(noise(64, 32)), {"x": noise(1, 64)}
+    result = wb.optimize(wb.quantize(model, group_size=32, calibration=[feeds]).model)
+    assert drift(open_session(result.model, optimized=True).run(feeds), reference(model, feeds)) < 0.02
+
+
+def test_onnx_runtime_multiplies_it_in_integers(tmp_path):
+    import onnxruntime as ort
+
+    proto = parse(
+        "g (float[1,6,64] x) => (float[1,6,8] y) { p = MatMul(x, w) y = Add(b, p) }", w=noise(64, 8), b=noise(8)
+    )
+    options = ort.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "m.onnx"), 3
+    model = wb.quantize(wb.load(proto), calibration=[{"x": noise(1, 6, 64)}]).model
+    ort.InferenceSession(model.to_onnx().SerializeToString(), options)
+    assert "MatMulIntegerToFloat" in [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
 
 
 def test_choosing_layers_and_quantising_again():

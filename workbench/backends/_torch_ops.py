@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,12 +40,17 @@ def _max_pool(given: Given, x: Tensor) -> Tensor:
 
 def _average_pool(given: Given, x: Tensor) -> Tensor:
     axes = pool_axes(x.shape[2:], given)
+    if any(axis.dilation > 1 for axis in axes):
+        raise ValueError("it has no dilated average")
 
     def average(y: Tensor) -> Tensor:
-        pool = getattr(functional, f"avg_pool{len(axes)}d")
-        return pool(_padded(y, axes), [a.taps for a in axes], [a.stride for a in axes])
+        return getattr(functional, f"avg_pool{len(axes)}d")(y, [a.taps for a in axes], [a.stride for a in axes])
 
-    return average(x) if given.get("count_include_pad") else average(x) / average(torch.ones_like(x[:1, :1]))
+    # What a last window hangs over with ceil_mode never counts.
+    stated = window_axes(x.shape[2:], given["kernel_shape"], given)
+    counted = _padded(torch.ones_like(x[:1, :1]), stated, given.get("count_include_pad", 0))
+    overhangs = [replace(a, before=0, after=a.after - s.after) for a, s in zip(axes, stated, strict=True)]
+    return average(_padded(x, axes)) / average(_padded(counted, overhangs))
 
 
 def _gemm(given: Given, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
@@ -119,6 +125,8 @@ def _layer_norm(given: Given, x: Tensor, gain: Tensor, shift: Tensor | None = No
 
 
 def _batch_norm(given: Given, x: Tensor, gain: Tensor, shift: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    if given.get("training_mode"):
+        raise ValueError("it is in training mode")
     return functional.batch_norm(x, mean, variance, gain, shift, eps=given.get("epsilon", 1e-5))
 
 

@@ -15,12 +15,12 @@ from workbench.graph._tensors import hollow_out, is_large, replace_tensors
 
 
 def with_opset(model: ir.Model, least: int) -> ir.Model:
-    """The model itself if its opset is high enough, and else a converted copy, with its functions inlined."""
+    """The model itself if its opset is high enough, and else a converted copy."""
     if (old := model.opset_imports.get("", least)) >= least:
         return model
     hollow = model.clone()
     try:
-        hollow = InlinePass()(hollow).model if hollow.functions else hollow
+        hollow = InlinePass()(hollow).model if hollow.functions else hollow  # the converter would drop them
         name_everything(hollow)
         _, recipes = hollow_out(hollow, is_large)
         raised = ir.serde.deserialize_model(onnx.version_converter.convert_version(serialize(hollow), least))

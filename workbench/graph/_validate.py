@@ -19,6 +19,8 @@ from workbench._errors import WorkbenchError
 from workbench.graph._model import PROTOBUF_LIMIT
 from workbench.graph._tensors import bodies
 
+_VARIADIC_OPS = ("Concat", "Einsum", "Max", "Mean", "Min", "Sum")  # ONNX's checker lets these leave an input out
+
 
 def check_proto(model: onnx.ModelProto) -> None:
     if not model.HasField("graph") or not model.graph.output or not model.opset_import or not model.ir_version:
@@ -81,6 +83,8 @@ def _check_body(body: ir.Graph) -> None:
         for value in node.inputs:
             if value is not None and value not in defined:
                 raise WorkbenchError(f"the {node.op_type} node '{node.name}' reads '{value.name}', which is undefined.")
+        if not node.domain and node.op_type in _VARIADIC_OPS and None in node.inputs:
+            raise WorkbenchError(f"the {node.op_type} node '{node.name}' has an input without a name.")
         for name, attribute in node.attributes.items():
             if attribute.type == ir.AttributeType.UNDEFINED:
                 raise WorkbenchError(f"the attribute '{name}' of the {node.op_type} node '{node.name}' has no type.")

@@ -30,6 +30,10 @@ def _spell_out(node: ir.Node, position: int, editor: Editor) -> bool:
     numbers, *parameters = recipes = [constant(each) for each in source.inputs if each]
     if not numbers or not all(recipes) or numbers.dtype not in (*BYTES, ir.DataType.INT32):
         return False
+    if source.attributes.get_int("block_size", 0) or any(
+        zero and zero.dtype != numbers.dtype for zero in parameters[1:]
+    ):
+        return False
     axis, rank = source.attributes.get_int("axis", 1), len(numbers.shape)
     along = [size if at in (axis, axis + rank) else 1 for at, size in enumerate(numbers.shape)]
     if any(each and math.prod(each.shape) != 1 and each.shape != (math.prod(along),) for each in parameters):

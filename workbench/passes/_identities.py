@@ -2,7 +2,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from workbench.graph._nodes import argument, constant, is_random, is_used, operand, static_shape
+from workbench.graph._nodes import argument, constant, is_op, is_random, is_used, operand, required, static_shape
+from workbench.graph._quantisation import BYTES
 from workbench.passes._driver import Declined, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 
@@ -17,6 +18,8 @@ def remove_identity(node: ir.Node, editor: Editor) -> Outcome:
     if node.domain or source is None or not _changes_nothing(node, source):
         return None
     result, *others = node.outputs
+    if is_op(node, "Reshape") and _is_in_groups_of_bytes(source):
+        return Declined("it keeps ONNX Runtime from taking the groups of an 8-bit weight for channels")
     if any(is_used(value) for value in others):
         return Declined("its mask is needed")
     if result.is_graph_output() and not editor.can_rename(source, result):
@@ -25,6 +28,13 @@ def remove_identity(node: ir.Node, editor: Editor) -> Outcome:
         return Declined(f"'{source.name}' and the output '{result.name}' must both keep their names")
     editor.replace(node, source)
     return Rewritten("it changes nothing")
+
+
+def _is_in_groups_of_bytes(value: ir.Value) -> bool:
+    source = value.producer()
+    if source is None or not is_op(source, "DequantizeLinear"):
+        return False
+    return source.attributes.get_int("block_size", 0) > 0 and required(source, 0).dtype in BYTES
 
 
 def _changes_nothing(node: ir.Node, source: ir.Value) -> bool:

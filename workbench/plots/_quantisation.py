@@ -101,6 +101,8 @@ def fusion(function: Function, kernels: int = 12) -> Figure:
                 axes.text(
                     x + 0.47, y, shortened(_SHORT.get(types[name], types[name]), 10), ha="center", va="center", size=7
                 )
+            if not kernel.nodes:
+                axes.text(0.05, top, "prepares an operand of the next", va="center", size=7, color=GREY)
         axes.set_yticks(tops[:-1], [kernel.kind for kernel in shown], size=8)
         axes.spines[:].set_visible(False)
         handles = [Patch(facecolor=colour, edgecolor=GREY, label=role) for role, (colour, _) in _ROLES.items()]
@@ -113,6 +115,8 @@ def quantisation_error(report: QuantizeReport) -> Figure:
     if not isinstance(report, QuantizeReport):
         raise WorkbenchError("This figure draws the report of wb.quantize.")
     errors = 100 * np.array([each.error if report.samples else each.weight_error for each in report.layers], float)
+    if np.isnan(errors).all():
+        raise WorkbenchError("No error was measured: these products have no weights, and there was no calibration=.")
     what, worst = "result" if report.samples else "weight", int(np.argmax(np.nan_to_num(errors)))
     title = f"'{shortened(report.layers[worst].name, 40)}' loses most: {errors[worst]:.1f}% of its {what}"
     with figure(title, f"Each product alone, on float32 inputs. {report._headline()}.", 3.4) as fig:

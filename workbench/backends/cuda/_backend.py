@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ def _rehearses(node: ir.Node) -> bool:
             return _tensor(recipe.evaluate(), value)
         return torch.empty(static_shape(value) or (), dtype=TYPES[value.dtype], device="meta")
 
-    floats_only = is_op(node, "Conv", "Gemm", "MatMul")  # cuBLAS has no product of int32
+    floats_only = is_op(node, "Conv", "Gemm", "MatMul", "MaxPool")  # on a GPU, PyTorch has these for floats alone
     try:
         results = _listed(operator_for(node)(*(stand_in(value) if value else None for value in node.inputs)))
     except _ERRORS:
@@ -107,12 +108,22 @@ class CudaStage(Stage):
             packing = self._constants[value]
             return _tensor(packing.slot.from_raw(memory.constants[packing]), value).to(self._device)
 
-        steps = [
-            (node, product.bind({v: on_device(v) for v in product.weight}) if product else _step(node))
-            for node, product in self._nodes
-        ]
-        constants = {value: on_device(value) for value in self._constants if value in self._needed}
-        return self.timed(functools.partial(self._run, steps, constants))
+        with self._on_device():
+            steps = [
+                (node, product.bind({v: on_device(v) for v in product.weight}) if product else _step(node))
+                for node, product in self._nodes
+            ]
+            constants = {value: on_device(value) for value in self._constants if value in self._needed}
+        return self.timed(self._on_device()(functools.partial(self._run, steps, constants)))
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """Triton launches on the calling thread's current device, which need not be ours."""
+        try:
+            with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+                yield
+        except (RuntimeError, triton.TritonError) as error:
+            raise WorkbenchError(f"The GPU failed at the node {self.part.name}: {error}") from error
 
     def _product(self, node: ir.Node) -> IntegerProduct | None:
         """Unless the integers behind its operands stayed in an earlier part."""

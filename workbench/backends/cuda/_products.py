@@ -136,6 +136,8 @@ def _factor(node: ir.Node, position: int) -> Factor | None:
     if is_op(node, "MatMulInteger"):
         return Factor(value, None, operand(node, 2 + position))
     source = value.producer()
+    if source and is_op(source, "Reshape") and _shape(required(source, 0)) == _shape(value):
+        source = required(source, 0).producer()
     swaps = source and is_op(source, "Transpose") and perm_of(source) == last_two_swapped(len(_shape(value)))
     if source and swaps and not is_op(node, "Conv"):
         source, transposed = required(source, 0).producer(), not transposed

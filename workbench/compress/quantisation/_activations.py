@@ -18,7 +18,8 @@ LEAST_SCALE = np.float32(2**-100)  # so that a row of zeros is not divided by ze
 _MOST_ROWS, _MOST_BYTES, _TRIAL_ROWS = 2**14, 2**28, 2048
 _STRENGTHS = (0.25, 0.5, 0.75)
 _CLIPS = (1.5, 1, 0.8, 0.6, 0.4, 0.25, 0.1)  # of the range that was seen
-_DYNAMIC_PRICE = 3  # a scale for each row costs a sweep at run time, so it must divide the noise by this
+# A scale for each row costs a sweep at run time. So it must divide the noise by the first, and save the second.
+_DYNAMIC_PRICE, _HARMLESS = 3, 0.01
 
 
 class Range(NamedTuple):
@@ -110,7 +111,8 @@ class Choosing:
         judges = {strength: self._judge(strength) for strength in (None, *_STRENGTHS * smooth)}
 
         def option(strength: float | None, clip: float | None) -> tuple[float, float | None, float | None]:
-            return judges[strength](self._made(trial, strength, clip)) * (1 if clip else _DYNAMIC_PRICE), strength, clip
+            noise = judges[strength](self._made(trial, strength, clip))
+            return noise if clip else _DYNAMIC_PRICE * noise + _HARMLESS**2, strength, clip
 
         if dynamic is not True:
             _, strength, _ = min((option(each, 1) for each in judges), key=_noise)
@@ -127,31 +129,27 @@ class Choosing:
         return own.spanning(seen, clip) if clip else own
 
     def _judge(self, strength: float | None) -> Callable[[Quantiser], float]:
+        """Gives the noise's energy over the signal's."""
         smoothing = self._made(self.seen.trial_range, strength, None)
         rows, gains, from_weight = smoothing.smoothed(self.seen.trial_rows), np.ones(1), 0.0
         if self.matrix is not None:
             weight = self.matrix if smoothing.factors is None else self.matrix / smoothing.factors
             steps = np.abs(weight).max(1).astype(float) / 2 ** (self.weight_bits - 1)
-            gains = np.einsum("ij,ij->j", weight, weight).astype(float)
-            from_weight = float(self._shares @ np.einsum("ij,ij->i", rows, rows) * np.square(steps).sum() / 12)
-        return lambda each: float(np.sum(self._shares @ np.square(each.round_trip(rows) - rows) * gains)) + from_weight
+            gains, from_weight = _energy(weight), _energy(rows).sum() * np.square(steps).sum() / 12
+        signal = (_energy(rows) * gains).sum() or 1
+        return lambda each: ((_energy(each.round_trip(rows) - rows) * gains).sum() + from_weight) / signal
 
     @functools.cached_property
     def _heavy(self) -> np.ndarray:
         assert self.matrix is not None
         return _lifted(np.abs(self.matrix).max(0))
 
-    @functools.cached_property
-    def _shares(self) -> np.ndarray:
-        """A normalisation usually follows a layer, so a loud row's error counts relative to its own size."""
-        if self.matrix is None:
-            return np.ones(len(self.seen.trial_rows), np.float32)
-        sizes = np.square(self.seen.trial_rows, dtype=float).sum(1)
-        usual = np.median(sizes) or sizes.max() or 1
-        return (usual / np.maximum(sizes, usual)).astype(np.float32)
-
 
 _noise = operator.itemgetter(0)
+
+
+def _energy(matrix: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", matrix, matrix).astype(float)
 
 
 def _lifted(sizes: np.ndarray) -> np.ndarray:

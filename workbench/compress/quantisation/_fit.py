@@ -18,7 +18,7 @@ from workbench.compress.quantisation._weights import Grid, Rounded, rounded
 from workbench.graph._nodes import dims_of, is_op, name_of, required
 
 _JUDGED = 4  # samples that an error is measured on
-_MOST_COMPENSATED = 2**14  # inputs of a layer, whose moments then take 2 GB
+_MOST_COMPENSATED = 2**14  # inputs of a layer, whose moments then take about 8 GB to factor
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Fit:
 
 def fit_layers(sites: Sequence[Site], scheme: Scheme, samples: Sequence[Values], smooth: bool) -> Iterator[Fit]:
     first, matrices = sites[0], [_matrix(site) for site in sites]
+    smooth = smooth and not any(site.shares_weight for site in sites)  # or each would need a copy of its own
     grids = [scheme.grid(site.name, matrix.shape[1]) for site, matrix in zip(sites, matrices, strict=True)]
     inputs = [values[name_of(required(first.node, 0))] for values in samples]
     seen = Observed.of(name_of(required(first.node, 0)), inputs, first.rows) if samples else None
@@ -53,7 +54,8 @@ def fit_layers(sites: Sequence[Site], scheme: Scheme, samples: Sequence[Values],
     judged = [(first.rows(x), first.rows(received(x))) for x in inputs[:_JUDGED] if x.size]
     own = [quantiser] if quantiser else []
     for site, matrix, grid in zip(sites, matrices, grids, strict=True):
-        stored = (weight := rounded(matrix / factors, grid, moments)).matrix()
+        steering = None if site.shares_weight else moments
+        stored = (weight := rounded(matrix / factors, grid, steering, _least_scales(site, quantiser))).matrix()
         errors = _error([(matrix, stored * factors)]), _error((x @ matrix.T, y @ stored.T) for x, y in judged)
         row = QuantizedLayer(
             site.name, site.kind, _described(grid), _described_activations(own), np.ndim(factors) > 0, *errors
@@ -96,6 +98,14 @@ def _matrix(site: Site) -> np.ndarray:
     if not np.isfinite(matrix := site.layer.matrix()).all():
         raise WorkbenchError(f"The weight of '{site.name}' holds NaN or infinity, so it cannot be quantised.")
     return matrix
+
+
+def _least_scales(site: Site, quantiser: Quantiser | None) -> np.ndarray:
+    """ONNX Runtime turns a bias into int32 steps of the two scales' product, which a nearly dead channel overflows."""
+    assert site.layer is not None
+    if quantiser is None or quantiser.scale is None or site.shares_weight or (bias := site.bias) is None:
+        return np.zeros(site.layer.channels)
+    return np.nan_to_num(np.abs(bias) / (float(quantiser.scale) * 2**29), posinf=0)
 
 
 def _described(grid: Grid) -> str:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from workbench._progress import progress
 from workbench.compress._frontier import Frontier, Pieces, Values
 from workbench.compress._prunable import expose_weights
-from workbench.compress._samples import Samples, prepared
+from workbench.compress._samples import Samples
 from workbench.compress.quantisation._fit import Fit, fit_attention, fit_layers
 from workbench.compress.quantisation._report import QuantizeReport
 from workbench.compress.quantisation._rewrite import Rewriter
@@ -19,8 +19,11 @@ from workbench.compress.quantisation._sites import Site, find_sites
 from workbench.graph._model import Model, Result, check_model, weight_bytes
 from workbench.graph._nodes import required
 from workbench.graph._opset import with_opset
+from workbench.graph._session import refuse_sticks
 from workbench.graph._shapes import inferred_shapes
+from workbench.passes._pipeline import optimize
 from workbench.runtime._feeds import Feeds
+from workbench.runtime._weights import flattened
 
 
 def quantize(
@@ -49,7 +52,9 @@ def quantize(
     """
     check_model(model)
     scheme = Scheme.of(weights, activations, scales, group_size, dynamic, calibration is not None)
-    copy = with_opset(prepared(model).to_ir(), scheme.opset)
+    refuse_sticks(model._ir.graph)
+    optimised = optimize(Model(flattened(model), model._label), disable=["fold-transposes"])  # it makes MatMuls Gemms
+    copy = with_opset(optimised.model.to_ir(), scheme.opset)
     expose_weights(copy)
     with inferred_shapes(copy):
         sites, stayed_float = find_sites(copy.graph, layers, scheme.has_activations)

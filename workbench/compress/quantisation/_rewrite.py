@@ -11,7 +11,8 @@ import onnx_ir as ir
 from workbench.compress.quantisation._activations import LEAST_SCALE, Quantiser
 from workbench.compress.quantisation._sites import Site
 from workbench.compress.quantisation._weights import Rounded
-from workbench.graph._nodes import is_op, operand, required
+from workbench.graph._nodes import constant, is_op, only_reader, operand, rank, required
+from workbench.graph._quantisation import NIBBLES
 from workbench.passes._editor import Editor
 from workbench.passes._permuting import set_argument
 
@@ -21,6 +22,7 @@ Quantised = tuple[ir.Value, ir.Value | None]  # the operand, and a scale that th
 class Rewriter:
     def __init__(self, model: ir.Model) -> None:
         self._editor = Editor(model)
+        self._weights: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value]] = {}
         self._shared: dict[tuple[ir.Value, int], Quantised] = {}
 
     def put_weight(self, site: Site, weight: Rounded) -> None:
@@ -35,15 +37,21 @@ class Rewriter:
             scales, attributes = laid_out(weight.scales), {"axis": 1 - channels, "block_size": grid.group}
         else:
             scales, attributes = weight.scales.reshape(-1 if grid.per_channel else ()), {"axis": channels}
-        numbers = self._constant(node, f"{name}.quantised", laid_out(weight.numbers), grid.dtype)
-        inputs = numbers, self._constant(node, f"{name}.scale", scales)
-        self._editor.set_input(
-            node, 1, self._add(node, f"{name}.dequantised", "DequantizeLinear", inputs, **attributes)
-        )
+        if (key := (required(node, 1), channels)) not in self._weights:  # layers that share a weight round it alike
+            numbers = self._constant(node, f"{name}.quantised", laid_out(weight.numbers), grid.dtype)
+            self._weights[key] = numbers, self._constant(node, f"{name}.scale", scales)
+        result = self._add(node, f"{name}.dequantised", "DequantizeLinear", self._weights[key], **attributes)
+        if grid.group and grid.dtype == ir.DataType.INT8:
+            # Without this Reshape, ONNX Runtime's optimiser takes the groups for channels, and gives a wrong result.
+            same = self._constant(node, f"{name}.shape", shape, ir.DataType.INT64)
+            result = self._add(node, f"{name}.whole", "Reshape", [result, same])
+        self._editor.set_input(node, 1, result)
 
     def put_activations(self, site: Site, quantisers: Sequence[Quantiser]) -> None:
         """Products that read one value through one quantiser share its nodes."""
         node, scales = site.node, []
+        if quantisers and is_op(node, "MatMul"):
+            self._spread_bias(node)
         for position, quantiser in enumerate(quantisers):
             if (key := (required(node, position), id(quantiser))) not in self._shared:
                 self._shared[key] = self._quantised(site, position, quantiser)
@@ -52,6 +60,14 @@ class Rewriter:
             scales += [scale] if scale else []
         if scales:
             self._rescale(site, scales)
+
+    def _spread_bias(self, node: ir.Node) -> None:
+        """Given static shapes and a bias of one axis, ONNX Runtime makes a float Gemm, and no integer product."""
+        add, count = only_reader(node.outputs[0]), rank(node.outputs[0]) or 0
+        for position, value in enumerate(add.inputs if add and is_op(add, "Add") and count > 2 else ()):
+            if add and value and (bias := constant(value)) and len(bias.shape) == 1:
+                spread = self._editor.add_constant(node, f"{value.name}.spread", bias.reshape(*[1] * (count - 1), -1))
+                self._editor.set_input(add, position, spread)
 
     def _quantised(self, site: Site, position: int, quantiser: Quantiser) -> Quantised:
         node, x, late = site.node, required(site.node, position), None
@@ -65,7 +81,11 @@ class Rewriter:
             x = self._add(node, f"{name}.steps", "Div", [x, late])
         scale = self._constant(node, f"{name}.scale", quantiser.scale or 1)
         zero = self._constant(node, f"{name}.zero", np.array(quantiser.zero), quantiser.dtype)
-        numbers = self._add(node, f"{name}.quantised", "QuantizeLinear", [x, scale, zero])
+        divisor = scale
+        if quantiser.scale is not None and quantiser.dtype in NIBBLES:
+            # ONNX Runtime's optimiser mishandles a 4-bit QuantizeLinear right after a Relu, a Clip or a MaxPool.
+            x, divisor = self._add(node, f"{name}.steps", "Div", [x, scale]), self._constant(node, f"{name}.one", 1)
+        numbers = self._add(node, f"{name}.quantised", "QuantizeLinear", [x, divisor, zero])
         # Code is compiled without reading constants. Only a zero point that is left out is known to cost nothing.
         inputs = [numbers, scale, zero][: 3 if quantiser.zero else 2]
         return self._add(node, f"{name}.dequantised", "DequantizeLinear", inputs), late

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,10 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError, check_choices
-from workbench.graph._layers import Layer, as_layer, why_not_constant
+from workbench.graph._layers import LAYER_OPS, Layer, as_layer, may_be_layer, why_not_constant
 from workbench.graph._nodes import constant, is_op, name_of, rank, required
 
 KINDS = ("matmul", "pointwise", "attention")
+_OTHER_PRODUCTS = ("Attention", "ConvTranspose", "DeformConv", "Einsum", "GRU", "LSTM", "RNN")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +35,19 @@ class Site:
         """Of its first operand."""
         return 1 if is_op(self.node, "Conv") else -1
 
+    @property
+    def shares_weight(self) -> bool:
+        return sum(map(may_be_layer, required(self.node, 1).consumers())) > 1
+
+    @property
+    def bias(self) -> np.ndarray | None:
+        """For each channel: the node's own, or that of an Add after it."""
+        assert self.layer is not None
+        adds = [reader for reader in self.node.outputs[0].consumers() if is_op(reader, "Add")]
+        recipes = map(constant, [*self.node.inputs[2:], *(value for add in adds for value in add.inputs)])
+        fits = (recipe for recipe in recipes if recipe and math.prod(recipe.shape) in (1, self.layer.channels))
+        return next((np.resize(recipe.evaluate(), self.layer.channels) for recipe in fits), None)
+
     def shared_axes(self, position: int) -> list[int]:
         """Those along which an operand's dynamic scale holds: a row, a column, or a convolution's whole image."""
         if self.layer and is_op(self.node, "Conv"):
@@ -45,7 +60,7 @@ class Site:
 
 
 def find_sites(graph: ir.Graph, wanted: Iterable[str] | None, activations: bool) -> tuple[list[Site], dict[str, str]]:
-    products = [node for node in graph.all_nodes() if is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")]
+    products = [node for node in graph.all_nodes() if is_op(node, *LAYER_OPS, *_OTHER_PRODUCTS)]
     known = dict.fromkeys(["all", *KINDS, *map(name_of, products)])
     names = set(check_choices("layer", "all" if wanted is None else wanted, known))
     sites, floats = [], {}
@@ -63,13 +78,14 @@ def find_sites(graph: ir.Graph, wanted: Iterable[str] | None, activations: bool)
 
 
 def _obstacle(site: Site, activations: bool) -> str | None:
-    node = site.node
+    if is_op(node := site.node, *_OTHER_PRODUCTS):
+        return f"there is no integer form of {node.op_type} here"
     a, b = required(node, 0), required(node, 1)
     if any(map(_is_dequantised, (a, b))):
         return "it is quantised already"
-    if a.dtype != ir.DataType.FLOAT:
-        return "it is not float32"
-    if is_op(node, "ConvTranspose") or site.kind in ("convolution", "depthwise"):
+    if ir.DataType.FLOAT not in (a.dtype, b.dtype):
+        return "it is not float32" if a.dtype or b.dtype else "its type cannot be inferred"
+    if site.kind in ("convolution", "depthwise"):
         return "only pointwise convolutions are quantised"
     if node.attributes.get_int("transA", 0):
         return "its first operand is transposed"
@@ -79,8 +95,10 @@ def _obstacle(site: Site, activations: bool) -> str | None:
         return None
     if constant(b):
         return "its weight is not one matrix"
-    if not is_op(node, "MatMul") or b.is_initializer():
+    if b.is_initializer():
         return why_not_constant(node, 1)
+    if not is_op(node, "MatMul"):
+        return "it has no constant weight, and is no MatMul"
     if 1 in (rank(a), rank(b)):
         return "it multiplies a vector"
     return None if activations else "it has no weight, and activations stay float"

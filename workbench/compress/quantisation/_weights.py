@@ -24,7 +24,8 @@ class Grid:
         shape = (len(matrix), -1, self.group or matrix.shape[1]) if self.per_channel else (1, 1, -1)
         groups, (low, high) = matrix.reshape(shape), bounds_of(self.dtype)
         widest = np.maximum(groups.max(-1) / high, groups.min(-1) / low)
-        widest = np.where(widest >= np.finfo(np.float32).tiny * 4, widest, np.float32(1))  # for a channel of zeros
+        has_size = widest >= np.finfo(np.float32).tiny * 4
+        widest = np.where(has_size, widest, np.median(widest[has_size]) if has_size.any() else np.float32(1))
         if self.dtype.bitwidth > 4:
             return widest
         weights = np.broadcast_to(np.float32(1) if importance is None else importance, matrix.shape).reshape(shape)
@@ -49,9 +50,13 @@ class Rounded:
         return self.numbers * _for_each(self.scales, self.numbers)
 
 
-def rounded(matrix: np.ndarray, grid: Grid, moments: np.ndarray | None = None) -> Rounded:
-    """To the nearest, or, given the inputs' second moments, so that the errors cancel in the layer's result."""
+def rounded(matrix: np.ndarray, grid: Grid, moments: np.ndarray | None, least: np.ndarray) -> Rounded:
+    """To the nearest, or, given the inputs' second moments, so that the errors cancel in the layer's result.
+
+    No channel's scale is below its number in `least`.
+    """
     scales = grid.scales(matrix, None if moments is None else moments.diagonal().astype(np.float32))
+    scales = np.maximum(scales, least[:, None] if grid.per_channel else least.max()).astype(np.float32)
     steps = _for_each(scales, matrix)
     numbers = grid.nearest(matrix / steps) if moments is None else _compensated(matrix, steps, grid, moments)
     return Rounded(grid, numbers.astype(np.int8), scales)

@@ -12,6 +12,7 @@ from onnx_ir import DataType
 
 from workbench.backends.cpu.tensor import _functions as fn
 from workbench.backends.cpu.tensor._formula import Expr
+from workbench.backends.cpu.tensor._tensors import require
 
 FLOATS, BOOLS = (DataType.FLOAT,), (DataType.BOOL,)
 NUMBERS = (DataType.FLOAT, DataType.INT32)
@@ -41,6 +42,7 @@ def power(x: Expr, exponent: float) -> Expr:
 
 
 def _gelu(x: Expr, approximate: str = "none") -> Expr:
+    require(approximate in ("none", "tanh"), "its approximation is unknown")
     if approximate == "tanh":
         inner = fn.tanh(x * (x * x).times_plus(0.044715 * math.sqrt(2 / math.pi), math.sqrt(2 / math.pi)))
     else:

@@ -71,8 +71,8 @@ def _elementwise(f: Fusion, node: ir.Node, *inputs: Value) -> Tensor:
 
 @lowers("Cast")
 def _cast(f: Fusion, node: ir.Node, x: Value) -> Tensor:
+    require(x.dtype in CASTS and node.attributes["to"].value in CASTS, "there is no kernel for its types")
     to = DataType(node.attributes["to"].value)
-    require(x.dtype in CASTS and to in CASTS, "there is no kernel for its types")
     return f.map(lambda x: cast(x, to), x, dtype=to)
 
 
@@ -144,6 +144,9 @@ def _reduce(f: Fusion, node: ir.Node, x: Value, _: Value | None = None) -> Value
     rows, back = _along(f, x, axes or list(range(len(x.shape))))
     op = {"ReduceMax": "at least", "ReduceMin": "at most", "ReduceSum": "add"}.get(node.op_type)
     result = f.reduce(op, rows) if op else _mean(f, rows)
+    if op in ("at least", "at most"):  # which pass a NaN by
+        nans = f.reduce("at least", f.map(fn.is_nan, rows, dtype=DataType.INT32), DataType.INT32)
+        result = f.map(lambda y, nans: y.like(math.nan).where(nans, y), result, nans)
     return back(result) if node.attributes.get_int("keepdims", 1) else f.reshape(result, result.shape[:-1])
 
 
@@ -247,19 +250,24 @@ def _pad(f: Fusion, node: ir.Node, x: Value, _: Value | None = None, fill: Value
 
 
 @lowers("Gather")
-def _gather(f: Fusion, node: ir.Node, data: Value, indices: Tensor) -> Tensor:
+def _gather(f: Fusion, node: ir.Node, data: Value, indices: Tensor) -> Value:
     """The stage checks the indices before it runs, so they must come from outside it. No kernel gives int64."""
     axis = axis_of(node.attributes.get_int("axis", 0), len(data.shape))
     outside = indices.dtype == DataType.INT64 or required(node, 1).producer() is None
     require(outside and indices.dtype in (DataType.INT32, DataType.INT64), "its indices are computed in int32")
     require(math.prod(data.shape) < 2**31, "its data has 2^31 elements or more")
-    table = f.stored(f.plain(data))
+    return data.each(lambda part: _gathered(f, f.stored(part), axis, indices))
+
+
+def _gathered(f: Fusion, table: Tensor, axis: int, indices: Tensor) -> Tensor:
     table = table if len(table.view.axes[axis]) <= 1 else f.copied(table)
     size, stride = table.view.axes[axis][0] if table.view.axes[axis] else (1, 0)
 
     before, after = table.view.axes[:axis], table.view.axes[axis + 1 :]
-    shape = *data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]
+    shape = *table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]
     first = View((*before, *[()] * len(indices.shape), *after), table.view.offset).broadcast(shape)
+    if not stride:
+        return table.seen(first)
     indices = f.broadcast(f.reshape(indices, (*indices.shape, *[1] * len(after))), shape)
     group = f.start(shape)
     at = f.load(group, indices, group.frame)
