@@ -66,7 +66,9 @@ class Rewriter:
         add, count = only_reader(node.outputs[0]), rank(node.outputs[0]) or 0
         for position, value in enumerate(add.inputs if add and is_op(add, "Add") and count > 2 else ()):
             if add and value and (bias := constant(value)) and len(bias.shape) == 1:
-                spread = self._editor.add_constant(node, f"{value.name}.spread", bias.reshape(*[1] * (count - 1), -1))
+                spread = self._editor.add_constant(
+                    node, f"{value.name}.spread", bias.reshape(*[1] * (count - 1), *bias.shape)
+                )
                 self._editor.set_input(add, position, spread)
 
     def _quantised(self, site: Site, position: int, quantiser: Quantiser) -> Quantised:
