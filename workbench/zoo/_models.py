@@ -30,7 +30,7 @@ def models() -> dict[str, str]:
         NARROW_MODEL: "The same at width 0.75: dense, and about as fast as the sparse one. Bundled.",
         SMALL_VIT: "A small vision transformer trained on the same pictures. Bundled.",
         RESNET: "ResNet-50 v1.5 for ImageNet at 224x224. From the Hugging Face hub, 102 MB; needs the 'hub' extra.",
-        VIT: "ViT-B/16 for ImageNet at 224x224. From the Hugging Face hub, 346 MB; needs the 'transformers' extra.",
+        VIT: "ViT-B/16 for ImageNet at 224x224. From the Hugging Face hub, 346 MB; needs 'hub' and 'transformers'.",
     }
 
 
