@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.11
+  - anywidget>=0.9.13
   - ipywidgets>=8.1
   - jupyterlab>=4.2
   - llvmlite=0.50

@@ -11,6 +11,8 @@ from workbench.constants._stickified import stickify, unstickify
 from workbench.graph._model import Model
 from workbench.graph._save import save
 from workbench.measure._budget import prune_within
+from workbench.measure._diff import diff
+from workbench.widgets import explore
 from workbench.passes._pipeline import optimize
 from workbench.runtime._compile import compile, compile_without_constants
 
@@ -20,6 +22,8 @@ __all__ = [
     "WorkbenchError",
     "compile",
     "compile_without_constants",
+    "diff",
+    "explore",
     "lazy",
     "load",
     "measure",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import csv
 import html
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,6 +39,21 @@ class Table:
             f'<table style="margin-left:1em"><thead>{line("th", self.header)}</thead><tbody>{body}</tbody></table>'
             "</details>"
         )
+
+    def plain(self) -> dict[str, object]:
+        """For a script that puts each cell on a page as text."""
+        rows = [[printable(cell) for cell in row] for row in self.rows]
+        return {"title": printable(self.title), "header": list(self.header), "rows": rows, "folded": self.folded}
+
+    def csv(self) -> str:
+        """Text that a spreadsheet would take for a formula gets an apostrophe, which marks it as text."""
+
+        def cell(value: object) -> object:
+            text = printable(value) if isinstance(value, str) else None
+            return value if text is None else "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+
+        csv.writer(file := io.StringIO()).writerows([cell(each) for each in row] for row in (self.header, *self.rows))
+        return file.getvalue()
 
     def _is_numeric(self, column: int) -> bool:
         return all(str(row[column])[:1] in "-0123456789" for row in self.rows)

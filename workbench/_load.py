@@ -26,7 +26,12 @@ def load(source: StrPath | onnx.ModelProto | ir.Model | Model) -> Model:
     if not isinstance(source, str | os.PathLike):
         raise WorkbenchError(f"Cannot load a {type(source).__name__}. Give a path, a ModelProto or a name in the zoo.")
     if isinstance(source, str) and source in zoo.models():
-        return load_named(source)
+        return _from(source, load_named(source))
     if not os.path.exists(path := as_path(source)):
         raise WorkbenchError(f"Cannot load '{path}': the file does not exist. The zoo has {listed(zoo.models())}.")
-    return load_file(path)
+    return _from(str(path), load_file(path))
+
+
+def _from(source: str, model: Model) -> Model:
+    model._source = source
+    return model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import gc
 import io
@@ -58,6 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _optimize(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("passes", "disable", "layout", "constants", "stickify")}
     options["channels_last_inputs"] = arguments.channels_last_input or arguments.channels_last_inputs
+    options["options"] = {}
+    for name, key, value in arguments.option:
+        options["options"].setdefault(name, {})[key] = value
     _finish(wb.optimize(wb.load(arguments.model), **options), arguments)
 
 
@@ -121,6 +125,21 @@ def _bench(arguments: argparse.Namespace) -> None:
         raise wb.WorkbenchError("Our outputs differ from the reference, so the timing does not count.")
 
 
+def _diff(arguments: argparse.Namespace) -> None:
+    found = wb.diff(wb.load(arguments.model), wb.load(arguments.other), shapes=dict(arguments.shape))
+    print(json.dumps(found, default=_public_fields, indent=1) if arguments.json else found)
+    if not found.agrees:
+        sys.stdout.flush()
+        raise wb.WorkbenchError(found.not_run or "The results differ.")
+
+
+def _option(text: str) -> tuple[str, str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if match := re.fullmatch(r"([\w-]+)\.(\w+)=(.+)", text):
+            return match[1], match[2], json.loads(match[3])
+    raise argparse.ArgumentTypeError(f"{text!r} is not like legalise-tiles.limit=8")
+
+
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
@@ -167,6 +186,7 @@ def _parser() -> argparse.ArgumentParser:
     passes = ", ".join(wb.passes.available(optional=True))
     optimize.add_argument("--passes", **names, help=f"run only these, of: {passes}")
     optimize.add_argument("--disable", **names, help="leave these out")
+    optimize.add_argument("--option", type=_option, action="append", default=[], metavar="PASS.NAME=VALUE")
     optimize.add_argument("--layout", help="channels_last lowers to channels-last operators")
     inputs = optimize.add_mutually_exclusive_group()
     inputs.add_argument("--channels-last-inputs", action="store_true", help="make the image inputs N, H, W, C")
@@ -195,6 +215,10 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("--no-smooth", dest="smooth", action="store_false", help="leave loud channels as they are")
     quantize.add_argument("--layers", **names, help="node names, or matmul, pointwise, attention, all")
     _add_picture_options(quantize, "to choose scales and rounding on")
+
+    diff = command("diff", _diff, "compare two models' nodes and results; fail if the results differ", writes_model=False)
+    diff.add_argument("other", help="the second model")
+    diff.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
 
     bench = command("bench", _bench, "time a model beside ONNX Runtime and OpenVINO", writes_model=False)
     bench.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")

@@ -103,19 +103,23 @@ class KernelCache(Displayed):
         return []
 
 
+def cache_root() -> Path:
+    if not (root := os.environ.get("WORKBENCH_CACHE")):
+        import platformdirs
+
+        root = platformdirs.user_cache_dir("onnx-workbench", appauthor=False)
+    return Path(os.path.expanduser(root)).absolute()
+
+
 def kernel_cache() -> KernelCache:
     """The cache of machine code, in the user's cache folder or in the one that WORKBENCH_CACHE names.
 
     WORKBENCH_CACHE_MB is its limit: 256 by default, and 0 to do without it.
     """
-    if not (root := os.environ.get("WORKBENCH_CACHE")):
-        import platformdirs
-
-        root = platformdirs.user_cache_dir("onnx-workbench", appauthor=False)
     megabytes = os.environ.get("WORKBENCH_CACHE_MB", "").strip() or str(_DEFAULT_MB)
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", megabytes):
         raise WorkbenchError(f"WORKBENCH_CACHE_MB must be a number of megabytes, such as 256, not {megabytes!r}.")
-    return KernelCache(Path(os.path.expanduser(root), "kernels").absolute(), int(float(megabytes) * 1e6))
+    return KernelCache(cache_root() / "kernels", int(float(megabytes) * 1e6))
 
 
 def _read(path: Path, key: str) -> bytes | None:

@@ -97,6 +97,10 @@ class Stage(ABC):
         """What lives and dies within the stage."""
         return _buffers(self.part.nodes, leaving=set(self.part.outputs))
 
+    def listing(self, node: ir.Node) -> tuple[str, str]:
+        """What runs the node, and that kernel's code if there is any to show."""
+        return self.engine, ""
+
     def link(self) -> None:  # noqa: B027
         """Make or fetch the machine code, if it has any. All that comes before this is cheap."""
 

@@ -39,11 +39,7 @@ class Samples:
     """Calibration feeds. Where they are few and are pictures, zoomed and mirrored `views` of them follow."""
 
     def __init__(self, graph: ir.Graph, calibration: Iterable[Feeds], views: bool = True) -> None:
-        if isinstance(calibration, Mapping | str | np.ndarray) or not isinstance(calibration, Iterable):
-            raise WorkbenchError(
-                "calibration is an iterable of feeds, such as a dataset or [{'image': x}, ...], "
-                f"not a {type(calibration).__name__}."
-            )
+        _check_iterable(calibration)
         self._feeds: list[Feeds] = []
         room = _MOST_BYTES
         for number, feeds in enumerate(progress("Reading samples", calibration), 1):
@@ -63,6 +59,29 @@ class Samples:
     def __getitem__(self, index: int) -> Feeds:
         ways, rng = ("mirror", "zoom") * (index >= self.given), np.random.default_rng(index)
         return {name: augmented(array, ways, rng) for name, array in self._feeds[index % self.given].items()}
+
+
+def listed_samples(calibration: Iterable[Feeds] | None) -> list[Feeds] | None:
+    """For going through them again and again. Copies, and no more than a method would read."""
+    if calibration is None:
+        return None
+    _check_iterable(calibration)
+    samples, room = list[Feeds](), _MOST_BYTES
+    for feeds in progress("Reading samples", calibration):
+        if not isinstance(feeds, Mapping):
+            raise WorkbenchError(f"A calibration sample is a dict of arrays by input name, not a {type(feeds).__name__}.")
+        samples.append({name: np.array(array) for name, array in feeds.items()})
+        if (room := room - sum(array.nbytes for array in samples[-1].values())) < 0:
+            break
+    return samples
+
+
+def _check_iterable(calibration: object) -> None:
+    if isinstance(calibration, Mapping | str | np.ndarray) or not isinstance(calibration, Iterable):
+        raise WorkbenchError(
+            "calibration is an iterable of feeds, such as a dataset or [{'image': x}, ...], "
+            f"not a {type(calibration).__name__}."
+        )
 
 
 def _checked(graph: ir.Graph, feeds: Feeds, number: int) -> Feeds:

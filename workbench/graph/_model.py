@@ -30,6 +30,7 @@ class Model(Displayed):
     def __init__(self, model: ir.Model, label: str) -> None:
         self._ir = model
         self._label = label
+        self._source: str | None = None  # the name or the path that loads this very model
 
     def __deepcopy__(self, memo: object) -> Model:
         return self  # it never changes

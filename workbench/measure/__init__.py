@@ -3,6 +3,8 @@
 from workbench.measure._benchmark import benchmark, sweep_sparsity
 from workbench.measure._compiling import compare_compiling
 from workbench.measure._density import sweep_density
+from workbench.measure._fault import find_fault
+from workbench.measure._grid import sweep_grid
 from workbench.measure._inputs import example_feeds
 from workbench.measure._layouts import trace_layouts
 from workbench.measure._pipelines import compare_pipelines
@@ -18,9 +20,11 @@ __all__ = [
     "compare_models",
     "compare_pipelines",
     "example_feeds",
+    "find_fault",
     "predict_memory",
     "stickification",
     "sweep_density",
+    "sweep_grid",
     "sweep_sparsity",
     "trace_layouts",
 ]

@@ -7,6 +7,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+import numpy as np
+
+from workbench.graph._sticks import is_stick_op
 from workbench._errors import WorkbenchError, missing_extra
 from workbench.graph._model import Model
 from workbench.graph._nodes import name_of
@@ -45,6 +48,13 @@ def open_engine(name: str, model: Model, shapes: Shapes, threads: int, isa: str 
     if name in (OURS, *LAYOUTS):
         return compile(model, shapes, threads=threads, isa=isa, layout=None if name == OURS else name)
     return compile(model, shapes, threads=threads, backend="interpreter", sparse=name == "scipy")
+
+
+def open_reference(model: Model, feeds: Feeds) -> Engine:
+    """ONNX Runtime without its optimisations, or the interpreter for sticks, which only that can run."""
+    if any(map(is_stick_op, model._ir.graph)):
+        return compile(model, {name: np.shape(array) for name, array in feeds.items()}, backend="interpreter")
+    return open_session(model, optimized=False)
 
 
 class _OpenVino:

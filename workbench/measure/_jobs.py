@@ -31,7 +31,7 @@ def _workbench(job: Job, mark: Mark) -> None:
     mark("imports")
     model = load(job["source"])
     mark("load")
-    copy, passes = model.to_ir(), choose_passes(None, None, job["stickify"])
+    copy, passes = model.to_ir(), choose_passes(job.get("passes"), None, job["stickify"], options=job.get("options"))
     run_passes(copy, passes, Pool(job["tool"]), watch=lambda step, pool: mark(step, pool_bytes=pool.live_bytes))
     save(Model(copy, ""), job["output"], side_file=True)
     mark("save")
@@ -141,6 +141,26 @@ def _compile(job: Job, mark: Mark) -> None:
     np.savez(job["output"], *(each for each in outputs if isinstance(each, np.ndarray) and each.dtype.kind in "fiub"))
 
 
+def _run(job: Job, mark: Mark) -> None:
+    """Load a model, get it ready, and run it once."""
+    import numpy as np
+
+    with np.load(job["feeds"]) as arrays:
+        names, *values = arrays.values()
+    feeds = dict(zip(names.tolist(), values, strict=True))
+    if job["tool"] == "onnxruntime":
+        import onnxruntime as ort
+
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = job["threads"]
+        ort.InferenceSession(job["source"], options, providers=["CPUExecutionProvider"]).run(None, feeds)
+    else:
+        from workbench import compile, load
+
+        compile(load(job["source"]), job["shapes"], backend=job["backend"], threads=job["threads"]).run(feeds)
+    mark("run", peak_bytes=high_water_mark(os.getpid()))
+
+
 def high_water_mark(pid: int) -> int:
     """Linux keeps the peak, so none is missed between samples. `ru_maxrss` would start from the parent's."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
@@ -156,14 +176,15 @@ def _end_with_parent() -> None:
 
 def _main(job: Job) -> None:
     sys.path[:] = job["path"]
-    sys.modules["torch"] = None  # type: ignore[assignment]  # some peers import it if it is there, and never use it
+    if job.get("backend") != "cuda":  # some peers import PyTorch if it is there, and never use it
+        sys.modules["torch"] = None  # type: ignore[assignment]
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with open(job["marks"], "w", buffering=1) as file:
 
         def mark(step: str, **notes: int) -> None:
             file.write(json.dumps({"step": step, "at": time.monotonic(), **notes}) + "\n")
 
-        (_compile if job["task"] == "compile" else PEERS.get(job["tool"], _workbench))(job, mark)
+        {"compile": _compile, "run": _run}.get(job["task"], PEERS.get(job["tool"], _workbench))(job, mark)
 
 
 if __name__ == "__main__":

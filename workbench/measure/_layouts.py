@@ -60,6 +60,16 @@ def trace_layouts(
     return Record("layouts", describe_machine(), settings, tables)
 
 
+def transposed_bytes(model: Model, shapes: Shapes | None) -> int:
+    """What the main graph's Transposes move in one run, as far as their sizes are known."""
+    if not (names := [name_of(node.outputs[0]) for node in model._ir.graph if is_op(node, "Transpose")]):
+        return 0
+    copy = model.to_ir()
+    set_input_shapes(copy.graph, usual_shapes(copy.graph, shapes))
+    infer_shapes(copy)
+    return sum(filter(None, map(_sizes(copy).get, names)))
+
+
 def _snapshot(model: ir.Model, shapes: Shapes) -> tuple[list[Row], list[Row]]:
     """A row for each input, node and output, and the edges between them by position.
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from workbench._files import StrPath
+from workbench._progress import tell
 from workbench.measure._jobs import high_water_mark
 
 _INTERVAL = 0.01  # seconds
@@ -46,6 +47,7 @@ def watch(command: Sequence[StrPath], limit: int, log: Path) -> Trace:
                         trace.samples.append((time.monotonic() - trace.start, resident))
                     trace.peak = max(trace.peak, resident, high_water_mark(child.pid))
                     trace.stopped = trace.peak > limit
+                    tell("Measuring memory")
                     time.sleep(0 if trace.stopped else _INTERVAL)
         finally:
             trace.seconds = time.monotonic() - trace.start

@@ -13,7 +13,7 @@ from workbench._progress import progress
 from workbench.graph._model import Model
 from workbench.graph._nodes import is_op
 from workbench.graph._session import open_session
-from workbench.measure._engines import Engine
+from workbench.measure._engines import Engine, open_reference
 from workbench.runtime._feeds import Feeds
 
 Outputs = Mapping[str, Any]
@@ -45,7 +45,7 @@ def checker(model: Model, feeds: Feeds) -> Callable[[Outputs], dict[str, Any]]:
     Where activations are quantised, the last bit of a sum can decide a whole step, and later roundings follow.
     So such a model is held to what a slight change of its inputs does to the reference itself.
     """
-    session, least = open_session(model, optimized=False), 0.0
+    session, least = open_reference(model, feeds), 0.0
     reference, rng = session.run(feeds), np.random.default_rng(0)
     if any(is_op(node, "QuantizeLinear", "DynamicQuantizeLinear") for node in model._ir.graph.all_nodes()):
         floats = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"}

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from workbench._display import Displayed, Table
-from workbench._errors import WorkbenchError
+from workbench._errors import WorkbenchError, check_choice
 from workbench._files import StrPath, as_path, write_bytes
 from workbench.measure._summary import headline, tables
 
@@ -28,6 +28,12 @@ class Record(Displayed):
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1, allow_nan=False)
+
+    def to_csv(self, table: str | None = None) -> str:
+        """One of its tables, by default the first."""
+        check_choice("table", table := next(iter(self.tables), "") if table is None else table, self.tables)
+        header = list(dict.fromkeys(key for row in self.tables[table] for key in row))
+        return Table(table, header, [[row.get(key) for key in header] for row in self.tables[table]]).csv()
 
     def save(self, path: StrPath) -> None:
         write_bytes(as_path(path), f"{self.to_json()}\n".encode())

@@ -120,6 +120,17 @@ _COLUMNS: dict[str, list[Column]] = {
         ("transposes", "Transposes", lambda r: f"{r['transposes']:,}"),
         ("bytes", "Moved", lambda r: "at least " * bool(r["unsized"]) + in_bytes(r["bytes"])),
     ],
+    "configurations": [
+        ("label", "Configuration", lambda r: r["label"]),
+        ("nodes", "Nodes", lambda r: f"{r['nodes']:,}"),
+        ("bytes", "Weights", lambda r: in_bytes(r["bytes"])),
+        ("error", "Error", lambda r: f"{r['error']:.0e}"),
+        ("accuracy", "Accuracy", lambda r: f"{r['accuracy']:.1%}"),
+        *_TIME_COLUMNS[:3],
+        ("compile_s", "Compile s", lambda r: f"{r['compile_s']:.2f}"),
+        ("peak_bytes", "Peak memory", lambda r: in_bytes(r["peak_bytes"])),
+        ("reason", "Failed", lambda r: r["reason"]),
+    ],
     "skipped": [("engine", "Engine", lambda r: r["engine"]), ("reason", "Why", lambda r: r["reason"])],
 }
 
@@ -138,6 +149,8 @@ def conditions(kind: str, machine: Row, settings: Row) -> str:
     if kind == "compiling":
         weights = f"{in_bytes(settings['model_bytes'])} of weights"
         return f"{weights}; {shapes}; {counted(settings['threads'], 'thread')}; {machine['cpu']}"
+    if kind == "grid":
+        return f"{shapes}; against ONNX Runtime on the original; from {machine['cpu']}"
     if kind == "layouts":
         return f"{shapes}; counted from shapes"
     if kind == "stickification":

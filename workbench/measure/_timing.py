@@ -18,7 +18,7 @@ _FEWEST_ROUNDS = 5
 Key = TypeVar("Key")
 
 
-def interleave(calls: Mapping[Key, Callable[[], object]], seconds: float) -> dict[Key, list[np.ndarray]]:
+def interleave(calls: Mapping[Key, Callable[[], object]], seconds: float, turn: float = _TURN) -> dict[Key, list[np.ndarray]]:
     """The time of each call, round by round. The functions take short turns, so that noise hits them alike."""
     names = list(calls)
     rounds: dict[Key, list[np.ndarray]] = {name: [] for name in names}
@@ -27,8 +27,8 @@ def interleave(calls: Mapping[Key, Callable[[], object]], seconds: float) -> dic
         while count < _FEWEST_ROUNDS or time.perf_counter() - start < seconds:
             for name in names[count % len(names) :] + names[: count % len(names)]:
                 _wait_for_quiet()
-                _repeat(calls[name], _TURN / 3, 2 if count == 0 else 1)  # wakes its threads and fills the caches
-                rounds[name].append(_repeat(calls[name], _TURN, 1))
+                _repeat(calls[name], turn / 3, 2 if count == 0 else 1)  # wakes its threads and fills the caches
+                rounds[name].append(_repeat(calls[name], turn, 1))
             count += 1
             done = min((time.perf_counter() - start) / seconds, count / _FEWEST_ROUNDS, 1)
             bar.update(int(100 * done) - bar.n)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import onnx_ir as ir
 
+from workbench._errors import WorkbenchError
+from workbench.graph._validate import check_graph
 from workbench._progress import progress
 from workbench.constants._pool import Pool, PoolUsage
 from workbench.graph._model import weight_bytes
@@ -18,6 +22,8 @@ from workbench.graph._shapes import inferred_shapes
 from workbench.graph._tensors import tensors_of
 from workbench.passes._editor import Editor
 from workbench.passes._report import Event, OptimizeReport, PassRun, PassSummary
+
+_MOST_ROUNDS = 32
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,9 @@ class Pass:
     backward: bool = False
     finish: Callable[[Editor], Iterable[Finding]] | None = None  # for what belongs to no single node
     stage: int = 0  # it joins in once the passes of earlier stages have nothing left to do
+    options: Mapping[str, Any] = field(default_factory=dict, compare=False)  # with their defaults
+    configure: Callable[..., Pass] | None = None  # gives it with other values for all of those
+    own: Callable[..., Any] | None = None  # the function that it was made from, if it is a user's
 
     @property
     def summary(self) -> str:
@@ -57,10 +66,11 @@ def run_passes(
     passes: Sequence[Pass],
     pool: Pool | None = None,
     watch: Callable[[str, PoolUsage], object] = lambda *_: None,
+    most_rewrites: int | None = None,
 ) -> OptimizeReport:
-    """Rewrite `model` in place. `watch` hears of each step as it ends.
+    """Rewrite `model` in place. `watch` hears of each step as it ends. The graph is valid after any rewrite.
 
-    Every rule shrinks or lowers the graph, or lessens what it transposes, so the rounds come to an end.
+    Each of our rules shrinks or lowers the graph, or lessens what it transposes, so the rounds come to an end.
     """
     nodes_before, bytes_before = count_nodes(model.graph), weight_bytes(model)
     transposes_before = _count_transposes(model)
@@ -76,12 +86,16 @@ def run_passes(
             bar.update()
             if isinstance(outcome, Rewritten):
                 rewrites.append(Event(each.name, name, op_type, outcome.what))
+                if len(rewrites) == most_rewrites:
+                    raise _StopError
             elif isinstance(outcome, Declined):
                 refusals.append(Event(each.name, name, op_type, outcome.reason))
         runs.append(PassRun(each.name, len(rewrites) - earlier, time.perf_counter() - start, editor.pool.usage))
         watch(each.name, editor.pool.usage)
+        if each.own and len(rewrites) > earlier:
+            _check_own(each, model, [run.rewrites for run in runs if run.name == each.name], nodes_before)
 
-    with inferred_shapes(model), progress("Optimising", unit=" nodes") as bar:
+    with inferred_shapes(model), progress("Optimising", unit=" nodes") as bar, contextlib.suppress(_StopError):
         for node in model.graph:  # not subgraphs: a branch for another rank may never be taken
             check_axes(node, with_ranks=True)
         editor.shapes.trust(model.graph)  # not subgraphs, where inference does not see the outer constants' values
@@ -114,6 +128,23 @@ def run_passes(
         bytes_before=bytes_before,
         bytes_after=weight_bytes(model),
     )
+
+
+class _StopError(Exception):
+    """Enough rewrites have been made."""
+
+
+def _check_own(each: Pass, model: ir.Model, rewrites: Sequence[int], nodes: int) -> None:
+    """A user's rule may never be done, or may leave the graph broken."""
+    if sum(map(bool, rewrites)) > _MOST_ROUNDS or sum(rewrites) > _MOST_ROUNDS * (nodes + 1):
+        raise WorkbenchError(
+            f"The pass '{each.name}' still changes the graph after {sum(rewrites):,} rewrites. "
+            "It may match what it makes, or undo another pass."
+        )
+    try:
+        check_graph(model, sort=False)
+    except WorkbenchError as error:
+        raise WorkbenchError(f"The pass '{each.name}' broke the graph: {error}") from error
 
 
 def _count_transposes(model: ir.Model) -> int:

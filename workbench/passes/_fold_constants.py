@@ -3,7 +3,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -209,5 +209,12 @@ fold_constants = FoldConstant()
 # For callers that need the weights as constants and do not mind the size: float16 storage, shared transposes.
 fold_weights = FoldConstant(node_growth=2**28, total_growth=2**31, evaluated_bytes=2**31)
 
-FOLD_CONSTANTS = Pass("fold-constants", fold_constants, finish=fold_constants.fold_groups)
-FOLD_WEIGHTS = Pass("fold-constants", fold_weights, finish=fold_weights.fold_groups)
+
+def _folding(rule: FoldConstant) -> Pass:
+    def configure(**options: int) -> Pass:
+        return _folding(FoldConstant(**options))
+
+    return Pass("fold-constants", rule, finish=rule.fold_groups, options=asdict(rule), configure=configure)
+
+
+FOLD_CONSTANTS, FOLD_WEIGHTS = _folding(fold_constants), _folding(fold_weights)

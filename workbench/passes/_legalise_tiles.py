@@ -44,7 +44,12 @@ class LegaliseTiles:
         return Rewritten(f"padded by {choice.padding} for tiles of {choice.tile}: {choice.work:.2f}x the work")
 
 
-LEGALISE_TILES = Pass("legalise-tiles", LegaliseTiles(), stage=1)
+def _legalising(limit: float = LIMIT) -> Pass:
+    checked_tiles(limit, None)
+    return Pass("legalise-tiles", LegaliseTiles(limit), stage=1, options={"limit": limit}, configure=_legalising)
+
+
+LEGALISE_TILES = _legalising()
 
 
 def legalise_tiles(model: Model, *, limit: float = LIMIT, tiles: Tiles | None = None) -> Result[TileReport]:

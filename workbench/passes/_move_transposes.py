@@ -58,11 +58,12 @@ class _Sweep:
             explainer = Explainer(self._motion, self._opset)
             yield from ((name_of(node), node.op_type, Declined(explainer.reason(node))) for node in transposes)
             return
-        for node, motion in [(node, self._motion(node)) for node in graph if node in frames]:
-            yield name_of(node), node.op_type, Rewritten(f"now works on its axes in the order {list(frames[node])}")
+        moves = [(node, node.op_type, self._motion(node)) for node in graph if node in frames]
+        for node, op_type, motion in moves:
             move(node, motion, frames[node], self._editor)
-        for node in graph:
-            merge_transposes(node, self._editor)
+            for each in graph if node is moves[-1][0] else ():
+                merge_transposes(each, self._editor)
+            yield name_of(node), op_type, Rewritten(f"now works on its axes in the order {list(frames[node])}")
 
     def _dequantisers(self, transposes: list[ir.Node]) -> Frames:
         """A Transpose of dequantised numbers is priced as one of the integers. To make that true it moves up through a

@@ -35,6 +35,7 @@ from workbench.passes._merge_transposes import MERGE_TRANSPOSES
 from workbench.passes._move_transposes import MOVE_TO_ANY_FLAGS, MOVE_TRANSPOSES, IsView, MoveTransposes, moving
 from workbench.passes._pool import COLLECT_GARBAGE, SCRUB
 from workbench.passes._recognise_quantise import RECOGNISE_QUANTISE
+from workbench.passes._registry import BY_NAME, Options, checked_options
 from workbench.passes._report import OptimizeReport
 
 _DEFAULT = (
@@ -54,7 +55,7 @@ _DEFAULT = (
 )
 _CHANNELS_LAST = (CONTIGUOUS_INSIDE, COPIES_TO_PERMUTES, CHANNELS_LAST_OPERATORS, FOLD_INTO_BATCHED_MATMUL)
 _STICKIFY = (LOWER_TO_STICKS, CANCEL_STICKS, FOLD_STICKS)
-_BY_NAME = {each.name: each for each in (*_DEFAULT, *_CHANNELS_LAST, SKIP_DIM_ORDER, LEGALISE_TILES, *_STICKIFY, SCRUB)}
+BY_NAME.update({each.name: each for each in (*_DEFAULT, *_CHANNELS_LAST, SKIP_DIM_ORDER, LEGALISE_TILES, *_STICKIFY, SCRUB)})
 
 # The kernels take no flags. With the weights elided there is no garbage to speak of, so its pass makes way.
 _FOR_COMPILING = {
@@ -75,7 +76,7 @@ def passes_toward(is_view: IsView) -> list[Pass]:
 
 def available(*, optional: bool = False) -> dict[str, str]:
     """Each pass's name and what it does, in the default order. With `optional`, also those that are off by default."""
-    return {each.name: each.summary for each in (_BY_NAME.values() if optional else _DEFAULT)}
+    return {each.name: each.summary for each in (BY_NAME.values() if optional else _DEFAULT)}
 
 
 def optimize(
@@ -83,6 +84,7 @@ def optimize(
     *,
     passes: Iterable[str] | None = None,
     disable: Iterable[str] | None = None,
+    options: Options | None = None,
     layout: str | None = None,
     channels_last_inputs: bool | Iterable[str] = False,
     constants: str = "lazy",
@@ -90,6 +92,7 @@ def optimize(
 ) -> Result[OptimizeReport]:
     """Run passes until none changes the graph: `passes` in the order given, or the default ones, less `disable`.
 
+    options:   values for the passes' options, such as {"legalise-tiles": {"limit": 8}}.
     layout:    "channels_last" also lowers to channels-last operators, whose definitions the model carries.
     channels_last_inputs: change the shapes of these inputs, or of all that have channels, to N, H, W, C.
     constants: "lazy" computes a folded constant when it is read or saved, and "eager" at every step.
@@ -98,22 +101,31 @@ def optimize(
     """
     check_model(model)
     check_choice("pipeline", constants, PIPELINES)
-    copy, chosen = model.to_ir(), choose_passes(passes, disable, stickify, layout)
+    copy, chosen = model.to_ir(), choose_passes(passes, disable, stickify, layout, options)
     if channels_last_inputs is not False and channels_last_inputs is not None:
         put_channels_last(copy, channels_last_inputs)
     return Result(Model(copy, model._label), run_passes(copy, chosen, Pool(constants)))
 
 
-def choose_passes(
-    passes: Iterable[str] | None, disable: Iterable[str] | None, stickify: bool, layout: str | None = None
-) -> list[Pass]:
+def pass_names(passes: Iterable[str] | None, disable: Iterable[str] | None, stickify: bool, layout: str | None) -> list[str]:
     if layout is not None:
         check_choice("layout", layout, LAYOUTS)
-    names = check_choices("pass", available() if passes is None else passes, _BY_NAME)
+    names = check_choices("pass", available() if passes is None else passes, BY_NAME)
     added = (*_CHANNELS_LAST * (layout == CHANNELS_LAST), *_STICKIFY * bool(stickify))
     names += [each.name for each in added if each.name not in names]
-    disabled = check_choices("pass", disable or (), _BY_NAME)
-    chosen = [_BY_NAME[name] for name in names if name not in disabled]
+    disabled = check_choices("pass", disable or (), BY_NAME)
+    return [name for name in names if name not in disabled]
+
+
+def choose_passes(
+    passes: Iterable[str] | None,
+    disable: Iterable[str] | None,
+    stickify: bool,
+    layout: str | None = None,
+    options: Options | None = None,
+) -> list[Pass]:
+    given, chosen = checked_options(options), [BY_NAME[name] for name in pass_names(passes, disable, stickify, layout)]
+    chosen = [x.configure(**{**x.options, **given[x.name]}) if x.configure and x.name in given else x for x in chosen]
     if not any(each in chosen for each in _CHANNELS_LAST):
         return chosen
     if LOWER_TO_STICKS in chosen:

@@ -1,5 +1,6 @@
 """Data in, matplotlib Figure out, all in one style."""
 
+from workbench.plots._changes import configurations, graph_changes
 from workbench.plots._constants import chain, stick_layout
 from workbench.plots._layouts import layout_graph, transposes
 from workbench.plots._memory import compile_time, memory_over_time, peak_against_size, peak_memory
@@ -16,9 +17,11 @@ __all__ = [
     "clouds",
     "compile_time",
     "compiling",
+    "configurations",
     "density",
     "devices",
     "fusion",
+    "graph_changes",
     "latency",
     "layers",
     "layout_graph",

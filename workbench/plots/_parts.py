@@ -25,6 +25,7 @@ _SOURCES = {
     "prediction": "wb.measure.predict_memory",
     "layouts": "wb.measure.trace_layouts",
     "tradeoff": "wb.measure.compare_models",
+    "grid": "wb.measure.sweep_grid",
     "density": "wb.measure.sweep_density",
 }
 
@@ -50,7 +51,7 @@ def bars(axes: Axes, spread: np.ndarray, colours: str | list[str], label: str) -
     whiskers = np.maximum([middle - low, high - middle], 0)
     drawn = axes.barh(range(len(middle)), middle, xerr=whiskers, color=colours, ecolor=INK, height=0.7)
     axes.bar_label(drawn, [label.format(value) for value in middle], padding=4, fontsize=9)
-    axes.set_xlim(0, 1.2 * high.max() or 1)
+    axes.set_xlim(0, 1.2 * np.nan_to_num(high).max() or 1)
     axes.grid(axis="x")
 
 

@@ -92,6 +92,12 @@ def load(path: StrPath, *, threads: int | None = None, isa: str | None = None) -
     return function
 
 
+def plan_code(model: Model, shapes: Shapes | None, settings: Settings) -> Code:
+    """The code that `compile` would make, to look at. It has no machine code and no constants."""
+    source, weights = specialize(model, shapes)
+    return Code(source, settings, _Scan(reader_for(source, model, weights)).zeros_of)
+
+
 class _Scan:
     """Reads each layer's weight for the plan. Up to a limit it keeps them, so that collecting need not fold again."""
 

@@ -2,19 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from workbench.graph._model import Model, check_model
+from workbench.compress._samples import listed_samples
+from workbench.measure._configuration import Configuration
+from workbench.measure._inputs import usual_shapes
+from workbench.measure._measurer import feeds_for
 from workbench.measure._layouts import trace_layouts
 from workbench.plots._memory_order import check_small_shape
-from workbench.runtime._feeds import Shapes
+from workbench.runtime._feeds import Feeds, Shapes
 from workbench.zoo import Dataset
 
 if TYPE_CHECKING:
     from workbench.widgets._panel import Panel
+    from workbench.widgets.explorer._widget import Explorer
 
 __all__ = ["layout_steps", "pass_switches", "permutations", "pruning_slider"]
+
+
+def explore(
+    model: Model,
+    *,
+    shapes: Shapes | None = None,
+    data: Dataset | None = None,
+    calibration: Iterable[Feeds] | None = None,
+    **settings: Any,
+) -> Explorer:
+    """The pass explorer: toggle passes, prune and quantise, and see the graph, the error, the memory and the speed.
+
+    shapes:      of the inputs, where they are not static. By default those of `wb.measure.example_feeds`.
+    data:        pictures to run on. With labels, accuracy is measured too.
+    calibration: samples for quantising, and for pruning by reconstruction.
+    settings:    where the controls start: passes, disable, options, layout, constants, sparsity, pattern, scope,
+                 reconstruct, weights, activations, backend and threads.
+    """
+    from workbench.widgets.explorer._widget import Explorer
+
+    check_model(model)
+    configuration = Configuration.of(settings)
+    if data is not None:
+        feeds_for(model, shapes, data)
+    if shapes is not None:
+        shapes = usual_shapes(model._ir.graph, shapes)
+    return Explorer(model, shapes, data, listed_samples(calibration), configuration)
 
 
 def pass_switches(model: Model, *, shapes: Shapes | None = None) -> Panel:

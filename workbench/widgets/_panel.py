@@ -51,8 +51,11 @@ class Panel(ipywidgets.VBox):
             self._say(status)
 
 
+def data_url(figure: Figure) -> str:
+    figure.savefig(png := io.BytesIO(), format="png", dpi=144)
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+
+
 def image(figure: Figure) -> str:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=144)
-    source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-    return f'<img src="{source}" alt="{escaped(figure.get_suptitle())}" style="width:768px;max-width:100%;margin:0">'
+    alt = escaped(figure.get_suptitle())
+    return f'<img src="{data_url(figure)}" alt="{alt}" style="width:768px;max-width:100%;margin:0">'

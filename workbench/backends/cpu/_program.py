@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
 from workbench.backends._memory import round_up
 from workbench.backends._partition import Part
 from workbench.backends._stage import Buffer, Memory, Runner, Stage, Timing, Values
-from workbench.backends.cpu._jit import Library
+from workbench.backends.cpu._jit import Library, assembly
 from workbench.backends.cpu._kernels.copy import Copy
 from workbench.backends.cpu._lower import Lowering, Operation, Place
 from workbench.backends.cpu._objects import link
@@ -58,6 +59,17 @@ class Program(Stage):
             for name in (each.buffer for each in (op.source, op.residual, op.result) if each and not each.outside):
                 buffers[name] = replace(buffers[name], last=step)
         return list(buffers.values())
+
+    def listing(self, node: ir.Node) -> tuple[str, str]:
+        """A node with no kernel of its own is part of the latest one that it reads."""
+        steps, nodes = {op.name: at for at, op in enumerate(self.operations) if not isinstance(op.kernel, Copy)}, {node}
+        for each in reversed(self.part.nodes):
+            nodes.update(each.predecessors() if each in nodes and each.name not in steps else ())
+        if not (found := [steps[name_of(each)] for each in nodes if each.name in steps]):
+            return "no kernel: it only says how an array lies", ""
+        op = self.operations[max(found)]
+        within = f", as part of '{op.name}'" * (op.name != node.name)
+        return f"the kernel '{op.kernel.label}'{within}", assembly(op.kernel.module(), self.team.target)
 
     def link(self) -> None:
         self.library = link([op.kernel for op in self.operations], self.team.target)

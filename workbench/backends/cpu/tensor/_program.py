@@ -15,7 +15,7 @@ from workbench.backends._memory import ALIGNMENT
 from workbench.backends._packing import Packing, Plain, Slot
 from workbench.backends._partition import Part
 from workbench.backends._stage import Buffer, FusedKernel, Memory, Runner, Stage, Timing, Values
-from workbench.backends.cpu._jit import Library
+from workbench.backends.cpu._jit import Library, assembly
 from workbench.backends.cpu._objects import link
 from workbench.backends.cpu._team import STEP, Team
 from workbench.backends.cpu.tensor._kernel import TensorKernel
@@ -71,6 +71,12 @@ class TensorProgram(Stage):
     @property
     def buffers(self) -> list[Buffer]:
         return list(self.blocks.values())
+
+    def listing(self, node: ir.Node) -> tuple[str, str]:
+        if (call := next((call for call in self.calls if node.name in call.nodes), None)) is None:
+            return "no kernel: it is a view", ""
+        within = f", as part of '{call.name}'" * (call.name != node.name)
+        return f"the kernel '{call.kernel.label}'{within}", assembly(call.kernel.module(), self.team.target)
 
     def link(self) -> None:
         self.library = link([call.kernel for call in self.calls], self.team.target)

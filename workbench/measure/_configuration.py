@@ -1,0 +1,102 @@
+"""One way to take a model through the compiler: what an explorer's controls say, or a row of a sweep."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench._errors import WorkbenchError, check_choice, check_count
+from workbench.compress._patterns import UNSTRUCTURED, Pattern, check_sparsity
+from workbench.compress._prune import prune
+from workbench.compress._pruning import SCOPES
+from workbench.compress.quantisation._quantize import quantize
+from workbench.constants._pool import PIPELINES
+from workbench.graph._model import Model, Result
+from workbench.passes._pipeline import available, optimize, pass_names
+from workbench.passes._registry import BY_NAME, checked_options
+from workbench.runtime._code import BACKENDS, MOST_THREADS
+from workbench.runtime._feeds import Feeds
+
+CALIBRATION = object()  # stands for the samples among a call's arguments
+_FUNCTIONS: dict[str, Any] = {"optimize": optimize, "prune": prune, "quantize": quantize}
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str
+    arguments: dict[str, Any]  # but for those that have their defaults
+
+    def __call__(self, model: Model, calibration: Iterable[Feeds] | None) -> Result[Any]:
+        given = {name: calibration if value is CALIBRATION else value for name, value in self.arguments.items()}
+        return _FUNCTIONS[self.function](model, **given)
+
+
+@dataclass(frozen=True)
+class Configuration:
+    passes: list[str] = field(default_factory=lambda: list(available()))
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    constants: str = "lazy"
+    sparsity: float = 0
+    pattern: str = UNSTRUCTURED
+    scope: str | None = None
+    reconstruct: bool = False
+    weights: str | None = None
+    activations: str = "int8"
+    backend: str = "cpu"
+    threads: int = 1
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Configuration:
+        """It also takes `disable` and `layout`, as `wb.optimize` does."""
+        own = dict(given)
+        for name in own:
+            check_choice("setting", name, [*(each.name for each in dataclasses.fields(cls)), "disable", "layout"])
+        own["passes"] = pass_names(own.get("passes"), own.pop("disable", None), False, own.pop("layout", None))
+        made = cls(**own | {"options": checked_options(own.get("options"))})
+        check_choice("pipeline", made.constants, PIPELINES)
+        check_choice("backend", made.backend, BACKENDS)
+        check_choice("scope", "layer" if made.scope is None else made.scope, (*SCOPES, "speed"))
+        check_choice("width of weights", "int8" if made.weights is None else made.weights, ("int8", "int4"))
+        check_choice("width of activations", made.activations, ("int8", "int4", "float"))
+        Pattern.named(made.pattern)
+        numbers = {"sparsity": check_sparsity(made.sparsity), "threads": check_count("threads", made.threads, MOST_THREADS)}
+        return dataclasses.replace(made, **numbers)  # type: ignore[arg-type]
+
+    @property
+    def own_passes(self) -> list[str]:
+        return [name for name in self.passes if BY_NAME[name].own]
+
+    def calls(self, calibrated: bool) -> list[Call]:
+        """The same list is run, and is written out as code."""
+        options = {name: own for name, own in self.options.items() if name in self.passes}
+        calls = [Call("optimize", self._given("passes", "constants") | ({"options": options} if options else {}))]
+        if self.sparsity or Pattern.named(self.pattern).among:
+            if self.reconstruct and not calibrated:
+                raise WorkbenchError("Reconstruction needs samples. Give calibration=.")
+            share = {} if Pattern.named(self.pattern).among else {"sparsity": self.sparsity}
+            samples = {"calibration": CALIBRATION} if self.reconstruct else {}
+            calls.append(Call("prune", share | self._given("pattern", "scope") | samples))
+        if self.weights:
+            calls.append(Call("quantize", self._given("weights", "activations") | ({"calibration": CALIBRATION} if calibrated else {})))
+        return calls
+
+    def label(self) -> str:
+        """What sets it apart from the defaults."""
+        usual = list(available())
+        words = [f"+{name}" for name in self.passes if name not in usual]
+        missing = [f"-{name}" for name in usual if name not in self.passes]
+        words += ["no passes" if not words else "no default passes"] if len(missing) == len(usual) else missing
+        words += ["reordered"] * ([n for n in self.passes if n in usual] != [n for n in usual if n in self.passes])
+        words += [f"{key}={value}" for name, own in self.options.items() if name in self.passes for key, value in own.items()]
+        if self.sparsity or Pattern.named(self.pattern).among:
+            words += [f"{self.sparsity:.0%} zeros"] * (not Pattern.named(self.pattern).among)
+            words += [*self._given("pattern", "scope").values(), *["reconstructed"] * self.reconstruct]
+        if self.weights:
+            words += [self.weights, *(f"{each} activations" for each in self._given("activations").values())]
+        words += [*self._given("constants", "backend").values(), *[f"{self.threads} threads"] * (self.threads > 1)]
+        return ", ".join(words) or "default"
+
+    def _given(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self, name)) != getattr(Configuration(), name)}

@@ -1,0 +1,135 @@
+"""The measurements of one configuration, as a worker process makes them. Each adds a few fields to its row."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import platform
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from workbench._dataset import Dataset
+from workbench._errors import WorkbenchError
+from workbench._progress import tell
+from workbench.graph._load import load_file
+from workbench.graph._model import Model
+from workbench.graph._sticks import is_stick_op
+from workbench.measure._engines import PEER, Engine, open_engine, open_reference
+from workbench.measure._inputs import shapes_of
+from workbench.measure._launch import launch, scratch_folder, settle_limit
+from workbench.measure._machine import describe_machine
+from workbench.measure._quality import accuracy, checker, compare, drift
+from workbench.measure._timing import interleave, latency
+from workbench.runtime._compile import compile
+from workbench.runtime._function import Function
+
+Row = dict[str, Any]
+STEPS = ("latency", "error", "accuracy", "memory")
+
+
+class Original:
+    """What all of a model's configurations share. Its files are in one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.model = folder, load_file(folder / "original.onnx")
+        with np.load(folder / "feeds.npz") as arrays:
+            names, *values = arrays.values()
+        self.feeds = dict(zip(names.tolist(), values, strict=True))
+        self.peer = functools.lru_cache(maxsize=1)(lambda n: open_engine(PEER, self.model, shapes_of(self.feeds), n, None))
+
+    @functools.cached_property
+    def outputs(self) -> dict[str, Any]:
+        return open_reference(self.model, self.feeds).run(self.feeds)
+
+    @functools.cached_property
+    def data(self) -> Dataset | None:
+        if not (self.folder / "pictures.npy").exists():
+            return None
+        (name,), (*labels, classes) = self.feeds, np.load(self.folder / "labels.npy")
+        pictures = np.load(self.folder / "pictures.npy", mmap_mode="r")
+        return Dataset(pictures, np.array(labels), [""] * classes, lambda chosen: {name: np.array(chosen[0])})
+
+    @functools.cached_property
+    def accuracy(self) -> float:
+        assert self.data is not None
+        return accuracy(self.peer(1), self.data)["accuracy"]
+
+
+class Measurement:
+    def __init__(self, original: Original, job: Row) -> None:
+        self._original, self._job, self._feeds = original, job, original.feeds
+        self._threads, self._shapes = job["threads"], shapes_of(original.feeds)
+
+    def rows(self) -> Iterator[Row]:
+        for step in self._job["steps"]:
+            try:
+                yield getattr(self, f"_{step}")()
+            except (WorkbenchError, MemoryError) as error:
+                reason = str(error).replace(f"{self._original.folder}", "") or "There was not enough memory."
+                yield {f"{step}_failure": reason}
+
+    @functools.cached_property
+    def _model(self) -> Model:
+        return load_file(Path(self._job["model"]))
+
+    @functools.cached_property
+    def _function(self) -> Function:
+        tell("Compiling")
+        return compile(self._model, self._shapes, backend=self._job["backend"], threads=self._threads)
+
+    def _latency(self) -> Row:
+        """Beside ONNX Runtime on the original, and on this very model."""
+        function, start = self._function, time.perf_counter()
+        engines: dict[str, Engine] = {"ours": function}
+        row = {"compile_s": sum(function.report.seconds.values()), "fallback_nodes": len(function.fallback_nodes)}
+        if not any(map(is_stick_op, self._model._ir.graph)):
+            engines["peer"] = open_engine(PEER, self._model, self._shapes, self._threads, None)
+            row["peer_setup_s"] = time.perf_counter() - start
+        engines["original"] = self._original.peer(self._threads)
+        calls: dict[str, Callable[[], object]] = {n: functools.partial(e.run, self._feeds) for n, e in engines.items()}
+        with threadpool_limits(self._threads) if self._job["backend"] == "interpreter" else contextlib.nullcontext():
+            rounds = interleave(calls, self._job["seconds"], turn=min(0.03, self._job["seconds"] / 30))
+        times = {f"{name}_ms": latency(rounds[name], None)["median_ms"] for name in rounds if name != "ours"}
+        where = {"host": platform.node(), "cpu": _cpu()}
+        return row | latency(rounds["ours"], rounds["original"]) | times | where
+
+    def _error(self) -> Row:
+        """The model against the original, and then our backend against the model."""
+        tell("Comparing")
+        outputs, expected = open_reference(self._model, self._feeds).run(self._feeds), self._original.outputs
+        row = compare(outputs, expected) | {"drift": drift(outputs, expected)}
+        with contextlib.suppress(WorkbenchError):  # the latency says why it does not compile
+            row["backend_agrees"] = checker(self._model, self._feeds)(self._function.run(self._feeds))["agrees"]
+        return row
+
+    def _accuracy(self) -> Row:
+        if (data := self._original.data) is None:
+            return {}
+        return accuracy(self._function, data) | {"original_accuracy": self._original.accuracy, "pictures": len(data)}
+
+    def _memory(self) -> Row:
+        """Each in a fresh process."""
+        job, folder, row = self._job, self._original.folder, {}
+        running = {"task": "run", "source": job["model"], "feeds": str(folder / "feeds.npz"), "shapes": self._shapes}
+        running |= {"threads": self._threads, "backend": job["backend"]}
+        jobs = {"peak_bytes": running | {"tool": "workbench"}, "peer_peak_bytes": running | {"tool": PEER}}
+        if job["passes"] is not None:
+            folding = {"task": "fold", "tool": job["constants"], "source": str(folder / "original.onnx"), "stickify": False}
+            jobs["passes_peak_bytes"] = folding | {"passes": job["passes"], "options": job["options"]}
+        for field, each in jobs.items():
+            with scratch_folder(folder) as own:
+                run = launch(each | {"output": str(own / "model.onnx")}, settle_limit(None), own)
+            if run.reason and field == "peak_bytes":
+                raise WorkbenchError(f"The process did not finish: {run.reason}")
+            row[field] = None if run.reason else max([run.trace.peak, *(m.get("peak_bytes", 0) for m in run.marks)])
+        return row
+
+
+@functools.cache
+def _cpu() -> str:
+    return describe_machine()["cpu"]

@@ -1,0 +1,82 @@
+"""The finished rows of sweeps, on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import inspect
+import itertools
+import json
+import marshal
+import math
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from workbench._dataset import Dataset
+from workbench._errors import WorkbenchError
+from workbench._files import StrPath, as_path
+from workbench._progress import progress
+from workbench.backends._cache import cache_root
+from workbench.graph._digest import digest_of
+from workbench.graph._load import load_proto
+from workbench.graph._model import Model, check_model
+from workbench.measure._configuration import Configuration
+from workbench.measure._inputs import shapes_of
+from workbench.measure._machine import describe_machine
+from workbench.measure._measurer import Measurer, counts_of, feeds_for
+from workbench.measure._record import Record
+from workbench.measure._steps import STEPS, Row
+from workbench.measure._timing import check_seconds
+from workbench.passes._driver import Pass
+from workbench.passes._registry import BY_NAME, register
+from workbench.runtime._feeds import Feeds, Shapes
+from workbench.measure._study import Study
+
+
+class Store:
+    """A measurement for each finished row, named by a digest of all that it depends on. Failures are tried again."""
+
+    def __init__(self, cache: StrPath | bool, study: Study) -> None:
+        self._folder: Path | None = None
+        if cache is False or cache is None:
+            return
+        self._folder = cache_root() / "sweeps" if cache is True else as_path(cache)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise WorkbenchError(f"Cannot make the folder '{self._folder}': {error.strerror}.") from error
+        data, versions = study.data, describe_machine()["versions"]
+        labels = None if data is None or data.labels is None else data.labels.tolist()
+        feeds = shapes_of(feeds_for(study.model, study.shapes, data))
+        counts = data and len(data), study.calibration and len(study.calibration)
+        self._digest = hashlib.sha256(repr((digest_of(study.model), feeds, labels, counts, study.seconds, versions)).encode())
+        for sample in progress("Reading samples", itertools.chain(data or (), study.calibration or ())):
+            for name, array in sample.items() if isinstance(sample, Mapping) else ():
+                self._digest.update(repr((name, np.shape(array))).encode() + np.asarray(array).tobytes())
+
+    def get(self, configuration: Configuration) -> Row | None:
+        with contextlib.suppress(WorkbenchError, LookupError):  # absent or damaged, it is measured again
+            return Record.load(self._path(configuration)).tables["configurations"][0] if self._folder else None
+        return None
+
+    def put(self, configuration: Configuration, record: Record) -> None:
+        if self._folder and record.tables["configurations"][0]["status"] == "done":
+            record.save(self._path(configuration))
+
+    def _path(self, configuration: Configuration) -> Path:
+        assert self._folder is not None
+        digest = self._digest.copy()
+        digest.update(json.dumps(vars(configuration), sort_keys=True).encode())
+        for name in configuration.own_passes:
+            function: Any = BY_NAME[name].own
+            try:
+                digest.update(inspect.getsource(function).encode())
+            except OSError:
+                digest.update(marshal.dumps(function.__code__))
+        return self._folder / f"{digest.hexdigest()[:32]}.json"

@@ -1,0 +1,138 @@
+"""A process that measures, so that a notebook's own work does not disturb a timing, and a crash does not end it.
+
+It reads a job from each line of its input, and writes lines of JSON. An empty line cancels the job that is under way.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from workbench._errors import WorkbenchError
+from workbench._progress import Cancelled, tell, watched_by
+from workbench.measure._steps import Measurement, Original, Row
+
+_GRACE = 1.0  # seconds that a cancelled job has to stop, before its process is ended
+_IDLE = 600  # seconds without a job, after which it ends. The next job starts another
+_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from workbench.measure._worker import serve; serve()"
+
+
+class Worker:
+    """It starts at once, so that its imports are done by the time that there is a job. One thread uses it at a time."""
+
+    def __init__(self) -> None:
+        self._start()
+
+    def run(self, job: Row) -> Iterator[Row]:
+        if self._process.poll() is not None:
+            self.close()
+            self._start()
+        self._send(json.dumps(job))
+        doing, ended = ("Starting", None), False
+        try:
+            while not ended:
+                tell(*doing)
+                with contextlib.suppress(queue.Empty):
+                    message = self._messages.get(timeout=0.03)
+                    doing, ended = message.get("progress", doing), "end" in message
+                    if "row" in message:
+                        yield message["row"]
+                    elif ended and message["end"]:
+                        raise WorkbenchError(message["end"])
+        finally:
+            if not ended:
+                self._cancel()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        with contextlib.suppress(OSError):
+            self._input.close()
+
+    def _start(self) -> None:
+        command = [sys.executable, "-P", "-c", _START, json.dumps(list(map(str, sys.path)))]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        # In a session of its own, since Jupyter interrupts a kernel's whole process group.
+        self._process = subprocess.Popen(command, **pipes, text=True, start_new_session=True)
+        assert self._process.stdin is not None
+        self._input, self._messages = self._process.stdin, queue.SimpleQueue[Row]()
+        threading.Thread(target=_relay, args=(self._process, self._messages), daemon=True).start()
+
+    def _send(self, line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # its end is reported by the relay
+            print(line, file=self._input, flush=True)
+
+    def _cancel(self) -> None:
+        self._send("")
+        deadline = time.monotonic() + _GRACE
+        try:
+            while "end" not in self._messages.get(timeout=max(deadline - time.monotonic(), 0)):
+                pass
+        except queue.Empty:
+            self.close()
+
+
+def _relay(process: subprocess.Popen[str], messages: queue.SimpleQueue[Row]) -> None:
+    assert process.stdout is not None
+    with process.stdout, contextlib.suppress(ValueError):  # a kill may cut the last line short
+        for line in process.stdout:
+            messages.put(json.loads(line))
+    status = process.wait()
+    messages.put({"end": f"The measuring process ended with status {status}" + ", perhaps for want of memory" * (status == -9)})
+
+
+def serve() -> None:
+    output = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # so that nothing else can write between the messages
+    jobs = queue.SimpleQueue[tuple[Row, threading.Event]]()
+    threading.Thread(target=_listen, args=(jobs,), daemon=True).start()
+    import workbench.backends.cpu._backend  # noqa: F401  # LLVM loads while it waits
+
+    originals = functools.lru_cache(maxsize=1)(Original)
+    while True:
+        try:
+            job, cancelled = jobs.get(timeout=_IDLE)
+        except queue.Empty:
+            os._exit(0)
+        failure = None
+        try:
+            with watched_by(_Reporter(output, cancelled)):
+                for row in Measurement(originals(Path(job["folder"])), job).rows():
+                    print(json.dumps({"row": row}), file=output, flush=True)
+        except Cancelled:
+            pass
+        except Exception as error:
+            failure = str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"
+        print(json.dumps({"end": failure}), file=output, flush=True)
+
+
+def _listen(jobs: queue.SimpleQueue[tuple[Row, threading.Event]]) -> None:
+    cancelled = threading.Event()
+    for line in sys.stdin:
+        if line.strip():
+            jobs.put((json.loads(line), cancelled := threading.Event()))
+        else:
+            cancelled.set()
+    os._exit(0)  # the other end is closed, even by a kernel that was killed
+
+
+class _Reporter:
+    def __init__(self, output: IO[str], cancelled: threading.Event) -> None:
+        self._output, self._cancelled, self._last = output, cancelled, 0.0
+
+    def __call__(self, doing: str, share: float | None) -> None:
+        if self._cancelled.is_set():
+            raise Cancelled
+        if time.monotonic() - self._last > 0.2:
+            self._last = time.monotonic()
+            print(json.dumps({"progress": [doing, share]}), file=self._output, flush=True)

@@ -1,0 +1,54 @@
+"""Writing an explorer's state to a folder, all or nothing."""
+
+from __future__ import annotations
+
+import shutil
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench._errors import WorkbenchError
+from workbench._files import StrPath, as_path
+from workbench.runtime._feeds import Feeds
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Writer = Callable[[Path], object]
+
+
+def write_folder(folder: StrPath, files: Mapping[str, Writer]) -> Path:
+    folder = as_path(folder)
+    partial = folder.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise WorkbenchError(f"'{folder}' is there already, and is not an empty folder. Choose another name.")
+        partial.mkdir(parents=True)
+        for name, write in files.items():
+            write(partial / name)
+        if folder.exists():
+            folder.rmdir()
+        partial.rename(folder)
+    except (OSError, ValueError) as error:
+        raise WorkbenchError(f"Cannot export to {str(folder)!r}: {getattr(error, 'strerror', None) or error}.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def text(content: str) -> Writer:
+    """A spreadsheet needs the mark to read a CSV as UTF-8."""
+    return lambda path: path.write_bytes(content.encode("utf-8-sig" if path.suffix == ".csv" else "utf-8"))
+
+
+def pictures(name: str, figure: Figure) -> dict[str, Writer]:
+    return {f"{name}.{suffix}": lambda path: figure.savefig(path, dpi=192) for suffix in ("svg", "png")}
+
+
+def samples(calibration: Sequence[Feeds]) -> Writer:
+    names = list(calibration[0])
+    arrays = {f"{n}.{at}": feeds[name] for n, feeds in enumerate(calibration) for at, name in enumerate(names)}
+    return lambda path: np.savez(path, names=np.array(names, str), count=len(calibration), **arrays)

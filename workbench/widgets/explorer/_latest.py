@@ -1,0 +1,55 @@
+"""Background work of which only the latest request matters."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+
+from workbench._progress import Cancelled, Watcher, watched_by
+
+_QUIET = 0.25  # seconds between two reports of progress
+
+
+class Latest:
+    """A new job replaces the one that waits, and stops the one that runs at its next step. No thread idles."""
+
+    def __init__(self, report: Watcher = lambda *_: None) -> None:
+        self._report, self._changed = report, threading.Condition()
+        self._waiting: Callable[[], None] | None = None
+        self._stop = self._running = False
+        self._reported = 0.0
+
+    def submit(self, job: Callable[[], None] | None) -> None:
+        """None only stops what there is."""
+        with self._changed:
+            self._waiting, self._stop = job, True
+            if job and not self._running:
+                self._running = True
+                threading.Thread(target=self._serve, name="workbench-explorer", daemon=True).start()
+
+    def wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._running)
+
+    def _serve(self) -> None:
+        while job := self._next():
+            try:
+                with watched_by(self._watch):
+                    job()
+            except Cancelled:
+                pass
+
+    def _next(self) -> Callable[[], None] | None:
+        with self._changed:
+            job, self._waiting, self._stop, self._reported = self._waiting, None, False, time.monotonic()
+            self._running = job is not None
+            self._changed.notify_all()
+            return job
+
+    def _watch(self, doing: str, share: float | None) -> None:
+        if self._stop:
+            raise Cancelled
+        if time.monotonic() - self._reported > _QUIET:
+            self._reported = time.monotonic()
+            self._report(doing, share)

@@ -1,0 +1,71 @@
+"""The Python and the commands that make a configuration's model. Every name is quoted."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import shlex
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from workbench.measure._configuration import CALIBRATION, Call, Configuration
+from workbench.passes._registry import BY_NAME
+from workbench.runtime._feeds import Shapes
+
+ORIGINAL, SAMPLES, RESULT = "original.onnx", "calibration.npz", "reproduced.onnx"
+
+
+def needs_samples(calls: Sequence[Call]) -> bool:
+    return any("calibration" in call.arguments for call in calls)
+
+
+def python(source: str | None, configuration: Configuration, calls: Sequence[Call], shapes: Shapes | None) -> str:
+    lines = [*["import numpy as np", ""] * bool(needs_samples(calls) or configuration.own_passes), "import workbench as wb", ""]
+    for name in configuration.own_passes:
+        lines += ["", _source_of(name), ""]
+    if needs_samples(calls):
+        lines += [
+            f"stored = np.load({SAMPLES!r})",
+            'names = list(enumerate(stored["names"].tolist()))',
+            'calibration = [{name: stored[f"{n}.{at}"] for at, name in names} for n in range(stored["count"])]',
+            "",
+        ]
+    lines.append(f"model = wb.load({source or ORIGINAL!r})")
+    lines += [f"model = wb.{call.function}(model{_arguments(call.arguments)}).model" for call in calls]
+    compiling = ({"shapes": dict(shapes)} if shapes else {}) | configuration._given("backend", "threads")
+    return "\n".join([*lines, f"wb.save(model, {RESULT!r})", f"fn = wb.compile(model{_arguments(compiling)})", ""])
+
+
+def shell(source: str | None, configuration: Configuration, calls: Sequence[Call], shapes: Shapes | None) -> str:
+    if configuration.own_passes or needs_samples(calls):
+        why = "a pass of your own" if configuration.own_passes else "the samples that were given in Python"
+        return f"# The command line cannot reproduce this, since it uses {why}.\n"
+    commands = [
+        [call.function, RESULT if at else source or ORIGINAL, "-o", RESULT, *_flags(call.arguments)]
+        for at, call in enumerate(calls)
+    ]
+    if configuration.backend == "cpu":
+        sizes = [f"--shape={name}={'x'.join(map(str, shape))}" for name, shape in (shapes or {}).items() if shape]
+        commands.append(["bench", RESULT, *sizes, *_flags(configuration._given("threads"))])
+    return "".join(f"workbench {shlex.join(command)}\n" for command in commands)
+
+
+def _arguments(given: dict[str, Any]) -> str:
+    return "".join(f", {name}={'calibration' if value is CALIBRATION else repr(value)}" for name, value in given.items())
+
+
+def _flags(given: dict[str, Any]) -> list[str]:
+    options = given.get("options", {})
+    flags = [f"--option={name}.{key}={json.dumps(value)}" for name, own in options.items() for key, value in own.items()]
+    plain = {name: ",".join(x) if isinstance(x, list) else x for name, x in given.items() if name != "options"}
+    return [f"--{name}={value}" for name, value in plain.items()] + flags
+
+
+def _source_of(name: str) -> str:
+    function: Any = BY_NAME[name].own
+    try:
+        text = textwrap.dedent(inspect.getsource(function))
+    except OSError:
+        return f"# Define the pass {name!r} here: its source is not at hand.\n"
+    return text if text.startswith("@") else f"{text}\n\nwb.passes.define({name!r})({function.__name__})\n"
