@@ -4,11 +4,14 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if not os.path.exists("/dev/nvidiactl"):  # without a GPU, the CUDA kernels run in Triton's interpreter
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+from unittest import mock
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 import workbench as wb
 from tests.helpers import shared_data
+from workbench.passes._registry import BY_NAME
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
@@ -27,6 +30,12 @@ def own_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WORKBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("WORKBENCH_CACHE_MB", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_passes_are_forgotten():
+    with mock.patch.dict(BY_NAME):
         yield
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from tests import (
     compiling_targets,
     cuda_targets,
+    explorer_targets,
     folding_targets,
     layout_targets,
     pruning_targets,
@@ -22,7 +23,7 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fa
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `workbench bench`.")
     parser.add_argument(
-        "--only", choices=["speed", "layouts", "sparse", "pruning", "quantisation", "cuda", "compiling", "folding"]
+        "--only", choices=["speed", "layouts", "sparse", "pruning", "quantisation", "cuda", "explorer", "compiling", "folding"]
     )
     parser.add_argument("--model", type=Path, help="by default $WORKBENCH_TEST_DATA/imagenet/mobilenetv2.onnx")
     parser.add_argument("--fashion", type=Path, default=FASHION, help="the folder with Fashion-MNIST's .gz files")
@@ -39,6 +40,7 @@ def main():
         "pruning": lambda: pruning_targets.main(model, arguments.fashion),
         "quantisation": lambda: quantisation_targets.main(model.with_name("labels.csv"), arguments.folder),
         "cuda": cuda_targets.main,
+        "explorer": lambda: explorer_targets.main(model),
         "compiling": lambda: compiling_targets.main(model, arguments.folder),
         "folding": lambda: folding_targets.main(arguments.folder, arguments.peers),
     }

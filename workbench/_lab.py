@@ -17,12 +17,12 @@ def notebook_folder(wanted: Path | None) -> Path:
         return source
     folder = (wanted or Path("workbench-notebooks")).absolute()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "images").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise WorkbenchError(f"Cannot make the folder '{folder}': {error.strerror}. Choose one with --dir.") from error
-    for notebook in source.glob("*.ipynb"):
-        if not (folder / notebook.name).exists():
-            write_bytes(folder / notebook.name, notebook.read_bytes())
+    for file in (*source.glob("*.ipynb"), *source.glob("images/*.png")):
+        if not (copy := folder / file.relative_to(source)).exists():
+            write_bytes(copy, file.read_bytes())
     return folder
 
 

@@ -1,0 +1,98 @@
+import csv
+import io
+import itertools
+import platform
+import time
+from unittest import mock
+
+import pytest
+
+import workbench as wb
+from tests.helpers import noise, parse, small_network
+from workbench.measure import _cluster
+from workbench.measure._study import Study
+
+
+def sweep(grid, model=None, **options):
+    record = wb.measure.sweep_grid(model or wb.load(small_network()), grid, seconds=0.01, **options)
+    return record, record.tables["configurations"]
+
+
+def test_rows_failures_and_resuming(tmp_path):
+    grid, made, make = {"sparsity": [0, 0.5, 7], "weights": "int8"}, [], Study.make
+
+    def counted(study, configuration):
+        made.append(configuration.sparsity)
+        if made == [0, 0.5]:
+            raise KeyboardInterrupt
+        return make(study, configuration)
+
+    with mock.patch.object(Study, "make", counted):
+        with pytest.raises(KeyboardInterrupt):
+            sweep(grid, cache=tmp_path)
+        record, rows = sweep(grid, cache=tmp_path)
+        assert sweep(grid, cache=tmp_path)[1] == rows
+    assert made == [0, 0.5, 0.5]
+    assert [(row["label"], row["status"]) for row in rows] == [
+        ("int8", "done"),
+        ("50% zeros, int8", "done"),
+        ("sparsity=7, weights=int8", "failed"),
+    ]
+    assert rows[0]["drift"] < rows[1]["drift"]
+    assert rows[0]["host"] == platform.node()
+    assert [row["status"] for row in csv.DictReader(io.StringIO(record.to_csv()))] == ["done", "done", "failed"]
+    assert "(failed)" in wb.plots.configurations(record).axes[0].get_yticklabels()[2].get_text()
+
+
+def test_the_cache_tells_weights_and_passes_apart_and_survives_damage(tmp_path):
+    text, measured = "g (float[1,40] x) => (float[1,40] y) { y = MatMul(x, w) }", []
+    with mock.patch.object(Study, "measure", lambda *_: measured.append(1) or {}):
+
+        def is_measured(seed):
+            measured.clear()
+            sweep([{"passes": ["mine"]}], wb.load(parse(text, w=noise(40, 40, seed=seed))), cache=tmp_path)
+            return bool(measured)
+
+        wb.passes.define("mine")(lambda node, edit: None)
+        assert [is_measured(seed) for seed in (0, 0, 1)] == [True, False, True]
+        wb.passes.define("mine")(lambda node, edit: edit.decline("no"))
+        assert [is_measured(0), is_measured(0)] == [True, False]
+        for file in tmp_path.iterdir():
+            file.write_text("{")
+        assert is_measured(0)
+
+
+@pytest.mark.parametrize("grid", [{"sparsity": []}, "sparsity", [0.5], {"a": range(200), "b": range(200)}])
+def test_bad_grids(grid):
+    with pytest.raises(wb.WorkbenchError, match="grid"):
+        sweep(grid)
+
+
+def test_a_formula_is_exported_as_text():
+    rows = [{"label": text, "error": -1} for text in ("=1+1", " @a", "-fold-bias", "<script>")]
+    text = wb.measure.Record("grid", {}, {}, {"configurations": rows}).to_csv()
+    assert text.split() == ["label,error", "'=1+1,-1", "'", "@a,-1", "'-fold-bias,-1", "<script>,-1"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_on_a_dask_cluster_no_timing_shares_its_host(tmp_path):
+    distributed = pytest.importorskip("distributed")
+
+    @wb.passes.define("fails")
+    def fails(node, edit):
+        raise ValueError("on purpose")
+
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(**options, local_directory=tmp_path) as cluster, distributed.Client(cluster) as client:
+        with distributed.get_task_stream(client) as stream:
+            grid = [{}, {"sparsity": 0.5}, {"passes": ["fails"]}]
+            _, rows = sweep(grid, wb.load("fashion-vit"), data=wb.zoo.dataset("fashion-mnist")[:20], cache=False, client=client)
+            time.sleep(0.2)
+    assert [row["status"] for row in rows] == ["done", "done", "failed"]
+    assert "on purpose" in rows[2]["reason"]
+    assert all(row["median_ms"] > 0 and row["accuracy"] > 0.5 and row["host"] for row in rows[:2])
+
+    spans = [(s["start"], s["stop"], task["key"]) for task in stream.data for s in task["startstops"] if s["action"] == "compute"]
+    assert sum(key.startswith(_cluster._time.__name__) for *_, key in spans) == 3
+    for (_, stop, first), (start, _, second) in itertools.combinations(sorted(spans), 2):
+        assert start >= stop - 0.05 or not any(key.startswith(_cluster._time.__name__) for key in (first, second))

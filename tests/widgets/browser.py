@@ -1,0 +1,88 @@
+"""JupyterLab as `workbench lab` starts it, and Chromium on it."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+TOKEN = "for-this-test"
+
+
+def chromium():
+    return shutil.which("chromium") or shutil.which("google-chrome")
+
+
+@contextlib.contextmanager
+def serving(folder):
+    """Its notebooks are in `folder / "my notebooks"`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    private = {f"JUPYTER_{kind}_DIR": str(folder / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
+    offline = ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+    offline += ["--LabApp.extension_manager=readonly", "--ServerApp.log_level=WARN"]
+    command = [sys.executable, "-m", "workbench", "lab", "--dir", folder / "my notebooks", "--no-browser"]
+    server = subprocess.Popen([*command, f"--port={port}", *offline], env=os.environ | private | {"JUPYTER_TOKEN": TOKEN})
+    try:
+        for _ in range(600):
+            assert server.poll() is None
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+@contextlib.contextmanager
+def browsing():
+    expect.set_options(timeout=120_000)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium()).new_page(viewport={"width": 1560, "height": 5000})
+        page.set_default_timeout(120_000)
+        yield page
+
+
+def menu(page, *path):
+    page.get_by_role("menuitem", name=path[0], exact=True).click()
+    for item in path[1:]:
+        page.locator(".lm-Menu").get_by_text(item, exact=True).click()
+
+
+def visit(page, address):
+    page.goto(f"{address}?token={TOKEN}")
+    expect(page.get_by_text("| Idle")).to_be_visible()
+
+
+def run_all(page, address):
+    visit(page, address)
+    menu(page, "Run", "Run All Cells")
+
+
+def open_cells(page, lab, folder, *cells):
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, folder / "my notebooks" / "own.ipynb")
+    visit(page, f"{lab}/lab/tree/own.ipynb")
+
+
+def run_cell(page, index):
+    page.locator(".jp-CodeCell .cm-content").nth(index).click()
+    page.keyboard.press("Control+Enter")
+
+
+def keep_picture(locator, name):
+    """With WORKBENCH_SCREENSHOTS naming a folder, the tests take the pictures that the notebooks and the README show."""
+    if folder := os.environ.get("WORKBENCH_SCREENSHOTS"):
+        from PIL import Image
+
+        locator.screenshot(path=(path := Path(folder, f"{name}.png")))
+        Image.open(path).convert("RGB").quantize(128, dither=Image.Dither.NONE).save(path, optimize=True)

@@ -1,0 +1,139 @@
+"""The explorer's Python end."""
+
+import gc
+import os
+import runpy
+import shlex
+import weakref
+
+import psutil
+import pytest
+
+import workbench as wb
+from tests.explorer_targets import irregular_graph
+from tests.helpers import noise, op_types, parse, small_network
+from workbench.cli import main
+from workbench.graph._outline import folds_of
+
+
+@pytest.fixture
+def explore():
+    opened = []
+    yield lambda *given, **settings: opened.append(wb.explore(*given, **settings)) or opened[-1]
+    for each in opened:
+        each.close()
+
+
+def test_pins_have_every_measurement(explore):
+    explorer = explore(wb.load(small_network()))
+    explorer.pin()
+    explorer.update(sparsity=0.5, backend="interpreter", layout="channels_last")
+    explorer.pin()
+    first, second = explorer.pins.tables["configurations"]
+    assert (first["label"], first["status"], first["agrees"], first["backend_agrees"]) == ("default", "done", True, True)
+    assert (second["status"], second["agrees"], second["sparsity"]) == ("done", False, 0.5)
+    assert (first["transposed_bytes"], second["transposed_bytes"]) == (0, 4 * 3 * 12 * 12)
+    assert second["median_ms"] > 0 < second["peer_ms"]
+    assert 3e7 < first["peak_bytes"] < 1e9
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_what_is_exported_reproduces_the_model(explore, calibrated, tmp_path, monkeypatch):
+    samples = [{"x": noise(2, 3, 12, 12)}] if calibrated else None
+    settings = {"disable": ["fold-bias"], "options": {"fold-constants": {"node_growth": 5}}, "constants": "eager"}
+    explorer = explore(wb.load(small_network()), calibration=samples, sparsity=0.5, pattern="2x1", weights="int4", **settings)
+    monkeypatch.chdir(folder := explorer.export(tmp_path / "it's here"))
+    assert runpy.run_path("reproduce.py")["model"].to_onnx() == wb.load("model.onnx").to_onnx() == explorer.model.to_onnx()
+    os.remove("reproduced.onnx")
+    commands = [shlex.split(line, comments=True)[1:] for line in (folder / "reproduce.sh").read_text().splitlines()]
+    if calibrated:
+        assert commands == [[]]
+    else:
+        assert [main(command) for command in commands[:3]] == [0, 0, 0]
+        assert wb.load("reproduced.onnx").to_onnx() == explorer.model.to_onnx()
+    with pytest.raises(wb.WorkbenchError, match="is there already"):
+        explorer.export(folder)
+
+
+def test_a_pass_is_followed_as_it_is_defined_again(explore, tmp_path, monkeypatch):
+    @wb.passes.define("mine")
+    def broken(node, edit):
+        raise KeyError("oops")
+
+    explorer = explore(wb.load(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")), passes=["mine"])
+    with pytest.raises(wb.WorkbenchError, match="'mine' failed at the Neg node 'y'. KeyError"):
+        explorer.pin()
+
+    @wb.passes.define("mine")
+    def mended(node, edit):
+        return edit.replace(edit.add("Mul", node.inputs[0], -1)) if node.op_type == "Neg" else None
+
+    assert op_types(explorer.model) == ["Mul"]
+    monkeypatch.chdir(explorer.export(tmp_path / "out"))
+    wb.passes.define("mine")(lambda node, edit: None)
+    assert op_types(runpy.run_path("reproduce.py")["model"]) == ["Mul"]
+
+
+def test_a_model_that_cannot_run_still_opens(explore):
+    proto = parse("g (string[2] x) => (string[2] y) { a = Identity(x) y = Identity(a) }")
+    (explorer := explore(wb.load(proto))).pin()
+    (row,) = explorer.pins.tables["configurations"]
+    assert (row["nodes"], row["status"]) == (1, "failed")
+    assert "Cannot make up a value" in row["reason"]
+
+
+def test_the_last_choice_wins_and_nothing_is_kept_of_the_others(explore):
+    explorer, models = explore(wb.load(small_network())), []
+    for tenths in range(1, 8):
+        explorer.update(sparsity=tenths / 10)
+        models.append(weakref.ref(explorer.model))
+    for tenths in range(30):
+        explorer.update(sparsity=tenths % 10 / 10)
+    explorer.pin()
+    assert explorer.pins.tables["configurations"][0]["sparsity"] == 0.9
+    gc.collect()
+    assert [each() for each in models] == [None] * 7
+
+
+def test_a_measuring_process_that_dies_is_replaced_and_closing_ends_it(explore):
+    explorer = explore(wb.load(small_network()))
+    explorer.wait()
+    (process := explorer._measurer._worker._process).kill()
+    process.wait()
+    explorer.update(threads=2)
+    explorer.pin()
+    assert explorer.pins.tables["configurations"][0]["status"] == "done"
+    explorer.close()
+    assert not psutil.pid_exists(explorer._measurer._worker._process.pid)
+    assert not explorer._measurer._folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"sparsty": 0.5}, "Did you mean 'sparsity'"), ({"sparsity": 2}, "sparsity"), ({"data": [1]}, "Dataset")],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.explore(wb.load(small_network()), **settings)
+
+
+def boxes_shown(count, folds):
+    """With nothing open, and then with each fold open in turn."""
+    yield count - sum(fold.stop - fold.start - 1 for fold in folds)
+    for earlier, later in zip(folds, folds[1:], strict=False):  # noqa: RUF007
+        assert earlier.stop <= later.start
+    for fold in folds:
+        assert all(fold.start <= each.start and each.stop <= fold.stop for each in fold.inside)
+        yield from boxes_shown(fold.stop - fold.start, fold.inside)
+
+
+def test_gpt2_folds_to_one_block():
+    types = [node.op_type for node in wb.zoo.gpt2().to_ir().graph]
+    folds = folds_of(types)
+    assert [fold.label[:7] for fold in folds] == ["35 more"]
+    assert max(boxes_shown(len(types), folds)) < len(types) / 20
+
+
+@pytest.mark.parametrize("types", [[node.op_type for node in irregular_graph(5000).graph.node], ["Relu"] * 20000, []])
+def test_no_fold_shows_too_much(types):
+    assert max(boxes_shown(len(types), folds_of(types))) <= 160
