@@ -67,7 +67,9 @@ def main(arguments: list[str]) -> None:
         python("-m", "ruff", "format", "--check")
         python("-m", "mypy")
         python("-c", "from importlinter.cli import lint_imports_command; lint_imports_command()")
-        python("-m", "pytest", *options)
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each process has a core, and spinning would take another's
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        python("-m", "pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal", *options)
 
 
 if __name__ == "__main__":
