@@ -56,6 +56,20 @@ def deciding_constants(graph: ir.Graph) -> set[ir.Value]:
     return {value for value in needed if constant(value)}
 
 
+def folded_with_sizes(graph: ir.Graph) -> set[ir.Value]:
+    """The constants that meet an input's size before they meet its values."""
+    nodes, fixed, sized = list(graph.all_nodes()), set[ir.Value | None]([None]), set[ir.Value | None]()
+    for node in nodes:
+        if is_op(node, "Shape", "Size"):
+            sized.update(node.outputs)
+        elif all(value in fixed or value in sized or constant(value) for value in node.inputs) and not any(subgraphs(node)):
+            (fixed if sized.isdisjoint(node.inputs) else sized).update(node.outputs)
+    for node in reversed(nodes):
+        if not sized.isdisjoint(node.outputs) and not is_op(node, "Shape", "Size"):
+            sized.update(node.inputs)
+    return {value for value in sized if value and constant(value)}
+
+
 def deciding_inputs(node: ir.Node) -> list[ir.Value]:
     picks_a_dimension = is_op(node, "Gather") and is_op(required(node, 0).producer(), "Shape")
     positions = () if node.domain else (1,) if picks_a_dimension else _DECIDING_INPUTS.get(node.op_type, ())

@@ -22,6 +22,7 @@ from workbench.graph._side_files import attach_weights
 from workbench.graph._sparse_ops import check_sparse_op
 from workbench.graph._sticks import check_sticks
 from workbench.graph._tensors import bodies
+from workbench.graph._limits import check_ir_limits, check_proto_limits
 from workbench.graph._text import TEXT_SUFFIXES, parse_text
 from workbench.graph._validate import check_graph, check_proto, check_text, densify
 
@@ -53,6 +54,7 @@ def load_proto(proto: onnx.ModelProto) -> Model:
 
 def load_ir(model: ir.Model) -> Model:
     try:
+        check_ir_limits(model)
         check_graph(model, sort=False)  # before cloning, which needs it to hold
         return _adopt(model.clone(), model.graph.name or "model", None)
     except WorkbenchError as error:
@@ -83,6 +85,7 @@ def _from_proto(proto: onnx.ModelProto, label: str, own: WeightFile | None) -> M
     for opset in proto.opset_import:
         if opset.domain == "ai.onnx":  # the standard domain's other name
             opset.domain = ""
+    check_proto_limits(proto)
     check_text(proto)
     densify(proto)
     check_proto(proto)

@@ -13,6 +13,7 @@ from workbench._errors import WorkbenchError
 from workbench.constants._recipe import Recipe
 from workbench.constants._stream import flat_chunks
 from workbench.graph._dim_order import move_orders_to_model
+from workbench.graph._limits import check_text_nesting
 from workbench.graph._serialize import serialize
 from workbench.graph._tensors import hollow_out, tensors_of
 
@@ -24,7 +25,8 @@ _BLOCK = 2**16  # elements printed at a time
 def parse_text(data: bytes) -> onnx.ModelProto:
     try:
         encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        return onnx.parser.parse_model(data.decode(encoding))
+        check_text_nesting(text := data.decode(encoding))
+        return onnx.parser.parse_model(text)
     except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
         detail = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
         if len(detail) > 600:  # it quotes the line, which may hold a whole weight

@@ -24,12 +24,17 @@ from workbench.runtime._weights import Weights, find_weights
 Constants = dict[Packing, np.ndarray]
 
 
+def weights_for(source: Weightless, model: Model) -> Weights:
+    """Unread."""
+    return find_weights(model, source.weights | source.sized_weights, source.fingerprint)
+
+
 def reader_for(source: Weightless, model: Model, weights: Weights | None = None) -> Read:
     """Gives each constant of the graph, by replaying the passes on the model's weights.
 
     `weights` spares looking for them in the very model that was compiled.
     """
-    found = find_weights(model, source.weights, source.fingerprint) if weights is None else weights
+    found = weights_for(source, model) if weights is None else weights
     shared: dict[Recipe, Recipe] = {}  # the other steps are let go, since they may hold what they evaluated
 
     def read(slot: Slot) -> np.ndarray:

@@ -47,7 +47,7 @@ def compile(
         source, weights = specialize(model, shapes)
     scan = _Scan(reader_for(source, model, weights))
     function = _generate(source, settings, scan.zeros_of, seconds)
-    function._collect(scan.read, time.perf_counter())
+    function._collect(scan.read, time.perf_counter(), weights)
     return function
 
 

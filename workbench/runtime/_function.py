@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from workbench._display import Displayed, Table
 from workbench._errors import WorkbenchError, listed
 from workbench._files import StrPath, as_path
@@ -16,14 +18,16 @@ from workbench.graph._model import Model
 from workbench.runtime._archive import write_archive
 from workbench.runtime._bundle import BundleView
 from workbench.runtime._code import Code
-from workbench.runtime._collector import Collector, reader_for
+from workbench.runtime._collector import Collector, reader_for, weights_for
 from workbench.runtime._feeds import Feeds
 from workbench.runtime._instance import Instance
 from workbench.runtime._report import CompileReport
+from workbench.runtime._resizing import Resizer
+from workbench.runtime._weights import Weights
 
 
 class Function(Displayed):
-    """A model compiled for fixed shapes. Several threads may call it.
+    """A compiled model. Several threads may call it.
 
     Get one from `wb.compile`, `wb.compile_without_constants` or `wb.runtime.load`.
     """
@@ -64,11 +68,16 @@ class Function(Displayed):
         Call it again to swap in other weights. If it fails, the old ones stay in use.
         """
         start = time.perf_counter()
-        self._collect(reader_for(self._code.source, model), start)
+        weights = weights_for(self._code.source, model)
+        self._collect(reader_for(self._code.source, model, weights), start, weights)
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
-        """The outputs by name. The arrays are the caller's to keep."""
-        return self._collected().run(feeds)
+        """The outputs by name. The arrays are the caller's to keep.
+
+        For other sizes of a symbolic dimension it first compiles again, and keeps the latest few.
+        """
+        self._collected()
+        return self._resizer.instance_for(feeds).run(feeds)
 
     def save(self, path: StrPath, *, constants: bool | None = None) -> None:
         """Write it for `wb.runtime.load`, by default with its constants if it has them. No machine code is written."""
@@ -77,9 +86,11 @@ class Function(Displayed):
         with_constants = self.has_constants if constants is None else constants
         write_archive(as_path(path), self._code, self._collected().reader() if with_constants else None)
 
-    def _collect(self, read: Read, start: float) -> None:
+    def _collect(self, read: Read, start: float, weights: Weights | None = None) -> None:
         collector = Collector(self._code, read)
         instance = Instance(self._code, collector.in_one_block(), self._instance)
+        spare = {name: np.array(weights[name].evaluate()) for name in self._code.source.sized_weights if weights}
+        self._resizer = Resizer(instance, spare)
         seconds = {**self.report.seconds, "collect": time.perf_counter() - start}
         self._instance, self.report = instance, replace(self.report, layers=collector.layers, seconds=seconds)
 

@@ -44,6 +44,21 @@ def decode(steps: Sequence[Step]) -> list[Recipe]:
     return recipes
 
 
+class Identities:
+    """Gives recipes one number if they take the same steps from the same weights."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Recipe, int] = {}
+        self._known: dict[str, int] = {}
+
+    def __call__(self, recipe: Recipe) -> int:
+        for step in recipe.walk(stop=self._numbers.__contains__):
+            if step not in self._numbers:
+                words = repr((_encoded(step), [self._numbers[each] for each in step.operands], step.dtype, step.shape))
+                self._numbers[step] = self._known.setdefault(words, len(self._known))
+        return self._numbers[recipe]
+
+
 def whole_numbers(given: Any) -> list[int]:
     if not isinstance(given, list) or not all(type(number) is int and number >= 0 for number in given):
         raise ValueError(f"{given!r:.60} is not a list of whole numbers")

@@ -15,6 +15,7 @@ from workbench.backends.cpu._support import is_view
 from workbench.constants._recipe import Recipe
 from workbench.constants._storage import Elided
 from workbench.constants._tensors import RecipeTensor, StoredTensor
+from workbench.graph._deciding import folded_with_sizes
 from workbench.graph._model import Model
 from workbench.graph._nodes import constant, name_of, reads, static_shape, values_of
 from workbench.graph._shapes import infer_shapes, set_input_shapes
@@ -32,11 +33,18 @@ class Weightless:
     recipes: Mapping[str, Recipe]  # how the passes made each of the latter from the weights
     fingerprint: Fingerprint  # of the graph as it was given
     label: str
+    generic: ir.Model | None = None  # the graph before it was given shapes, if any of its sizes are symbolic
 
     @functools.cached_property
     def weights(self) -> dict[str, Recipe]:
         """What a model must supply."""
         return self._all.wanted()
+
+    @functools.cached_property
+    def sized_weights(self) -> dict[str, Recipe]:
+        """Those that code for other shapes will fold otherwise."""
+        found = map(constant, folded_with_sizes(self.generic.graph) if self.generic else ())
+        return {name: each for recipe in found if recipe for name, each in recipe.wanted().items()}
 
     @functools.cached_property
     def shared_steps(self) -> set[Recipe]:
@@ -66,6 +74,11 @@ class Weightless:
         assert recipe is not None
         return recipe
 
+    def resized(self, shapes: Shapes) -> Weightless:
+        assert self.generic is not None
+        copy = self.generic.clone()
+        return replace(self, model=copy, recipes=_run_passes(copy, settle_shapes(copy.graph, shapes)))
+
     def piece(self, start: int, stop: int) -> Weightless:
         """These nodes as a graph of their own. The last piece also gives the outputs that no node computes."""
         graph = self.model.graph
@@ -81,22 +94,29 @@ class Weightless:
             if value.const_value is not None:
                 model.graph.register_initializer(value)
         recipes = {name: self.recipes[name] for name in model.graph.initializers if name in self.recipes}
-        return replace(self, model=model, recipes=recipes)
+        return replace(self, model=model, recipes=recipes, generic=None)
 
 
 def specialize(model: Model, shapes: Shapes | None) -> tuple[Weightless, Weights]:
     copy = flattened(model)
-    set_input_shapes(copy.graph, settle_shapes(copy.graph, shapes))
-    for value in copy.graph.outputs:
+    settled = settle_shapes(copy.graph, shapes)
+    weights, fingerprint = take_weights_out(copy)
+    generic = copy.clone() if any(static_shape(v) is None for v in copy.graph.inputs if v.name in settled) else None
+    return Weightless(copy, _run_passes(copy, settled), fingerprint, model._label, generic), weights
+
+
+def _run_passes(model: ir.Model, shapes: Shapes) -> dict[str, Recipe]:
+    """In place. Gives the recipes of the constants that it leaves elided."""
+    set_input_shapes(model.graph, shapes)
+    for value in model.graph.outputs:
         if value.producer():
             value.shape = None  # or the passes would give it back its symbolic one
-    weights, fingerprint = take_weights_out(copy)
-    if run_passes(copy, COMPILE_PASSES).transposes_after:
-        run_passes(copy, passes_toward(is_view))
-    recipes = _take_recipes_out(copy)
-    if any(static_shape(value) is None for node in copy.graph.all_nodes() for value in node.outputs if value.name):
-        infer_shapes(copy)  # with what has been folded, more may be known
-    return Weightless(copy, recipes, fingerprint, model._label), weights
+    if run_passes(model, COMPILE_PASSES).transposes_after:
+        run_passes(model, passes_toward(is_view))
+    recipes = _take_recipes_out(model)
+    if any(static_shape(value) is None for node in model.graph.all_nodes() for value in node.outputs if value.name):
+        infer_shapes(model)  # with what has been folded, more may be known
+    return recipes
 
 
 def _take_recipes_out(model: ir.Model) -> dict[str, Recipe]:

@@ -1,0 +1,110 @@
+"""Specialising a function again, for other sizes of its symbolic dimensions.
+
+The function has let its model go, and most folds cannot be undone. But the passes make the same folds again, so a
+constant of the new code is found among those of the old by its recipe. Only a weight that is folded with a size, such as
+a table of positions that is cut to the length of a sequence, has to be kept as it came.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from workbench._errors import WorkbenchError
+from workbench.backends._memory import allocate
+from workbench.backends._packing import Packing, Slot
+from workbench.constants._recipe import Recipe, Reshape, Transpose, from_array
+from workbench.graph._permutations import inverse
+from workbench.runtime._code import Code
+from workbench.runtime._collector import Collector, with_progress
+from workbench.runtime._feeds import Feeds
+from workbench.runtime._instance import Instance
+from workbench.runtime._steps import Identities
+from workbench.runtime._weightless import Weightless
+
+_MOST_KEPT = 8  # other sizes
+
+Sizes = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+class Resizer:
+    """For one set of weights."""
+
+    def __init__(self, instance: Instance, spare: Mapping[str, np.ndarray]) -> None:
+        self._first, self._spare, self._lock = instance, spare, threading.Lock()
+        self._shapes = {name: each.shape for name, each in instance.code.inputs.items() if each.shape is not None}
+        self._others: OrderedDict[Sizes, Instance] = OrderedDict()
+
+    def instance_for(self, feeds: Feeds) -> Instance:
+        """The first one also gets feeds that no instance could take, and says what is wrong with them."""
+        if self._first.code.source.generic is None or not isinstance(feeds, Mapping):
+            return self._first
+        try:
+            shapes = {name: np.shape(feeds[name]) for name in self._shapes if name in feeds}
+        except (ValueError, TypeError, RuntimeError):
+            return self._first
+        if shapes.items() <= self._shapes.items():
+            return self._first
+        with self._lock:
+            sizes = tuple(shapes.items())
+            self._others[sizes] = instance = self._others.pop(sizes, None) or self._resized(shapes)
+            while len(self._others) > _MOST_KEPT:
+                self._others.popitem(last=False)
+            return instance
+
+    def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Instance:
+        old = self._first.code
+        code = Code(old.source.resized(shapes), old.settings, lambda layer: old.plan.get(layer.name))
+        code.link()
+        held = _Held(self._first, self._spare)
+        collector = Collector(code, functools.partial(held.read, code.source))
+        constants = {}
+        for packing in with_progress(code.bundle.packings):
+            if (raw := held.packed(code.source, packing)) is None:
+                raw = allocate(len(packed := collector.pack(packing)))
+                raw[:] = packed
+            constants[packing] = raw
+        return Instance(code, constants, None)
+
+
+class _Held:
+    """The values that an instance can give, by what they are made from."""
+
+    def __init__(self, instance: Instance, spare: Mapping[str, np.ndarray]) -> None:
+        self._instance, self._identity, read = instance, Identities(), instance.reader()
+        self._weights = {name: from_array(array) for name, array in spare.items()}
+        self._values: dict[int, Callable[[], np.ndarray]] = {}
+        for slot in (slot for packing in instance.constants for slot in packing.slots):
+            step, value = instance.code.source.recipe_for(slot), functools.partial(read, slot)
+            self._values[self._identity(step)] = value
+            while isinstance(step, Reshape | Transpose):
+                step, value = step.operands[0], functools.partial(_undone, step, value)
+                self._values.setdefault(self._identity(step), value)
+
+    def packed(self, source: Weightless, packing: Packing) -> np.ndarray | None:
+        """The very same memory, where the new code takes the same constant in the same form."""
+        if (raw := self._instance.constants.get(packing)) is None:
+            return None
+        both = self._instance.code.source, source
+        return raw if all(len({self._identity(each.recipe_for(x)) for each in both}) == 1 for x in packing.slots) else None
+
+    def read(self, source: Weightless, slot: Slot) -> np.ndarray:
+        def is_held(step: Recipe) -> bool:
+            return not step.readable and self._identity(step) in self._values
+
+        recipe = source.recipe_for(slot)
+        found = {step: from_array(self._values[self._identity(step)]()) for step in recipe.walk(is_held) if is_held(step)}
+        try:
+            return recipe.replay(self._weights, found).evaluate()
+        except KeyError as error:
+            raise WorkbenchError(
+                f"For these shapes the function needs the weight {error}, which it did not keep. Compile with shapes=."
+            ) from None
+
+
+def _undone(step: Recipe, value: Callable[[], np.ndarray]) -> np.ndarray:
+    return value().transpose(inverse(tuple(step.perm))) if isinstance(step, Transpose) else value().reshape(step.operands[0].shape)
