@@ -116,7 +116,7 @@ def refine_shapes(node: ir.Node, opsets: dict[str, int]) -> None:
     if settled or node.domain or "" not in opsets or any(v.type is None for v in inputs) or any(subgraphs(node)):
         return
     types = {name_of(value): ir.serde.serialize_value(value).type for value in inputs}
-    data = {name_of(value): proto for value in inputs if (proto := _small_constant(value)) is not None}
+    data = {name_of(value): proto for value in inputs if (proto := small_constant(value)) is not None}
     try:
         schema = onnx.defs.get_schema(node.op_type, opsets[""])
         inferred = onnx.shape_inference.infer_node_outputs(
@@ -146,7 +146,7 @@ def _annotate(value: ir.Value, proto: onnx.TypeProto, symbols: set[str] | None) 
     )
 
 
-def _small_constant(value: ir.Value) -> onnx.TensorProto | None:
+def small_constant(value: ir.Value) -> onnx.TensorProto | None:
     recipe = constant(value)
     if recipe is None or not recipe.is_at_hand:
         return None

@@ -36,6 +36,8 @@ from workbench.passes._move_transposes import MOVE_TO_ANY_FLAGS, MOVE_TRANSPOSES
 from workbench.passes._pool import COLLECT_GARBAGE, SCRUB
 from workbench.passes._recognise_quantise import RECOGNISE_QUANTISE
 from workbench.passes._registry import BY_NAME, Options, checked_options
+from workbench.passes._inline_branches import INLINE_BRANCHES
+from workbench.passes._simplify_shapes import SIMPLIFY_SHAPES
 from workbench.passes._report import OptimizeReport
 
 _DEFAULT = (
@@ -43,6 +45,8 @@ _DEFAULT = (
     STANDARD_OPERATORS,
     IDENTITIES,
     FOLD_CONSTANTS,
+    SIMPLIFY_SHAPES,
+    INLINE_BRANCHES,
     MERGE_TRANSPOSES,
     MOVE_TRANSPOSES,
     FOLD_TRANSPOSES,
@@ -65,7 +69,7 @@ _FOR_COMPILING = {
     RECOGNISE_QUANTISE: DEQUANTISE_WEIGHTS,  # it would need the bounds' values, and the kernels fuse the chain anyway
     COLLECT_GARBAGE: FOLD_GEMM_SCALES,
 }
-COMPILE_PASSES = tuple(_FOR_COMPILING.get(each, each) for each in (*_DEFAULT, GEMM_AS_LAYER))
+COMPILE_PASSES = tuple(_FOR_COMPILING.get(each, each) for each in (*_DEFAULT, GEMM_AS_LAYER) if each is not SIMPLIFY_SHAPES)
 
 
 def passes_toward(is_view: IsView) -> list[Pass]:

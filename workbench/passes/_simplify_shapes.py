@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.constants._recipe import literal
+from workbench.graph._nodes import constant, is_op, is_used, name_of, only_reader, required
+from workbench.graph._symbolic import Facts, Sizes
+from workbench.passes._driver import Outcome, Pass, Rewritten
+from workbench.passes._editor import Editor
+from workbench.passes._permuting import become_reshape
+
+_RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+
+
+def simplify_shapes(node: ir.Node, editor: Editor) -> Outcome:
+    """Follow symbolic sizes, so that each is computed once, a Reshape's target is a constant, and reshapes merge.
+
+    It takes inputs whose sizes have one name to be equally large, and tensors that are reshaped not to be empty.
+    """
+    if node.graph is not editor.model.graph or editor.opset < 7 or (facts := _facts(editor)) is None:
+        return None
+    facts.visit(node)
+    if node.domain or len(node.outputs) != 1 or is_op(node, "Constant") or not is_used(result := node.outputs[0]):
+        return None
+    if (content := facts.elements.get(result)) is not None and (outcome := _share(node, content, facts, editor)):
+        return outcome
+    if not is_op(node, "Expand", "Slice", *_RESHAPING) or (shape := facts.shape(result)) is None:
+        return None
+
+    # The longest run of reshapes above it that one node, or none, can stand for.
+    sources = [required(node, 0)]
+    while is_op(node, *_RESHAPING) and is_op(above := sources[-1].producer(), *_RESHAPING) and len(sources) < 8:
+        sources.append(required(above, 0))  # type: ignore[arg-type]
+    for source in reversed(sources):
+        if facts.shape(source) == shape and _goes_forward(node, facts) and _may_replace(result, source, editor):
+            editor.replace(node, source)
+            return Rewritten("it gives a shape that its source has")
+    for count, source in reversed(list(enumerate(sources))):
+        frees_nodes = only_reader(sources[0]) if count else is_op(node, "Reshape") and not constant(node.inputs[1])
+        if frees_nodes and (target := _constant_target(facts.shape(source), shape)) is not None:
+            editor.set_input(node, 0, source)
+            become_reshape(node, target, editor)
+            return Rewritten(f"is now one Reshape to {target}")
+    return None
+
+
+def _facts(editor: Editor) -> Facts | None:
+    if "facts" not in editor.seen:
+        worthwhile = any(is_op(node, "Expand", "Shape", "Size", "Slice", *_RESHAPING[1:]) for node in editor.model.graph)
+        editor.seen["facts"] = Facts(editor.opset) if worthwhile else None
+    return editor.seen["facts"]
+
+
+def _share(node: ir.Node, content: np.ndarray, facts: Facts, editor: Editor) -> Outcome:
+    result, elements = node.outputs[0], tuple(content.ravel())
+    if result.is_graph_output() or result.dtype is None:
+        return None
+    if all(isinstance(each, int) for each in elements):
+        editor.replace(node, editor.add_constant(node, name_of(result), literal(content, result.dtype.numpy())), keep_names=True)
+        return Rewritten("it is the same for all sizes")
+    first = editor.seen.setdefault((result.dtype, content.shape, elements), result)
+    if first is result or first.producer().graph is None:
+        return None
+    editor.replace(node, first)
+    return Rewritten(f"'{first.name}' has the same sizes")
+
+
+def _goes_forward(node: ir.Node, facts: Facts) -> bool:
+    """A Slice that reverses an axis keeps the shape too."""
+    if not is_op(node, "Slice") or len(node.inputs) < 5 or node.inputs[4] is None:
+        return True
+    return (steps := facts.content(node.inputs[4])) is not None and bool((steps == 1).all())
+
+
+def _may_replace(result: ir.Value, source: ir.Value, editor: Editor) -> bool:
+    return not result.is_graph_output() or editor.can_rename(source, result)
+
+
+def _constant_target(source: Sizes | None, shape: Sizes) -> list[int] | None:
+    """A 0 copies the source's size at that place, and one -1 takes what is left."""
+    kept = [source is not None and source[axis : axis + 1] == (size,) for axis, size in enumerate(shape)]
+    target = [size if isinstance(size, int) else 0 if same else -1 for size, same in zip(shape, kept, strict=True)]
+    return target if target.count(-1) <= 1 and 0 not in shape else None
+
+
+SIMPLIFY_SHAPES = Pass("simplify-shapes", simplify_shapes)
