@@ -14,7 +14,8 @@ from tests.helpers import parse, print_targets
 # From an action to the frame after the page shows what is waited for.
 TIMED = """async ([action, done]) => {
   const frame = () => new Promise(requestAnimationFrame), start = performance.now();
-  const explorer = document.querySelector(".wb-explorer"), at = (label) => explorer.querySelector(`[aria-label="${label}"]`);
+  const explorer = document.querySelector(".wb-explorer");
+  const at = (label) => explorer.querySelector(`[aria-label="${label}"]`);
   eval(action);
   do await frame(); while (!eval(done));
   await frame();
@@ -63,7 +64,11 @@ def rows(mobilenet, page, lab, folder):
     run_cell(page, 0)
     yield row("A toggle redraws", [after_settling(*TOGGLE) for _ in range(6)], 0.5)
     shows_latency = "/ms/.test(at('Latency').textContent)"
-    yield row("A new sparsity shows its latency", [after_settling(SLIDE.format(s), shows_latency) for s in (0.5, 0.6, 0.7, 0.8, 0.9)], 2)
+    yield row(
+        "A new sparsity shows its latency",
+        [after_settling(SLIDE.format(s), shows_latency) for s in (0.5, 0.6, 0.7, 0.8, 0.9)],
+        2,
+    )
 
     after_settling(SLIDE.format(0), "true")
     for _ in range(10):
@@ -71,7 +76,12 @@ def rows(mobilenet, page, lab, folder):
     before = resident(1)
     yield row("A toggle redraws, during a measurement", [page.evaluate(TIMED, TOGGLE) for _ in range(100)], 0.5)
     after = resident(2)
-    yield "The kernel after those 100 toggles", f"{after / 1e6:.0f} MB, from {before / 1e6:.0f} MB", "within 5%", after < 1.05 * before
+    yield (
+        "The kernel after those 100 toggles",
+        f"{after / 1e6:.0f} MB, from {before / 1e6:.0f} MB",
+        "within 5%",
+        after < 1.05 * before,
+    )
 
     seconds = []
     for cell in range(3, 6):

@@ -23,7 +23,8 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fa
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `workbench bench`.")
     parser.add_argument(
-        "--only", choices=["speed", "layouts", "sparse", "pruning", "quantisation", "cuda", "explorer", "compiling", "folding"]
+        "--only",
+        choices=["speed", "layouts", "sparse", "pruning", "quantisation", "cuda", "explorer", "compiling", "folding"],
     )
     parser.add_argument("--model", type=Path, help="by default $WORKBENCH_TEST_DATA/imagenet/mobilenetv2.onnx")
     parser.add_argument("--fashion", type=Path, default=FASHION, help="the folder with Fashion-MNIST's .gz files")

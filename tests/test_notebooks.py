@@ -25,7 +25,9 @@ def test_runs_from_a_fresh_kernel(path, tmp_path):
     notebook = nbformat.read(path, 4)
     if os.environ.get("CI"):  # in a working copy, the reader may well have run it
         assert not any(cell.get("outputs") for cell in notebook.cells), "Commit it without outputs."
-    widgets = sum(bool(re.search(r"wb\.(widgets\.|explore\()", c.source)) for c in notebook.cells if c.cell_type == "code")
+    widgets = sum(
+        bool(re.search(r"wb\.(widgets\.|explore\()", c.source)) for c in notebook.cells if c.cell_type == "code"
+    )
     pictures = re.findall(r"\]\((images/.+?)\)", "".join(cell.source for cell in notebook.cells))
     assert sum((path.parent / picture).is_file() for picture in pictures) == widgets  # for readers without a kernel
     assert any("image/png" in data for data in execute(notebook, tmp_path))

@@ -12,9 +12,9 @@ from workbench.graph._model import Model
 from workbench.graph._save import save
 from workbench.measure._budget import prune_within
 from workbench.measure._diff import diff
-from workbench.widgets import explore
 from workbench.passes._pipeline import optimize
 from workbench.runtime._compile import compile, compile_without_constants
+from workbench.widgets import explore
 
 __all__ = [
     "Constant",

@@ -43,7 +43,7 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
-class _Watched(tqdm):  # type: ignore[type-arg]
+class _Watched(tqdm):
     def __init__(self, watcher: Watcher, description: str, items: Iterable[Any] | None, total: int | None) -> None:
         super().__init__(items, total=total, disable=True)
         self._watcher, self._description = watcher, description

@@ -216,7 +216,9 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("--layers", **names, help="node names, or matmul, pointwise, attention, all")
     _add_picture_options(quantize, "to choose scales and rounding on")
 
-    diff = command("diff", _diff, "compare two models' nodes and results; fail if the results differ", writes_model=False)
+    diff = command(
+        "diff", _diff, "compare two models' nodes and results; fail if the results differ", writes_model=False
+    )
     diff.add_argument("other", help="the second model")
     diff.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
 

@@ -52,7 +52,9 @@ def test_the_command(tmp_path, capsys):
         onnx.save(proto, tmp_path / f"{index}.onnx")
 
     def run(index, *flags):
-        return main(["diff", str(tmp_path / "0.onnx"), str(tmp_path / f"{index}.onnx"), *flags]), capsys.readouterr().out
+        return main(
+            ["diff", str(tmp_path / "0.onnx"), str(tmp_path / f"{index}.onnx"), *flags]
+        ), capsys.readouterr().out
 
     assert run(1)[0] == 0
     status, text = run(2, "--json")
@@ -88,7 +90,9 @@ def test_the_first_wrong_rewrite_is_found(fashion):
 
 
 def test_a_rewrite_after_which_nothing_runs():
-    wb.passes.define("slip")(lambda n, e: e.replace(e.add("Add", n.inputs[0], noise(7))) if n.op_type == "Tanh" else None)
+    wb.passes.define("slip")(
+        lambda n, e: e.replace(e.add("Add", n.inputs[0], noise(7))) if n.op_type == "Tanh" else None
+    )
     fault = wb.measure.find_fault(model("b = Identity(a)"), passes=["identities", "slip"])
     assert (fault.step, fault.node, fault.value) == (2, "c", None)
     assert "ONNX Runtime" in fault.refusal

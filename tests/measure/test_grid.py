@@ -46,7 +46,7 @@ def test_rows_failures_and_resuming(tmp_path):
 
 def test_the_cache_tells_weights_and_passes_apart_and_survives_damage(tmp_path):
     text, measured = "g (float[1,40] x) => (float[1,40] y) { y = MatMul(x, w) }", []
-    with mock.patch.object(Study, "measure", lambda *_: measured.append(1) or {}):
+    with mock.patch.object(Study, "measure", side_effect=lambda *_: measured.append(1) or {}):
 
         def is_measured(seed):
             measured.clear()
@@ -83,16 +83,26 @@ def test_on_a_dask_cluster_no_timing_shares_its_host(tmp_path):
         raise ValueError("on purpose")
 
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(**options, local_directory=tmp_path) as cluster, distributed.Client(cluster) as client:
-        with distributed.get_task_stream(client) as stream:
-            grid = [{}, {"sparsity": 0.5}, {"passes": ["fails"]}]
-            _, rows = sweep(grid, wb.load("fashion-vit"), data=wb.zoo.dataset("fashion-mnist")[:20], cache=False, client=client)
-            time.sleep(0.2)
+    with (
+        distributed.LocalCluster(**options, local_directory=tmp_path) as cluster,
+        distributed.Client(cluster) as client,
+        distributed.get_task_stream(client) as stream,
+    ):
+        grid = [{}, {"sparsity": 0.5}, {"passes": ["fails"]}]
+        _, rows = sweep(
+            grid, wb.load("fashion-vit"), data=wb.zoo.dataset("fashion-mnist")[:20], cache=False, client=client
+        )
+        time.sleep(0.2)
     assert [row["status"] for row in rows] == ["done", "done", "failed"]
     assert "on purpose" in rows[2]["reason"]
     assert all(row["median_ms"] > 0 and row["accuracy"] > 0.5 and row["host"] for row in rows[:2])
 
-    spans = [(s["start"], s["stop"], task["key"]) for task in stream.data for s in task["startstops"] if s["action"] == "compute"]
+    spans = [
+        (s["start"], s["stop"], task["key"])
+        for task in stream.data
+        for s in task["startstops"]
+        if s["action"] == "compute"
+    ]
     assert sum(key.startswith(_cluster._time.__name__) for *_, key in spans) == 3
     for (_, stop, first), (start, _, second) in itertools.combinations(sorted(spans), 2):
         assert start >= stop - 0.05 or not any(key.startswith(_cluster._time.__name__) for key in (first, second))

@@ -37,7 +37,10 @@ def test_it_is_a_pass_like_any_other():
     assert "multiply" not in wb.passes.available()
     result = optimized(divisions(), passes=["multiply"])
     assert op_types(result.model) == ["Mul", "Div", "Mul"]
-    assert ([each.detail for each in result.report.rewrites], refusals(result)) == (["is a Mul"] * 2, "no small constant")
+    assert ([each.detail for each in result.report.rewrites], refusals(result)) == (
+        ["is a Mul"] * 2,
+        "no small constant",
+    )
     limited = optimized(divisions(), passes=["multiply"], options={"multiply": {"most": 1}})
     assert op_types(limited.model) == ["Mul", "Div", "Div"]
 

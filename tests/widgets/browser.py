@@ -28,7 +28,9 @@ def serving(folder):
     offline = ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     offline += ["--LabApp.extension_manager=readonly", "--ServerApp.log_level=WARN"]
     command = [sys.executable, "-m", "workbench", "lab", "--dir", folder / "my notebooks", "--no-browser"]
-    server = subprocess.Popen([*command, f"--port={port}", *offline], env=os.environ | private | {"JUPYTER_TOKEN": TOKEN})
+    server = subprocess.Popen(
+        [*command, f"--port={port}", *offline], env=os.environ | private | {"JUPYTER_TOKEN": TOKEN}
+    )
     try:
         for _ in range(600):
             assert server.poll() is None
@@ -80,7 +82,7 @@ def run_cell(page, index):
 
 
 def keep_picture(locator, name):
-    """With WORKBENCH_SCREENSHOTS naming a folder, the tests take the pictures that the notebooks and the README show."""
+    """With WORKBENCH_SCREENSHOTS naming a folder, the tests take the pictures that the notebooks show."""
     if folder := os.environ.get("WORKBENCH_SCREENSHOTS"):
         from PIL import Image
 

@@ -120,7 +120,9 @@ def test_a_pass_of_ones_own_in_the_dark_and_by_keyboard(page, lab):
 
     run_cell(page, 3)  # a new pass shows up in the explorer that is open
     page.get_by_label("careless", exact=True).check()
-    expect(page.locator(".wb-note")).to_contain_text(re.compile("The pass 'careless' goes wrong at rewrite 1.*Div_output_0"))
+    expect(page.locator(".wb-note")).to_contain_text(
+        re.compile("The pass 'careless' goes wrong at rewrite 1.*Div_output_0")
+    )
 
 
 def test_a_pass_that_raises_and_hostile_names(page, lab, tmp_path):
@@ -141,7 +143,9 @@ wb.explore(wb.load("m.onnx"), passes=["declines", "identities"])"""
     expect(page.get_by_role("cell", name=NAMES[0], exact=True)).to_have_count(2)
 
     page.get_by_label("raises", exact=True).check()
-    expect(page.locator(".wb-alert")).to_contain_text(f"'raises' failed at the Neg node '{NAMES[0]}'. ZeroDivisionError")
+    expect(page.locator(".wb-alert")).to_contain_text(
+        f"'raises' failed at the Neg node '{NAMES[0]}'. ZeroDivisionError"
+    )
     expect(page.get_by_text("After: 2 nodes")).to_be_visible()
     expect(card(page, "Nodes")).not_to_contain_text("2")
     page.get_by_label("raises", exact=True).uncheck()

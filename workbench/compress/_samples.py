@@ -69,7 +69,9 @@ def listed_samples(calibration: Iterable[Feeds] | None) -> list[Feeds] | None:
     samples, room = list[Feeds](), _MOST_BYTES
     for feeds in progress("Reading samples", calibration):
         if not isinstance(feeds, Mapping):
-            raise WorkbenchError(f"A calibration sample is a dict of arrays by input name, not a {type(feeds).__name__}.")
+            raise WorkbenchError(
+                f"A calibration sample is a dict of arrays by input name, not a {type(feeds).__name__}."
+            )
         samples.append({name: np.array(array) for name, array in feeds.items()})
         if (room := room - sum(array.nbytes for array in samples[-1].values())) < 0:
             break

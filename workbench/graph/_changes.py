@@ -94,7 +94,9 @@ class _Judge:
             return old.readable == new.readable
         if old.dtype.is_string():
             return bool(np.array_equal(old.evaluate(), new.evaluate()))
-        return _checksum(corner(old)) == _checksum(corner(new)) and (not self._thorough or _checksum(old) == _checksum(new))
+        return _checksum(corner(old)) == _checksum(corner(new)) and (
+            not self._thorough or _checksum(old) == _checksum(new)
+        )
 
 
 def corner(recipe: Recipe, side: int = _CORNER) -> Recipe:

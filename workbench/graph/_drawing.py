@@ -50,12 +50,18 @@ class Drawing:
 
 def marks_of(old: ir.Graph, new: ir.Graph, before: Drawing, after: Drawing) -> tuple[list[Mark], list[Mark]]:
     changes = changes_between(old, new, thorough=False)
-    places = {item if box.role == "node" else box[:2]: at for at, (item, box) in enumerate(zip(after.items, after.boxes, strict=True))}
+    places = {
+        item if box.role == "node" else box[:2]: at
+        for at, (item, box) in enumerate(zip(after.items, after.boxes, strict=True))
+    }
     left, right = [], [Mark("added", None)] * len(after.boxes)
     for at, (item, box) in enumerate(zip(before.items, before.boxes, strict=True)):
         twin, how = places.get(box[:2]), ""
         if isinstance(item, ir.Node):
-            twin, how = places[changes.pairs[item]] if item in changes.pairs else None, printable(changes.changed.get(item, ""))
+            twin, how = (
+                places[changes.pairs[item]] if item in changes.pairs else None,
+                printable(changes.changed.get(item, "")),
+            )
         left.append(Mark("removed" if twin is None else "changed" if how else "", twin, how))
         if twin is not None:
             right[twin] = left[-1]._replace(twin=at)

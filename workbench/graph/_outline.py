@@ -34,15 +34,23 @@ def _repeats(tokens: np.ndarray) -> list[Fold]:
         edges = np.flatnonzero(np.diff(np.r_[False, tokens[:-period] == tokens[period:], False])).reshape(-1, 2)
         copies = (edges[:, 1] - edges[:, 0]) // period
         worth = copies * period >= _FEWEST_HIDDEN
-        found += [(start + period, period, n) for start, n in zip(edges[worth, 0].tolist(), copies[worth].tolist(), strict=True)]
+        found += [
+            (start + period, period, n)
+            for start, n in zip(edges[worth, 0].tolist(), copies[worth].tolist(), strict=True)
+        ]
 
     hidden, folds = np.zeros(len(tokens), bool), []
     for start, period, copies in sorted(found, key=lambda each: (-each[1] * each[2], each[1])):
         if not hidden[start - period : (stop := start + period * copies)].any():
             hidden[start:stop] = True
-            blocks = [Fold(at, at + period, f"block {n}", _limited(at, at + period, [])) for n, at in enumerate(range(start, stop, period), 2)]
+            blocks = [
+                Fold(at, at + period, f"block {n}", _limited(at, at + period, []))
+                for n, at in enumerate(range(start, stop, period), 2)
+            ]
             inside = _limited(start, stop, blocks if copies > 1 and period >= _FEWEST_HIDDEN else [])
-            folds.append(Fold(start, stop, f"{copies} more of the {period} above" if period > 1 else f"{copies} more", inside))
+            folds.append(
+                Fold(start, stop, f"{copies} more of the {period} above" if period > 1 else f"{copies} more", inside)
+            )
     return sorted(folds, key=lambda fold: fold.start)
 
 

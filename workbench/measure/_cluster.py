@@ -4,47 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
-import inspect
-import itertools
-import json
-import marshal
-import math
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 
-from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
-from workbench._files import StrPath, as_path
-from workbench._progress import progress
-from workbench.backends._cache import cache_root
-from workbench.graph._digest import digest_of
 from workbench.graph._load import load_proto
-from workbench.graph._model import Model, check_model
+from workbench.graph._model import Model
 from workbench.measure._configuration import Configuration
-from workbench.measure._inputs import shapes_of
-from workbench.measure._machine import describe_machine
-from workbench.measure._measurer import Measurer, counts_of, feeds_for
-from workbench.measure._record import Record
-from workbench.measure._steps import STEPS, Row
-from workbench.measure._timing import check_seconds
+from workbench.measure._steps import Row
+from workbench.measure._study import Study
 from workbench.passes._driver import Pass
 from workbench.passes._registry import BY_NAME, register
-from workbench.runtime._feeds import Feeds, Shapes
-from workbench.measure._study import Study
 
 _UNTIMED, _TIMED = ("error", "accuracy", "memory"), ("latency",)
 
 
-def on_cluster(study: Study, waiting: Mapping[int, Configuration], client: Any) -> Generator[tuple[int, Row], None, None]:
+def on_cluster(
+    study: Study, waiting: Mapping[int, Configuration], client: Any
+) -> Generator[tuple[int, Row], None, None]:
     """In rounds. All workers make and check models, and when all have finished each host times one at a time."""
     if not callable(getattr(client, "scheduler_info", None)):
-        raise WorkbenchError(f"client must be a distributed.Client, from the 'dask' extra, not a {type(client).__name__}.")
+        raise WorkbenchError(
+            f"client must be a distributed.Client, from the 'dask' extra, not a {type(client).__name__}."
+        )
     passes = [each for each in BY_NAME.values() if each.own]
     sent = client.scatter([dataclasses.replace(study, model=_Sent(study.model))], hash=False)[0] if waiting else None  # type: ignore[arg-type]
     left, under_way = list(waiting), list[Any]()
@@ -59,9 +43,14 @@ def on_cluster(study: Study, waiting: Mapping[int, Configuration], client: Any) 
             rows = [_result(client.submit(_row_of, each, pure=False)) for each in made]
             for start in range(0, len(batch), len(hosts)):
                 turn = list(zip(batch[start:], made[start:], rows[start:], hosts, strict=False))
-                timed = [client.submit(_time, sent, waiting[i], each, passes, workers=[host], pure=False) for i, each, _, host in turn]
+                timed = [
+                    client.submit(_time, sent, waiting[i], each, passes, workers=[host], pure=False)
+                    for i, each, _, host in turn
+                ]
                 under_way = made + timed
-                yield from [(index, _result(times) | row) for (index, _, row, _), times in zip(turn, timed, strict=True)]
+                yield from [
+                    (index, _result(times) | row) for (index, _, row, _), times in zip(turn, timed, strict=True)
+                ]
     finally:
         client.cancel(under_way)
 
@@ -105,5 +94,3 @@ def _result(future: Any) -> Row:
         return future.result()
     except Exception as error:  # a worker that died, for one
         return {"reason": f"{type(error).__name__}: {error}"}
-
-

@@ -54,14 +54,18 @@ class Configuration:
         for name in own:
             check_choice("setting", name, [*(each.name for each in dataclasses.fields(cls)), "disable", "layout"])
         own["passes"] = pass_names(own.get("passes"), own.pop("disable", None), False, own.pop("layout", None))
-        made = cls(**own | {"options": checked_options(own.get("options"))})
+        own["options"] = checked_options(own.get("options"))
+        made = cls(**own)
         check_choice("pipeline", made.constants, PIPELINES)
         check_choice("backend", made.backend, BACKENDS)
         check_choice("scope", "layer" if made.scope is None else made.scope, (*SCOPES, "speed"))
         check_choice("width of weights", "int8" if made.weights is None else made.weights, ("int8", "int4"))
         check_choice("width of activations", made.activations, ("int8", "int4", "float"))
         Pattern.named(made.pattern)
-        numbers = {"sparsity": check_sparsity(made.sparsity), "threads": check_count("threads", made.threads, MOST_THREADS)}
+        numbers = {
+            "sparsity": check_sparsity(made.sparsity),
+            "threads": check_count("threads", made.threads, MOST_THREADS),
+        }
         return dataclasses.replace(made, **numbers)  # type: ignore[arg-type]
 
     @property
@@ -79,7 +83,12 @@ class Configuration:
             samples = {"calibration": CALIBRATION} if self.reconstruct else {}
             calls.append(Call("prune", share | self._given("pattern", "scope") | samples))
         if self.weights:
-            calls.append(Call("quantize", self._given("weights", "activations") | ({"calibration": CALIBRATION} if calibrated else {})))
+            calls.append(
+                Call(
+                    "quantize",
+                    self._given("weights", "activations") | ({"calibration": CALIBRATION} if calibrated else {}),
+                )
+            )
         return calls
 
     def label(self) -> str:
@@ -89,7 +98,9 @@ class Configuration:
         missing = [f"-{name}" for name in usual if name not in self.passes]
         words += ["no passes" if not words else "no default passes"] if len(missing) == len(usual) else missing
         words += ["reordered"] * ([n for n in self.passes if n in usual] != [n for n in usual if n in self.passes])
-        words += [f"{key}={value}" for name, own in self.options.items() if name in self.passes for key, value in own.items()]
+        words += [
+            f"{key}={value}" for name, own in self.options.items() if name in self.passes for key, value in own.items()
+        ]
         if self.sparsity or Pattern.named(self.pattern).among:
             words += [f"{self.sparsity:.0%} zeros"] * (not Pattern.named(self.pattern).among)
             words += [*self._given("pattern", "scope").values(), *["reconstructed"] * self.reconstruct]

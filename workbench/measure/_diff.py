@@ -67,16 +67,21 @@ class Diff(Displayed):
         return None if self.not_run else all(each.agrees for each in self.outputs)
 
     def _headline(self) -> str:
-        counts = (f"{sum(each.change == kind for each in self.nodes):,} {kind}" for kind in ("added", "removed", "changed"))
+        counts = (
+            f"{sum(each.change == kind for each in self.nodes):,} {kind}" for kind in ("added", "removed", "changed")
+        )
         verdict = {None: "were not compared", True: "agree", False: "differ"}[self.agrees]
         first = f". The first to diverge: {self.first}" if self.first else ""
-        return f"{self.nodes_before:,} -> {counted(self.nodes_after, 'node')}: {', '.join(counts)}. The results {verdict}{first}"
+        nodes = f"{self.nodes_before:,} -> {counted(self.nodes_after, 'node')}"
+        return f"{nodes}: {', '.join(counts)}. The results {verdict}{first}"
 
     def _tables(self) -> list[Table]:
         def share(number: float | None) -> str:
             return "-" if number is None else f"{number:.1e}"
 
-        outputs = [(each.name, share(each.error), share(each.drift), "yes" if each.agrees else "NO") for each in self.outputs]
+        outputs = [
+            (each.name, share(each.error), share(each.drift), "yes" if each.agrees else "NO") for each in self.outputs
+        ]
         nodes = [(each.change, each.node, each.op_type, each.detail) for each in self.nodes]
         return [
             Table("Not compared", ["Why"], [[self.not_run]] * bool(self.not_run)),
@@ -154,7 +159,9 @@ def _compared(
     pair = {name: got[name]}, {name: expected[name]}
     node = (value or next(each for each in graph.outputs if each.name == name)).producer()
     checked = compare(*pair)
-    return Difference(name, checked["error"], drift(*pair), checked["agrees"], *((name_of(node), node.op_type) if node else ()))
+    return Difference(
+        name, checked["error"], drift(*pair), checked["agrees"], *((name_of(node), node.op_type) if node else ())
+    )
 
 
 def _interface_differences(old: ir.Graph, new: ir.Graph) -> tuple[str, ...]:
@@ -163,5 +170,7 @@ def _interface_differences(old: ir.Graph, new: ir.Graph) -> tuple[str, ...]:
         before, after = ({name_of(value): describe_type(value) for value in side} for side in sides)
         for name in dict.fromkeys(itertools.chain(before, after)):
             if before.get(name) != after.get(name):
-                found.append(f"The {role} '{name}' was {before.get(name, 'absent')}, and is {after.get(name, 'absent')}")
+                found.append(
+                    f"The {role} '{name}' was {before.get(name, 'absent')}, and is {after.get(name, 'absent')}"
+                )
     return tuple(found)

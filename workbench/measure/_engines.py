@@ -9,13 +9,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from workbench.graph._sticks import is_stick_op
 from workbench._errors import WorkbenchError, missing_extra
 from workbench.graph._model import Model
 from workbench.graph._nodes import name_of
 from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST, LAYOUTS
 from workbench.graph._session import as_file, open_session
 from workbench.graph._shapes import with_input_shapes
+from workbench.graph._sticks import is_stick_op
 from workbench.runtime._compile import compile
 from workbench.runtime._feeds import Feeds, Shapes
 

@@ -31,7 +31,9 @@ class Fault(Displayed):
     refusal: str | None  # in place of a value: why the graph no longer runs
 
     def _headline(self) -> str:
-        where = f"The pass '{self.pass_name}' goes wrong at rewrite {self.step:,}, on the {self.op_type} node '{self.node}'"
+        where = (
+            f"The pass '{self.pass_name}' goes wrong at rewrite {self.step:,}, on the {self.op_type} node '{self.node}'"
+        )
         return f"{where}. " + (self.refusal or (f"The first value to diverge: {self.value}" if self.value else ""))
 
     def _tables(self) -> list[Table]:

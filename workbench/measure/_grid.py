@@ -3,42 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import hashlib
-import inspect
 import itertools
 import json
-import marshal
-import math
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any
-
-import numpy as np
-import onnx
 
 from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
-from workbench._files import StrPath, as_path
+from workbench._files import StrPath
 from workbench._progress import progress
-from workbench.backends._cache import cache_root
-from workbench.graph._digest import digest_of
-from workbench.graph._load import load_proto
 from workbench.compress._samples import listed_samples
 from workbench.graph._model import Model, check_model
+from workbench.measure._cluster import on_cluster
 from workbench.measure._configuration import Configuration
 from workbench.measure._inputs import shapes_of
 from workbench.measure._machine import describe_machine
-from workbench.measure._measurer import Measurer, counts_of, feeds_for
+from workbench.measure._measurer import feeds_for
 from workbench.measure._record import Record
 from workbench.measure._steps import STEPS, Row
-from workbench.measure._study import Study
-from workbench.measure._cluster import on_cluster
 from workbench.measure._store import Store
+from workbench.measure._study import Study
 from workbench.measure._timing import check_seconds
-from workbench.passes._driver import Pass
-from workbench.passes._registry import BY_NAME, register
 from workbench.runtime._feeds import Feeds, Shapes
 
 _MOST_CONFIGURATIONS = 10_000
@@ -72,7 +57,11 @@ def sweep_grid(
         try:
             configuration = Configuration.of(own)
         except WorkbenchError as error:
-            rows[index] = {"label": ", ".join(f"{k}={v}" for k, v in own.items()), "status": "failed", "reason": str(error)}
+            rows[index] = {
+                "label": ", ".join(f"{k}={v}" for k, v in own.items()),
+                "status": "failed",
+                "reason": str(error),
+            }
         else:
             if row := store.get(configuration):
                 rows[index] = row
@@ -90,14 +79,20 @@ def sweep_grid(
 def finished(configuration: Configuration, row: Row) -> Row:
     """A flat row, with its settings and its status."""
     failures = [row[key] for key in ("reason", *(f"{step}_failure" for step in STEPS)) if row.get(key)]
-    settings = {**vars(configuration), "passes": ",".join(configuration.passes), "options": json.dumps(configuration.options)}
+    settings = {
+        **vars(configuration),
+        "passes": ",".join(configuration.passes),
+        "options": json.dumps(configuration.options),
+    }
     numbers = {key: value for key, value in row.items() if not key.endswith("_failure")}
     status = {"status": "failed" if failures else "done", "reason": next(iter(failures), None)}
     return {"label": configuration.label(), **settings, **numbers, **status}
 
 
 def record_of(model: Model, feeds: Feeds, rows: list[Row]) -> Record:
-    return Record("grid", describe_machine(), {"model": model._label, "shapes": shapes_of(feeds)}, {"configurations": rows})
+    return Record(
+        "grid", describe_machine(), {"model": model._label, "shapes": shapes_of(feeds)}, {"configurations": rows}
+    )
 
 
 def _settings(grid: Any) -> list[Mapping[str, Any]]:
@@ -122,5 +117,3 @@ def _locally(study: Study, waiting: Mapping[int, Configuration]) -> Generator[tu
         for index, configuration in waiting.items():
             model, row = study.make(configuration)
             yield index, row | study.measure(measurer, model, configuration, STEPS)
-
-

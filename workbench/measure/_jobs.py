@@ -155,7 +155,8 @@ def _run(job: Job, mark: Mark) -> None:
         options.intra_op_num_threads = job["threads"]
         ort.InferenceSession(job["source"], options, providers=["CPUExecutionProvider"]).run(None, feeds)
     else:
-        from workbench import compile, load
+        from workbench._load import load
+        from workbench.runtime._compile import compile
 
         compile(load(job["source"]), job["shapes"], backend=job["backend"], threads=job["threads"]).run(feeds)
     mark("run", peak_bytes=high_water_mark(os.getpid()))

@@ -88,7 +88,9 @@ class Measurer:
             return
         (first,) = next(iter(data)).values()
         data = data[: max(_MOST_PICTURE_BYTES // first.nbytes, 1)]
-        pictures = np.lib.format.open_memmap(self._folder / "pictures.npy", "w+", first.dtype, (len(data), *first.shape))
+        pictures = np.lib.format.open_memmap(
+            self._folder / "pictures.npy", "w+", first.dtype, (len(data), *first.shape)
+        )
         for index, feeds in enumerate(progress("Reading pictures", data)):
             (pictures[index],) = feeds.values()
         pictures.flush()

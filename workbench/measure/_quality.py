@@ -12,7 +12,6 @@ from workbench._dataset import Dataset, check_scores, labels_of
 from workbench._progress import progress
 from workbench.graph._model import Model
 from workbench.graph._nodes import is_op
-from workbench.graph._session import open_session
 from workbench.measure._engines import Engine, open_reference
 from workbench.runtime._feeds import Feeds
 

@@ -40,7 +40,9 @@ class Original:
         with np.load(folder / "feeds.npz") as arrays:
             names, *values = arrays.values()
         self.feeds = dict(zip(names.tolist(), values, strict=True))
-        self.peer = functools.lru_cache(maxsize=1)(lambda n: open_engine(PEER, self.model, shapes_of(self.feeds), n, None))
+        self.peer = functools.lru_cache(maxsize=1)(
+            lambda n: open_engine(PEER, self.model, shapes_of(self.feeds), n, None)
+        )
 
     @functools.cached_property
     def outputs(self) -> dict[str, Any]:
@@ -119,7 +121,12 @@ class Measurement:
         running |= {"threads": self._threads, "backend": job["backend"]}
         jobs = {"peak_bytes": running | {"tool": "workbench"}, "peer_peak_bytes": running | {"tool": PEER}}
         if job["passes"] is not None:
-            folding = {"task": "fold", "tool": job["constants"], "source": str(folder / "original.onnx"), "stickify": False}
+            folding = {
+                "task": "fold",
+                "tool": job["constants"],
+                "source": str(folder / "original.onnx"),
+                "stickify": False,
+            }
             jobs["passes_peak_bytes"] = folding | {"passes": job["passes"], "options": job["options"]}
         for field, each in jobs.items():
             with scratch_folder(folder) as own:

@@ -3,40 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
 import inspect
 import itertools
 import json
 import marshal
-import math
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
-from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
 from workbench._files import StrPath, as_path
 from workbench._progress import progress
 from workbench.backends._cache import cache_root
 from workbench.graph._digest import digest_of
-from workbench.graph._load import load_proto
-from workbench.graph._model import Model, check_model
 from workbench.measure._configuration import Configuration
 from workbench.measure._inputs import shapes_of
 from workbench.measure._machine import describe_machine
-from workbench.measure._measurer import Measurer, counts_of, feeds_for
+from workbench.measure._measurer import feeds_for
 from workbench.measure._record import Record
-from workbench.measure._steps import STEPS, Row
-from workbench.measure._timing import check_seconds
-from workbench.passes._driver import Pass
-from workbench.passes._registry import BY_NAME, register
-from workbench.runtime._feeds import Feeds, Shapes
+from workbench.measure._steps import Row
 from workbench.measure._study import Study
+from workbench.passes._registry import BY_NAME
 
 
 class Store:
@@ -55,7 +45,9 @@ class Store:
         labels = None if data is None or data.labels is None else data.labels.tolist()
         feeds = shapes_of(feeds_for(study.model, study.shapes, data))
         counts = data and len(data), study.calibration and len(study.calibration)
-        self._digest = hashlib.sha256(repr((digest_of(study.model), feeds, labels, counts, study.seconds, versions)).encode())
+        self._digest = hashlib.sha256(
+            repr((digest_of(study.model), feeds, labels, counts, study.seconds, versions)).encode()
+        )
         for sample in progress("Reading samples", itertools.chain(data or (), study.calibration or ())):
             for name, array in sample.items() if isinstance(sample, Mapping) else ():
                 self._digest.update(repr((name, np.shape(array))).encode() + np.asarray(array).tobytes())

@@ -2,39 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import hashlib
-import inspect
-import itertools
-import json
-import marshal
-import math
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-import onnx
 
 from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
-from workbench._files import StrPath, as_path
-from workbench._progress import progress
-from workbench.backends._cache import cache_root
-from workbench.graph._digest import digest_of
-from workbench.graph._load import load_proto
-from workbench.graph._model import Model, check_model
+from workbench.graph._model import Model
 from workbench.measure._configuration import Configuration
-from workbench.measure._inputs import shapes_of
-from workbench.measure._machine import describe_machine
-from workbench.measure._measurer import Measurer, counts_of, feeds_for
-from workbench.measure._record import Record
-from workbench.measure._steps import STEPS, Row
-from workbench.measure._timing import check_seconds
-from workbench.passes._driver import Pass
-from workbench.passes._registry import BY_NAME, register
+from workbench.measure._measurer import Measurer, counts_of
+from workbench.measure._steps import Row
 from workbench.runtime._feeds import Feeds, Shapes
 
 
@@ -59,11 +35,11 @@ class Study:
             return None, {"reason": str(error) or "There was not enough memory."}
         return model, counts_of(model, self.shapes, results)
 
-    def measure(self, measurer: Measurer, model: Model | None, configuration: Configuration, steps: Sequence[str]) -> Row:
+    def measure(
+        self, measurer: Measurer, model: Model | None, configuration: Configuration, steps: Sequence[str]
+    ) -> Row:
         try:
             parts = measurer.measure(model, configuration, self.seconds, steps) if model else ()
             return {key: value for part in parts for key, value in part.items()}
         except WorkbenchError as error:
             return {"reason": str(error)}
-
-

@@ -18,7 +18,9 @@ _FEWEST_ROUNDS = 5
 Key = TypeVar("Key")
 
 
-def interleave(calls: Mapping[Key, Callable[[], object]], seconds: float, turn: float = _TURN) -> dict[Key, list[np.ndarray]]:
+def interleave(
+    calls: Mapping[Key, Callable[[], object]], seconds: float, turn: float = _TURN
+) -> dict[Key, list[np.ndarray]]:
     """The time of each call, round by round. The functions take short turns, so that noise hits them alike."""
     names = list(calls)
     rounds: dict[Key, list[np.ndarray]] = {name: [] for name in names}

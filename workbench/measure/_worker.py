@@ -88,7 +88,9 @@ def _relay(process: subprocess.Popen[str], messages: queue.SimpleQueue[Row]) -> 
         for line in process.stdout:
             messages.put(json.loads(line))
     status = process.wait()
-    messages.put({"end": f"The measuring process ended with status {status}" + ", perhaps for want of memory" * (status == -9)})
+    messages.put(
+        {"end": f"The measuring process ended with status {status}" + ", perhaps for want of memory" * (status == -9)}
+    )
 
 
 def serve() -> None:

@@ -96,7 +96,9 @@ def define(name: str) -> Callable[[Function], Function]:
     default, and has a toggle in every explorer. Defining it again replaces it.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w-]{0,63}", name, re.ASCII):
-        raise WorkbenchError(f"A pass needs a name of letters, digits and hyphens, as in define('my-pass'), not {name!r}.")
+        raise WorkbenchError(
+            f"A pass needs a name of letters, digits and hyphens, as in define('my-pass'), not {name!r}."
+        )
 
     def decorate(function: Function) -> Function:
         if not inspect.isfunction(function):
@@ -113,7 +115,9 @@ def _pass_of(name: str, function: Callable[..., Any], /, **options: Any) -> Pass
         edit, node_name = Edit(node, editor), name_of(node)
         try:
             outcome = function(node, edit, **options)
-            if not isinstance(outcome, Rewritten | Declined | None) or editor.holds(node) == isinstance(outcome, Rewritten):
+            if not isinstance(outcome, Rewritten | Declined | None) or editor.holds(node) == isinstance(
+                outcome, Rewritten
+            ):
                 raise TypeError("a rule must return what edit.replace or edit.decline gave, or None")
         except Exception as error:
             raise WorkbenchError(

@@ -12,7 +12,6 @@ from typing import Any
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
-from workbench.graph._validate import check_graph
 from workbench._progress import progress
 from workbench.constants._pool import Pool, PoolUsage
 from workbench.graph._model import weight_bytes
@@ -20,6 +19,7 @@ from workbench.graph._nodes import count_nodes, is_op, is_used, name_of
 from workbench.graph._portable import check_axes, define_operators
 from workbench.graph._shapes import inferred_shapes
 from workbench.graph._tensors import tensors_of
+from workbench.graph._validate import check_graph
 from workbench.passes._editor import Editor
 from workbench.passes._report import Event, OptimizeReport, PassRun, PassSummary
 

@@ -55,7 +55,9 @@ _DEFAULT = (
 )
 _CHANNELS_LAST = (CONTIGUOUS_INSIDE, COPIES_TO_PERMUTES, CHANNELS_LAST_OPERATORS, FOLD_INTO_BATCHED_MATMUL)
 _STICKIFY = (LOWER_TO_STICKS, CANCEL_STICKS, FOLD_STICKS)
-BY_NAME.update({each.name: each for each in (*_DEFAULT, *_CHANNELS_LAST, SKIP_DIM_ORDER, LEGALISE_TILES, *_STICKIFY, SCRUB)})
+BY_NAME.update(
+    {each.name: each for each in (*_DEFAULT, *_CHANNELS_LAST, SKIP_DIM_ORDER, LEGALISE_TILES, *_STICKIFY, SCRUB)}
+)
 
 # The kernels take no flags. With the weights elided there is no garbage to speak of, so its pass makes way.
 _FOR_COMPILING = {
@@ -107,7 +109,9 @@ def optimize(
     return Result(Model(copy, model._label), run_passes(copy, chosen, Pool(constants)))
 
 
-def pass_names(passes: Iterable[str] | None, disable: Iterable[str] | None, stickify: bool, layout: str | None) -> list[str]:
+def pass_names(
+    passes: Iterable[str] | None, disable: Iterable[str] | None, stickify: bool, layout: str | None
+) -> list[str]:
     if layout is not None:
         check_choice("layout", layout, LAYOUTS)
     names = check_choices("pass", available() if passes is None else passes, BY_NAME)

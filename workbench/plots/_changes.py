@@ -81,7 +81,9 @@ def configurations(record: Record) -> Figure:
     title = "No configuration has been timed"
     if timed := [row for row in rows if row.get("speedup")]:
         best = max(timed, key=lambda row: row["speedup"])
-        title = f"The fastest is '{shortened(best['label'], 50)}', at {best['speedup']:.2f}x ONNX Runtime on the original"
+        title = (
+            f"The fastest is '{shortened(best['label'], 50)}', at {best['speedup']:.2f}x ONNX Runtime on the original"
+        )
     legend = "Whiskers: quartiles, and the 95% interval. No bar: not measured"
     with figure(title, caption(record, legend), 1.7 + 0.32 * len(rows)) as fig:
         (grid,) = fig.subplots(1, len(panels), sharey=True, squeeze=False)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from workbench.graph._model import Model, check_model
 from workbench.compress._samples import listed_samples
+from workbench.graph._model import Model, check_model
 from workbench.measure._configuration import Configuration
 from workbench.measure._inputs import usual_shapes
-from workbench.measure._measurer import feeds_for
 from workbench.measure._layouts import trace_layouts
+from workbench.measure._measurer import feeds_for
 from workbench.plots._memory_order import check_small_shape
 from workbench.runtime._feeds import Feeds, Shapes
 from workbench.zoo import Dataset

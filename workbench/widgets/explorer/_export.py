@@ -33,7 +33,9 @@ def write_folder(folder: StrPath, files: Mapping[str, Writer]) -> Path:
             folder.rmdir()
         partial.rename(folder)
     except (OSError, ValueError) as error:
-        raise WorkbenchError(f"Cannot export to {str(folder)!r}: {getattr(error, 'strerror', None) or error}.") from error
+        raise WorkbenchError(
+            f"Cannot export to {str(folder)!r}: {getattr(error, 'strerror', None) or error}."
+        ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return folder

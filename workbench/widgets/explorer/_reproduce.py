@@ -21,7 +21,11 @@ def needs_samples(calls: Sequence[Call]) -> bool:
 
 
 def python(source: str | None, configuration: Configuration, calls: Sequence[Call], shapes: Shapes | None) -> str:
-    lines = [*["import numpy as np", ""] * bool(needs_samples(calls) or configuration.own_passes), "import workbench as wb", ""]
+    lines = [
+        *["import numpy as np", ""] * bool(needs_samples(calls) or configuration.own_passes),
+        "import workbench as wb",
+        "",
+    ]
     for name in configuration.own_passes:
         lines += ["", _source_of(name), ""]
     if needs_samples(calls):
@@ -52,12 +56,16 @@ def shell(source: str | None, configuration: Configuration, calls: Sequence[Call
 
 
 def _arguments(given: dict[str, Any]) -> str:
-    return "".join(f", {name}={'calibration' if value is CALIBRATION else repr(value)}" for name, value in given.items())
+    return "".join(
+        f", {name}={'calibration' if value is CALIBRATION else repr(value)}" for name, value in given.items()
+    )
 
 
 def _flags(given: dict[str, Any]) -> list[str]:
     options = given.get("options", {})
-    flags = [f"--option={name}.{key}={json.dumps(value)}" for name, own in options.items() for key, value in own.items()]
+    flags = [
+        f"--option={name}.{key}={json.dumps(value)}" for name, own in options.items() for key, value in own.items()
+    ]
     plain = {name: ",".join(x) if isinstance(x, list) else x for name, x in given.items() if name != "options"}
     return [f"--{name}={value}" for name, value in plain.items()] + flags
 

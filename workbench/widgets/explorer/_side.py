@@ -39,7 +39,9 @@ class Side:
 
     @functools.cached_property
     def data(self) -> dict[str, Any]:
-        folds = folds_of([box.op_type if box.role == "node" else f"{box.role} {at}" for at, box in enumerate(self.drawing.boxes)])
+        folds = folds_of(
+            [box.op_type if box.role == "node" else f"{box.role} {at}" for at, box in enumerate(self.drawing.boxes)]
+        )
         return {"key": self.key, "boxes": self.drawing.boxes, "folds": [dataclasses.asdict(fold) for fold in folds]}
 
     def details(self, index: int) -> dict[str, Any]:
@@ -47,7 +49,9 @@ class Side:
             return {"tables": [Table("Value", ["Name", "Type"], [(node.name, self._type(node))]).plain()]}
         values = [("input", value) for value in node.inputs if value] + [("output", value) for value in node.outputs]
         tables = [
-            Table("Values", ["Role", "Name", "Type"], [(role, value.name, self._type(value)) for role, value in values]),
+            Table(
+                "Values", ["Role", "Name", "Type"], [(role, value.name, self._type(value)) for role, value in values]
+            ),
             Table("Attributes", ["Name", "Value"], [(name, _shown(each)) for name, each in node.attributes.items()]),
         ]
         pictures = []
@@ -75,7 +79,9 @@ class Side:
         for stage in code.stages:
             for own in (each for each in stage.part.nodes if each.name == name):
                 what, text = stage.listing(own)
-                lines = [line for line in text.expandtabs().splitlines() if not line.lstrip().startswith((".cfi", ".file"))]
+                lines = [
+                    line for line in text.expandtabs().splitlines() if not line.lstrip().startswith((".cfi", ".file"))
+                ]
                 more = [f"... and {counted(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
                 return {"title": f"It runs in {what}.", "text": "\n".join(lines[:_MOST_LINES] + more)}
         return {"title": "It has no code: the compiler's own passes fold it away."}
@@ -109,7 +115,9 @@ def _pictures(name: str, recipe: Recipe) -> list[dict[str, str]]:
     if (matrix := np.nan_to_num(part.reshape(len(part), -1)[:, :_SIDE])).size <= 8:
         return [{"caption": f"{name} = {np.array2string(matrix.ravel(), precision=4)}"}]
     sizes = np.abs(matrix) / (np.abs(matrix).max() or 1)
-    pixels = np.dstack([np.where(matrix[..., None] < 0, _NEGATIVE, _POSITIVE), (matrix != 0) * (70 + 185 * np.sqrt(sizes))])
+    pixels = np.dstack(
+        [np.where(matrix[..., None] < 0, _NEGATIVE, _POSITIVE), (matrix != 0) * (70 + 185 * np.sqrt(sizes))]
+    )
     Image.fromarray(pixels.astype(np.uint8)).save(file := io.BytesIO(), "png")
     caption = f"{name}, {type_of(recipe)}. Of this corner {np.mean(matrix == 0):.0%} is zero; blue is positive."
     return [{"caption": caption, "source": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}]

@@ -51,7 +51,9 @@ class State:
                 results.append(earlier.results[at])
             else:
                 results.append(call(results[-1].model if results else original, calibration))
-        return cls(token, original, configuration, calls, passes, results, counts_of(results[-1].model, shapes, results))
+        return cls(
+            token, original, configuration, calls, passes, results, counts_of(results[-1].model, shapes, results)
+        )
 
     @property
     def model(self) -> Model:
@@ -92,5 +94,7 @@ class State:
         for at, call in enumerate(self.calls[1:], 1):
             if (changed := diff(self.results[at - 1].model, self.results[at].model, feeds=feeds)).agrees is False:
                 first = f" The first value to diverge: {changed.first}" if changed.first else ""
-                return f"The passes keep the results. They change at '{call.function}'.{first}", len(self.report.rewrites) + at
+                return f"The passes keep the results. They change at '{call.function}'.{first}", len(
+                    self.report.rewrites
+                ) + at
         return "The results agree with the original's at every step.", None

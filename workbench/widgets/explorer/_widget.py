@@ -1,7 +1,7 @@
 """The explorer's end of the conversation with the page.
 
-The page sends requests as messages, and is told everything through traits. What belongs to one configuration carries that
-configuration's token, so that the page can tell what is stale without waiting for an answer.
+The page sends requests as messages, and is told everything through traits. What belongs to one configuration carries
+its token, so that the page can tell what is stale without waiting for an answer.
 """
 
 from __future__ import annotations
@@ -116,7 +116,9 @@ class Explorer(anywidget.AnyWidget):
         state = self._current()
         rows = [pin for pin in self._pins if pin[1] is not state.row] + [(state.configuration, state.row)]
         record, scripts = self._record(rows), self._scripts(state)
-        declined = Table("", ["Pass", "Node", "Operator", "Why"], [list(vars(x).values()) for x in state.report.refusals])
+        declined = Table(
+            "", ["Pass", "Node", "Operator", "Why"], [list(vars(x).values()) for x in state.report.refusals]
+        )
         files: dict[str, _export.Writer] = {
             "model.onnx": functools.partial(save, state.model),
             "reproduce.py": _export.text(scripts["python"]),
@@ -213,7 +215,9 @@ class Explorer(anywidget.AnyWidget):
         with self._reporting(lambda text: self._set(_failure={"token": choice["token"], "text": text}, _work={})):
             if state is None or state.token != choice["token"]:
                 configuration = Configuration.of(choice["configuration"])
-                state = State.make(choice["token"], self._original.model, configuration, self._calibration, self._shapes, state)
+                state = State.make(
+                    choice["token"], self._original.model, configuration, self._calibration, self._shapes, state
+                )
             self._show(state, step := step if 0 <= step <= state.steps else 0, choice["asked"])
 
     def _show(self, state: State, step: int, asked: bool) -> None:
@@ -221,7 +225,12 @@ class Explorer(anywidget.AnyWidget):
         known = {side.model: side for side in (*self._sides, self._original)}
         before, after = sides = [known.get(model) or Side(model, self._shapes) for model in models]
         marks = marks_of(before.model._ir.graph, after.model._ir.graph, before.drawing, after.drawing)
-        view = {"token": state.token, "step": step, "text": printable(state.describe_step(step)) if step else "", "marks": marks}
+        view = {
+            "token": state.token,
+            "step": step,
+            "text": printable(state.describe_step(step)) if step else "",
+            "marks": marks,
+        }
         traits = {"_before": before.data, "_after": after.data, "_view": view | {"keys": [before.key, after.key]}}
         if is_new := state is not self._state:
             waits = not asked and max(map(weight_bytes, (state.original._ir, state.model._ir))) > _MOST_UNASKED
@@ -277,7 +286,10 @@ class Explorer(anywidget.AnyWidget):
         def shown(options: Any) -> dict[str, Any]:
             return {key: value for key, value in options.items() if isinstance(value, bool | int | float | str)}
 
-        passes = [{"name": x.name, "summary": x.summary, "options": shown(x.options), "own": bool(x.own)} for x in BY_NAME.values()]
+        passes = [
+            {"name": x.name, "summary": x.summary, "options": shown(x.options), "own": bool(x.own)}
+            for x in BY_NAME.values()
+        ]
         offer = {"passes": passes, "channelsLast": pass_names([], None, False, CHANNELS_LAST), "original": self._counts}
         offer |= {"label": printable(self._original.model._label), "calibrated": self._calibration is not None}
         self._set(_offer=offer | {"labelled": self._data is not None and self._data.labels is not None})
@@ -312,8 +324,13 @@ class Explorer(anywidget.AnyWidget):
 
     def _show_pins(self) -> None:
         record = self._record(pins := list(self._pins))
-        shown = {"configurations": [vars(each) for each, _ in pins], "table": record._tables()[0].plain()} if pins else {}
-        self._set(_pinned=shown and shown | {"picture": data_url(figure := plots.configurations(record)), "alt": figure.get_suptitle()})
+        shown = (
+            {"configurations": [vars(each) for each, _ in pins], "table": record._tables()[0].plain()} if pins else {}
+        )
+        self._set(
+            _pinned=shown
+            and shown | {"picture": data_url(figure := plots.configurations(record)), "alt": figure.get_suptitle()}
+        )
 
     def _record(self, pins: Sequence[tuple[Configuration, dict[str, Any]]]) -> Record:
         feeds: Feeds = {}
