@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -280,6 +281,15 @@ def test_the_bundled_transformer_keeps_its_accuracy(weights, loss):
     before, after = wb.measure.compare_models({"": [model, result.model]}, data, seconds=0.01).tables["models"]
     assert before["accuracy"] > 0.85
     assert after["accuracy"] >= before["accuracy"] - loss
+
+
+def test_dynamic_scales_do_not_join_the_whole_network_into_one_search():
+    from workbench.passes._frames import Search
+
+    model, attempt = wb.quantize(wb.load("fashion-vit")).model, Search._try
+    with mock.patch.object(Search, "_try", autospec=True, side_effect=attempt) as spy:
+        wb.compile_without_constants(model)
+    assert max(len(call.args[1]) for call in spy.call_args_list) < 200  # about one of its four blocks
 
 
 def test_other_weights_are_collected_without_compiling():

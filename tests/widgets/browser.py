@@ -46,10 +46,10 @@ def serving(folder):
 
 @contextlib.contextmanager
 def browsing():
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=int(os.environ.get("TO", 120_000)))
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium()).new_page(viewport={"width": 1560, "height": 5000})
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(int(os.environ.get("TO", 120_000)))
         yield page
 
 

@@ -26,7 +26,7 @@ class Changes:
 def changes_between(old: ir.Graph, new: ir.Graph, thorough: bool) -> Changes:
     """Unless it is `thorough`, it reads only a corner of each constant."""
     pairs: dict[ir.Node, ir.Node] = {}
-    keys: list[Callable[[ir.Node], Hashable]] = [_both_names, _result_name, name_of]
+    keys: list[Callable[[ir.Node], Hashable]] = [_both_names, _result_and_operator, name_of, _result_name]
     for key in keys:
         taken = set(pairs.values())
         free = {key(node): node for node in reversed(new) if node not in taken}
@@ -39,6 +39,10 @@ def changes_between(old: ir.Graph, new: ir.Graph, thorough: bool) -> Changes:
 
 def _result_name(node: ir.Node) -> str:
     return name_of(node.outputs[0]) if node.outputs else ""
+
+
+def _result_and_operator(node: ir.Node) -> tuple[str, str]:
+    return _result_name(node), node.op_type
 
 
 def _both_names(node: ir.Node) -> tuple[str, str]:

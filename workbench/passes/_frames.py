@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from workbench._min_cut import Choices
-from workbench.graph._nodes import is_op, required
+from workbench.graph._nodes import dims_of, is_op, required
 from workbench.graph._permutations import Perm, identity, inverse, perm_of, permute
 from workbench.passes._motions import Loops, Motion, frame_for, order_in
 
@@ -37,6 +37,7 @@ class Tensor:
     readers: list[End] = field(default_factory=list)
 
 
+_LARGE = 32  # nodes of a region
 Frames = Mapping[ir.Node, Perm]
 Price = Callable[[ir.Value, Perm, Perm, End], int]  # of a tensor that comes in one order, to a reader of another
 
@@ -45,6 +46,12 @@ def look_through(value: ir.Value, graph: ir.Graph | None) -> ir.Value:
     while (node := value.producer()) and _perm(node, graph):
         value = required(node, 0)
     return value
+
+
+def _is_a_vector(value: ir.Value) -> bool:
+    """In any order it has the same bytes. A large region ends there, or the scales of a model with dynamic quantisation
+    would join all its layers into one."""
+    return sum(size != 1 for size in dims_of(value) or ()) <= 1
 
 
 def _perm(node: ir.Node, graph: ir.Graph | None) -> Perm | None:
@@ -101,7 +108,7 @@ class Search:
                     proposal[end.node] = frame
                     self._offered.add((end.node, frame))
                     for other, own in self._ends(end.node):
-                        if other not in reached:
+                        if other not in reached and not (len(proposal) > _LARGE and _is_a_vector(other.value)):
                             reached.add(other)
                             queue.append((other, self._order(own, proposal)))
         self._patience -= len(proposal)

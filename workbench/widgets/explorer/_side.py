@@ -6,6 +6,7 @@ import base64
 import dataclasses
 import functools
 import io
+import re
 import uuid
 from typing import Any
 
@@ -28,6 +29,7 @@ from workbench.runtime._compile import plan_code
 from workbench.runtime._feeds import Shapes
 
 _SIDE, _MOST_LINES, _MOST_STEPS, _MOST_INPUTS = 64, 1500, 30, 8
+_DIRECTIVE = re.compile(r"\s+\.|\.LCPI|\s*$")  # and the labels of constants
 _NEGATIVE, _POSITIVE = np.array([213, 94, 0]), np.array([0, 114, 178])
 
 
@@ -80,7 +82,7 @@ class Side:
             for own in (each for each in stage.part.nodes if each.name == name):
                 what, text = stage.listing(own)
                 lines = [
-                    line for line in text.expandtabs().splitlines() if not line.lstrip().startswith((".cfi", ".file"))
+                    line for line in text.expandtabs().splitlines() if not _DIRECTIVE.match(line)
                 ]
                 more = [f"... and {counted(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
                 return {"title": f"It runs in {what}.", "text": "\n".join(lines[:_MOST_LINES] + more)}

@@ -1,6 +1,6 @@
 // One graph, laid out by dagre, with pan, zoom and folds. Only the boxes that are not folded away are ever laid out.
 
-const WIDTH = 132;
+const WIDTH = 146;
 const HEIGHT = 32;
 const SIGNS = { added: "+", removed: "−", changed: "~" };
 
