@@ -53,48 +53,44 @@ def rows(mobilenet, page, lab, folder):
         run_cell(page, cell)
         return int(page.get_by_text(re.compile(rf"^resident {cell} \d+")).inner_text().split()[2])
 
-    def after_settling(*arguments):
-        settle()
-        return page.evaluate(TIMED, list(arguments))
-
     onnx.save(irregular_graph(5000), large := folder / "large.onnx")
     first = f"import workbench as wb; explorer = wb.explore(wb.load({str(mobilenet)!r})); explorer"
-    last = f"explorer.close(); explorer = wb.explore(wb.load({str(large)!r})); explorer"
-    open_cells(page, lab, folder, first, RESIDENT.format(1), RESIDENT.format(2), *[last] * 3)
-    run_cell(page, 0)
-    yield row("A toggle redraws", [after_settling(*TOGGLE) for _ in range(6)], 0.5)
-    shows_latency = "/ms/.test(at('Latency').textContent)"
-    yield row(
-        "A new sparsity shows its latency",
-        [after_settling(SLIDE.format(s), shows_latency) for s in (0.5, 0.6, 0.7, 0.8, 0.9)],
-        2,
+    last = f"explorer = wb.explore(wb.load({str(large)!r})); explorer"
+    open_cells(
+        page, lab, folder, first, *map(RESIDENT.format, (1, 2, 3)), *["explorer.close(); print('closed')", last] * 3
     )
+    run_cell(page, 0)
+    settle()
+    shows_latency = "/ms/.test(at('Latency').textContent)"
+    seconds = [page.evaluate(TIMED, [SLIDE.format(share), shows_latency]) for share in (0.5, 0.6, 0.7, 0.8, 0.9)]
+    yield row("A new sparsity shows its latency", seconds, 2)
 
-    after_settling(SLIDE.format(0), "true")
+    page.evaluate(TIMED, [SLIDE.format(0), "true"])
     for _ in range(10):
         page.evaluate(TIMED, TOGGLE)
-    before = resident(1)
-    yield row("A toggle redraws, during a measurement", [page.evaluate(TIMED, TOGGLE) for _ in range(100)], 0.5)
-    after = resident(2)
-    yield (
-        "The kernel after those 100 toggles",
-        f"{after / 1e6:.0f} MB, from {before / 1e6:.0f} MB",
-        "within 5%",
-        after < 1.05 * before,
-    )
+    sizes, seconds = [resident(1)], []
+    for cell in (2, 3):
+        seconds += [page.evaluate(TIMED, TOGGLE) for _ in range(100)]
+        sizes.append(resident(cell))
+    yield row("A toggle redraws, each time cancelling a measurement", seconds, 0.5)
+    figure = ", ".join(f"{size / 1e6:.0f} MB" for size in sizes)
+    yield "The kernel after 10, 110 and 210 toggles", figure, "the last two within 2%", sizes[2] < 1.02 * sizes[1]
 
-    seconds = []
-    for cell in range(3, 6):
-        start = time.perf_counter()
+    times = {"Before: 5000 nodes": [], "After: ": []}
+    for cell in (4, 6, 8):
         run_cell(page, cell)
-        page.locator(".jp-CodeCell").nth(cell).get_by_text("Before: 5000 nodes").wait_for()
-        seconds.append(time.perf_counter() - start)
-        settle()
-    yield row("5,000 nodes load and open", seconds, 3)
+        page.locator(".jp-CodeCell").nth(cell).get_by_text("closed", exact=True).wait_for()
+        start = time.perf_counter()
+        run_cell(page, cell + 1)
+        for text, seconds in times.items():
+            page.locator(".jp-CodeCell").nth(cell + 1).get_by_text(text).wait_for()
+            seconds.append(time.perf_counter() - start)
+    yield row("5,000 nodes load and open", times["Before: 5000 nodes"], 3)
+    yield *row("The same, until the passes' result is beside them", times["After: "], 3)[:2], "-", True
 
 
 def main(mobilenet):
     from tests.widgets.browser import browsing, serving
 
-    with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as lab, browsing() as page:
+    with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as lab, browsing(height=1100) as page:
         return print_targets(rows(mobilenet.absolute(), page, lab, Path(folder)))

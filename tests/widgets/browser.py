@@ -45,10 +45,12 @@ def serving(folder):
 
 
 @contextlib.contextmanager
-def browsing():
+def browsing(height=5000):
     expect.set_options(timeout=int(os.environ.get("TO", 120_000)))
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium()).new_page(viewport={"width": 1560, "height": 5000})
+        page = playwright.chromium.launch(executable_path=chromium()).new_page(
+            viewport={"width": 1560, "height": height}
+        )
         page.set_default_timeout(int(os.environ.get("TO", 120_000)))
         yield page
 

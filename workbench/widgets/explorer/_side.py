@@ -81,9 +81,7 @@ class Side:
         for stage in code.stages:
             for own in (each for each in stage.part.nodes if each.name == name):
                 what, text = stage.listing(own)
-                lines = [
-                    line for line in text.expandtabs().splitlines() if not _DIRECTIVE.match(line)
-                ]
+                lines = [line for line in text.expandtabs().splitlines() if not _DIRECTIVE.match(line)]
                 more = [f"... and {counted(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
                 return {"title": f"It runs in {what}.", "text": "\n".join(lines[:_MOST_LINES] + more)}
         return {"title": "It has no code: the compiler's own passes fold it away."}

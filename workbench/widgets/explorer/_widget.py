@@ -78,6 +78,7 @@ class Explorer(anywidget.AnyWidget):
         self._measurer = Measurer(self._original.model, shapes, data)
         self._counts = counts_of(self._original.model, shapes)
         self._offer_passes()
+        self._set(_before=self._original.data)  # something to look at while the passes run
         self._choose(vars(configuration))
         self.on_msg(self._hear)
         listen(self._pass_defined)

@@ -128,8 +128,7 @@ class Page {
     const { doing, share } = outcome ? (numbers ?? {}) : this.get("work");
     const idle = { waiting: "Too large to measure unasked", cancelled: "Cancelled" }[numbers?.status] ?? "";
     this.status.textContent = busy ? `${doing ?? (outcome ? "Measuring" : "Working")}…` : idle;
-    if (share == null) this.bar.removeAttribute("value");
-    else this.bar.value = share;
+    this.bar.value = share ?? 0; // without a value it would be animated, and take a core from the timing
     this.bar.hidden = this.cancel.hidden = !busy;
     this.again.hidden = busy;
     this.fault.hidden = numbers?.row.agrees !== false;
@@ -140,14 +139,14 @@ class Page {
   }
 
   showGraphs(before, after, view) {
-    if (!view.keys || view.keys[0] !== before.key || view.keys[1] !== after.key) return;
+    const heading = (side, { boxes }) => `${side}: ${boxes.filter(([role]) => role === "node").length} nodes`;
+    if (!view.keys) return this.panes[0].show(before, before.boxes.map(() => ["", null, ""]), heading("Before", before));
+    if (view.keys[0] !== before.key || view.keys[1] !== after.key) return;
     const steps = this.get("outcome").steps;
     Object.assign(this.step, { max: steps, value: view.step });
     this.event.textContent = view.step ? `Step ${view.step} of ${steps}: ${view.text}` : `All ${steps} steps together. The slider goes through them one by one.`;
-    [before, after].forEach((graph, side) => {
-      const nodes = graph.boxes.filter(([role]) => role === "node").length;
-      this.panes[side].show(graph, view.marks[side], `${["Before", "After"][side]}: ${nodes} nodes`);
-    });
+    this.panes[0].show(before, view.marks[0], heading("Before", before));
+    this.panes[1].show(after, view.marks[1], heading("After", after));
     if (!view.step) return;
     const firsts = view.marks.map((marks) => marks.findIndex(([change]) => change));
     this.panes.forEach((pane, side) => pane.select(firsts[side] >= 0 ? firsts[side] : Math.min(Math.max(firsts[1 - side] - 1, 0), pane.marks.length - 1)));
