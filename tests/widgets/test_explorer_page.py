@@ -48,12 +48,12 @@ def test_the_notebook(page, lab, tmp_path):
     )
     assert not re.search(r"\d", shown)
     expect(after).to_contain_text("After: 152 nodes")
-    page.get_by_role("button", name="Cancel").click()
+    page.get_by_role("button", name="Cancel", exact=True).click()
     expect(page.locator(".wb-status")).to_have_text("Cancelled")
     page.get_by_label("fold-batch-norm", exact=True).evaluate("box => [1, 2, 3, 4, 5, 6, 7].forEach(() => box.click())")
     expect(card(page, "Nodes")).to_contain_text("→ 100")
 
-    page.get_by_label("Scope").select_option(label="global")
+    page.locator(".wb-explorer").get_by_label("Scope").select_option(label="global")
     page.get_by_role("slider", name="Zeros").fill("0.6")
     settle(page)
     expect(card(page, "Error")).to_contain_text("differs from the original")
@@ -61,11 +61,10 @@ def test_the_notebook(page, lab, tmp_path):
     page.get_by_role("button", name="Pin", exact=True).click()
     expect(page.get_by_role("row", name="60% zeros, global")).to_be_visible()
     expect(page.get_by_alt_text("The fastest is")).to_be_visible()
-    keep_picture(page.locator(".wb-explorer"), "pins")
 
     after.get_by_role("option", name="Conv").nth(2).click()
     node = page.get_by_role("tabpanel", name="Node")
-    expect(node).to_contain_text("float32[1, 16, 32, 32]")
+    expect(node).to_contain_text("float32[N, 16, 32, 32]")
     expect(node.get_by_alt_text("is zero")).to_have_count(2)
     expect(node.locator("pre")).to_contain_text(re.compile("fmadd|mulps|fmla"))
     keep_picture(page.locator(".wb-explorer"), "explorer")
@@ -120,7 +119,9 @@ def test_a_pass_of_ones_own_in_the_dark_and_by_keyboard(page, lab):
 
     run_cell(page, 3)  # a new pass shows up in the explorer that is open
     page.get_by_label("careless", exact=True).check()
-    expect(page.locator(".wb-note")).to_contain_text(re.compile("The pass 'careless' goes wrong at rewrite 1.*Div_output_0"))
+    expect(page.locator(".wb-note")).to_contain_text(
+        re.compile("The pass 'careless' goes wrong at rewrite 1.*Div_output_0")
+    )
 
 
 def test_a_pass_that_raises_and_hostile_names(page, lab, tmp_path):
@@ -141,7 +142,9 @@ wb.explore(wb.load("m.onnx"), passes=["declines", "identities"])"""
     expect(page.get_by_role("cell", name=NAMES[0], exact=True)).to_have_count(2)
 
     page.get_by_label("raises", exact=True).check()
-    expect(page.locator(".wb-alert")).to_contain_text(f"'raises' failed at the Neg node '{NAMES[0]}'. ZeroDivisionError")
+    expect(page.locator(".wb-alert")).to_contain_text(
+        f"'raises' failed at the Neg node '{NAMES[0]}'. ZeroDivisionError"
+    )
     expect(page.get_by_text("After: 2 nodes")).to_be_visible()
     expect(card(page, "Nodes")).not_to_contain_text("2")
     page.get_by_label("raises", exact=True).uncheck()
