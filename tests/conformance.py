@@ -39,7 +39,9 @@ def plain(value):
 
 def matches(got, expected, case):
     if isinstance(expected, list):
-        return isinstance(got, list) and len(got) == len(expected) and all(map(matches, got, expected, [case] * len(got)))
+        return (
+            isinstance(got, list) and len(got) == len(expected) and all(map(matches, got, expected, [case] * len(got)))
+        )
     if expected is None or got is None:
         return got is expected
     if (got := np.asarray(got)).shape != expected.shape:
@@ -55,7 +57,9 @@ def matches(got, expected, case):
 
 
 def in_numpy(proto, feeds):
-    return dict(zip((value.name for value in proto.graph.output), ReferenceEvaluator(proto).run(None, feeds), strict=True))
+    return dict(
+        zip((value.name for value in proto.graph.output), ReferenceEvaluator(proto).run(None, feeds), strict=True)
+    )
 
 
 class Trial:
@@ -85,7 +89,11 @@ class Trial:
         after = result.model.to_onnx()
         if (list(after.graph.input), list(after.graph.output)) != (list(proto.graph.input), list(proto.graph.output)):
             return WRONG
-        done = result.report.rewrites if proto is self.proto else all(n.op_type in ("Constant", "Identity") for n in after.graph.node)
+        done = (
+            result.report.rewrites
+            if proto is self.proto
+            else all(n.op_type in ("Constant", "Identity") for n in after.graph.node)
+        )
         if not done and list(after.graph.node) == list(proto.graph.node):
             return LEFT
         if any(self.passes(each, after, feeds) for each in (reference, in_numpy)):
@@ -143,7 +151,11 @@ def verdicts(name, ways=WAYS):
 def operator_of(name):
     """A case whose name ends in "expanded" has an operator's function body."""
     nodes = cases().get(name.partition("_expanded")[0], cases()[name]).model.graph.node
-    return "Function bodies" if "_expanded" in name else next((n.op_type for n in reversed(nodes) if n.op_type != "Constant"), "Constant")
+    return (
+        "Function bodies"
+        if "_expanded" in name
+        else next((n.op_type for n in reversed(nodes) if n.op_type != "Constant"), "Constant")
+    )
 
 
 def page(results):
@@ -189,7 +201,9 @@ def main(pattern=""):
     names = [name for name in cases() if pattern in name]
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
         results = dict(zip(names, pool.map(verdicts, names, chunksize=8), strict=True))
-    failed = {name: bad for name, own in results.items() if (bad := {w: v for w, v in own.items() if v in (WRONG, CRASHED)})}
+    failed = {
+        name: bad for name, own in results.items() if (bad := {w: v for w, v in own.items() if v in (WRONG, CRASHED)})
+    }
     print(*(f"{name}: {bad}" for name, bad in failed.items()), f"{len(failed)} of {len(names)} cases failed.", sep="\n")
     if not pattern:
         PAGE.write_text(page(results))

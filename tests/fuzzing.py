@@ -15,16 +15,30 @@ from tests.helpers import noise, small_network
 from tests.runtime.networks import branches
 
 MOST_BYTES, MOST_SECONDS = 4 * 2**30, 20
-NUMBERS = [b"0", b"-1", b"2147483648", b"99999999999999999999", b"1e999", b"null", b"[]", b'""', b"\xff\xff\xff\xff\x0f"]
+NUMBERS = [
+    b"0",
+    b"-1",
+    b"2147483648",
+    b"99999999999999999999",
+    b"1e999",
+    b"null",
+    b"[]",
+    b'""',
+    b"\xff\xff\xff\xff\x0f",
+]
 
 
 def mutated(data, rng):
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 5])):
         # Weights take most of a file, and their values are of no interest. Structure has letters and small numbers.
-        at = max((rng.randrange(len(data) or 1) for _ in range(4)), key=lambda at: sum(b < 128 for b in data[at : at + 12]))
+        at = max(
+            (rng.randrange(len(data) or 1) for _ in range(4)), key=lambda at: sum(b < 128 for b in data[at : at + 12])
+        )
         span = slice(at, at + rng.choice([1, 1, 1, 2, 8, 60]))
-        data[span] = rng.choice([rng.randbytes(1), b"", 2 * data[span], rng.choice(NUMBERS), bytes(b ^ 1 for b in data[span])])
+        data[span] = rng.choice(
+            [rng.randbytes(1), b"", 2 * data[span], rng.choice(NUMBERS), bytes(b ^ 1 for b in data[span])]
+        )
     return bytes(data[: rng.randrange(len(data) or 1)] if rng.random() < 0.03 else data)
 
 

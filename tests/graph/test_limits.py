@@ -69,9 +69,7 @@ def test_text_that_would_overflow_the_parsers_stack(opening, tmp_path):
 
 def test_a_long_chain_needs_no_recursion():
     """Of activations, of Transposes, and of constants."""
-    steps = " ".join(
-        f"t{n} = Transpose(v{n}) c{n + 1} = Neg(c{n}) v{n + 1} = Add(t{n}, c{n + 1})" for n in range(1200)
-    )
+    steps = " ".join(f"t{n} = Transpose(v{n}) c{n + 1} = Neg(c{n}) v{n + 1} = Add(t{n}, c{n + 1})" for n in range(1200))
     proto = parse(f"g (float[3,3] v0) => (float[3,3] v1200) {{ {steps} }}", c0=noise(3, 3))
     feeds, optimised = {"v0": noise(3, 3)}, wb.optimize(wb.load(proto)).model
     assert_same(wb.compile(optimised).run(feeds), reference(proto, feeds), 1e-4)

@@ -39,7 +39,10 @@ def test_another_batch(name):
 
 def test_sizes_are_remembered_and_share_their_weights():
     fn, resized = wb.compile(wb.load(positional(0)), {"x": (1, 3, 8)}), Weightless.resized
-    with mock.patch.object(Weightless, "resized", autospec=True, side_effect=resized) as spy, ThreadPoolExecutor(3) as pool:
+    with (
+        mock.patch.object(Weightless, "resized", autospec=True, side_effect=resized) as spy,
+        ThreadPoolExecutor(3) as pool,
+    ):
         list(pool.map(lambda length: fn.run({"x": noise(1, length, 8)}), [3, 4, 5] * 4))
         assert spy.call_count == 2
         for length in range(6, 20):

@@ -62,7 +62,9 @@ def folded_with_sizes(graph: ir.Graph) -> set[ir.Value]:
     for node in nodes:
         if is_op(node, "Shape", "Size"):
             sized.update(node.outputs)
-        elif all(value in fixed or value in sized or constant(value) for value in node.inputs) and not any(subgraphs(node)):
+        elif all(value in fixed or value in sized or constant(value) for value in node.inputs) and not any(
+            subgraphs(node)
+        ):
             (fixed if sized.isdisjoint(node.inputs) else sized).update(node.outputs)
     for node in reversed(nodes):
         if not sized.isdisjoint(node.outputs) and not is_op(node, "Shape", "Size"):

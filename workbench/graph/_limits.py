@@ -41,7 +41,9 @@ def check_ir_limits(model: ir.Model) -> None:
             _check_rank(value.name or "", len(value.shape or ()))
         return graph
 
-    _check_expansion({None: model.graph, **{key: each.graph for key, each in model.functions.items()}}, nodes_of, subgraphs)
+    _check_expansion(
+        {None: model.graph, **{key: each.graph for key, each in model.functions.items()}}, nodes_of, subgraphs
+    )
 
 
 def check_text_nesting(text: str) -> None:
@@ -52,7 +54,9 @@ def check_text_nesting(text: str) -> None:
         _check_nesting(depth - 4)  # a body, a call, a type and a tensor are no subgraphs
 
 
-def _check_expansion(bodies: dict[Any, Any], nodes_of: Callable[[Any], Iterable[Any]], inner: Callable[[Any], Iterable[Any]]) -> None:
+def _check_expansion(
+    bodies: dict[Any, Any], nodes_of: Callable[[Any], Iterable[Any]], inner: Callable[[Any], Iterable[Any]]
+) -> None:
     """As it would be with its functions inlined. A call is a level of nesting, as a subgraph is."""
     counts, depths, calls = dict.fromkeys(bodies, 0), dict.fromkeys(bodies, 0), {key: list[Any]() for key in bodies}
     for key, body in bodies.items():
@@ -66,7 +70,9 @@ def _check_expansion(bodies: dict[Any, Any], nodes_of: Callable[[Any], Iterable[
                     calls[key].append((called, depth + 1))
             _check_count(counts[key])
     try:
-        order = list(TopologicalSorter({key: {called for called, _ in own} for key, own in calls.items()}).static_order())
+        order = list(
+            TopologicalSorter({key: {called for called, _ in own} for key, own in calls.items()}).static_order()
+        )
     except CycleError as error:
         raise WorkbenchError(f"its function '{error.args[1][0][1]}' calls itself.") from error
     for key in order:

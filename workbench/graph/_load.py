@@ -14,6 +14,7 @@ from workbench._errors import WorkbenchError
 from workbench.constants._file import WeightFile
 from workbench.graph._binary import parse_without_weights
 from workbench.graph._dim_order import check_declared_orders
+from workbench.graph._limits import check_ir_limits, check_proto_limits
 from workbench.graph._model import Model
 from workbench.graph._nodes import is_op, name_of, subgraphs
 from workbench.graph._portable import DOMAIN, check_axes, check_portable, define_operators, is_portable, is_sparse_op
@@ -22,7 +23,6 @@ from workbench.graph._side_files import attach_weights
 from workbench.graph._sparse_ops import check_sparse_op
 from workbench.graph._sticks import check_sticks
 from workbench.graph._tensors import bodies
-from workbench.graph._limits import check_ir_limits, check_proto_limits
 from workbench.graph._text import TEXT_SUFFIXES, parse_text
 from workbench.graph._validate import check_graph, check_proto, check_text, densify
 

@@ -50,7 +50,9 @@ def quotient(size: Size, divisor: Size) -> Size | None:
     unknowns, factor = Counter(below[0][0]), below[0][1]
     if any(own % factor or not unknowns <= Counter(monomial) for monomial, own in _terms(size)):
         return None
-    return _sum((tuple(sorted((Counter(monomial) - unknowns).elements())), own // factor) for monomial, own in _terms(size))
+    return _sum(
+        (tuple(sorted((Counter(monomial) - unknowns).elements())), own // factor) for monomial, own in _terms(size)
+    )
 
 
 def _terms(size: Size) -> tuple[tuple[Monomial, int], ...]:

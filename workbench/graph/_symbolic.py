@@ -23,7 +23,9 @@ from workbench.graph._sizes import Polynomial, Size, is_natural, quotient, unkno
 Sizes = tuple[Size, ...]
 _FOLLOWED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _MOST_ELEMENTS, _END = 64, 2**31 - 1
-_BROADCASTING = "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Or Pow Sub Sum Where Xor".split()
+_BROADCASTING = (
+    "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Or Pow Sub Sum Where Xor".split()
+)
 _WINDOW_OPS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
 
 
@@ -78,7 +80,11 @@ class Facts:
         if is_op(node, "Shape", "Size"):
             if (shape := self.shape(node.inputs[0])) is None:
                 return None
-            return math.prod(shape) if is_op(node, "Size") else np.array(shape[given.get("start") : given.get("end")], object)
+            return (
+                math.prod(shape)
+                if is_op(node, "Size")
+                else np.array(shape[given.get("start") : given.get("end")], object)
+            )
         operands: list[Any] = [self.content(value) for value in node.inputs if value]
         if not operands or any(each is None for each in operands) or is_op(node, "ConstantOfShape", "Expand", "Range"):
             return None
@@ -126,7 +132,10 @@ class Facts:
 
     def _bounds(self, node: ir.Node) -> list[tuple[Any, ...]]:
         starts, ends = self._integers(node, "starts", 1), self._integers(node, "ends", 2)
-        axes, steps = self._integers(node, "axes", 3, range(len(starts))), self._integers(node, "steps", 4, [1] * len(starts))
+        axes, steps = (
+            self._integers(node, "axes", 3, range(len(starts))),
+            self._integers(node, "steps", 4, [1] * len(starts)),
+        )
         return list(zip(axes, starts, ends, steps, strict=True))
 
     # Shapes
@@ -170,7 +179,10 @@ class Facts:
             if size == 0 and not node.attributes.get_int("allowzero", 0):
                 target[axis] = source[axis] if source else self._unknown(node, axis)
         if -1 in target:
-            total, rest = math.prod(source) if source is not None else self._unknown(node), math.prod(n for n in target if n != -1)
+            total, rest = (
+                math.prod(source) if source is not None else self._unknown(node),
+                math.prod(n for n in target if n != -1),
+            )
             target[target.index(-1)] = self._divided(total, rest)
         return target
 
@@ -197,8 +209,13 @@ class Facts:
         types = {name_of(value): type_of(value) for value in inputs}
         data = {name_of(value): proto for value in inputs if (proto := small_constant(value)) is not None}
         try:
-            schema, opsets = onnx.defs.get_schema(node.op_type, self._opset), [onnx.helper.make_opsetid("", self._opset)]
-            found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data, None, opsets)
+            schema, opsets = (
+                onnx.defs.get_schema(node.op_type, self._opset),
+                [onnx.helper.make_opsetid("", self._opset)],
+            )
+            found = onnx.shape_inference.infer_node_outputs(
+                schema, ir.serde.serialize_node(node), types, data, None, opsets
+            )
         except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             return {}
         sizes = {name: size for size, name in names.items()}
@@ -220,11 +237,20 @@ class Facts:
             return None
         given, count, at = attributes(node), len(source) - 2, axis - 2
         taps = given.get("kernel_shape") or (self.shape(operand(node, 1)) or ())[2:]
-        if axis < 2 or len(taps) != count or given.get("auto_pad", "NOTSET") != "NOTSET" or is_op(node, "ConvTranspose"):
+        if (
+            axis < 2
+            or len(taps) != count
+            or given.get("auto_pad", "NOTSET") != "NOTSET"
+            or is_op(node, "ConvTranspose")
+        ):
             return None
         stride, dilation = (given.get(name, [1] * count)[at] for name in ("strides", "dilations"))
         growth = sum(given.get("pads", [0] * 2 * count)[at::count]) - (taps[at] - 1) * dilation
-        return source[axis] if (stride, growth) == (1, 0) else self._unknown("window", source[axis], growth, stride, given.get("ceil_mode") and node)
+        return (
+            source[axis]
+            if (stride, growth) == (1, 0)
+            else self._unknown("window", source[axis], growth, stride, given.get("ceil_mode") and node)
+        )
 
 
 def _is_settled(value: ir.Value) -> bool:

@@ -29,6 +29,7 @@ from workbench.passes._fold_transposes import (
 )
 from workbench.passes._gemm_as_layer import GEMM_AS_LAYER
 from workbench.passes._identities import IDENTITIES
+from workbench.passes._inline_branches import INLINE_BRANCHES
 from workbench.passes._legalise_tiles import LEGALISE_TILES
 from workbench.passes._lower_to_sticks import CANCEL_STICKS, LOWER_TO_STICKS
 from workbench.passes._merge_transposes import MERGE_TRANSPOSES
@@ -36,9 +37,8 @@ from workbench.passes._move_transposes import MOVE_TO_ANY_FLAGS, MOVE_TRANSPOSES
 from workbench.passes._pool import COLLECT_GARBAGE, SCRUB
 from workbench.passes._recognise_quantise import RECOGNISE_QUANTISE
 from workbench.passes._registry import BY_NAME, Options, checked_options
-from workbench.passes._inline_branches import INLINE_BRANCHES
-from workbench.passes._simplify_shapes import SIMPLIFY_SHAPES
 from workbench.passes._report import OptimizeReport
+from workbench.passes._simplify_shapes import SIMPLIFY_SHAPES
 
 _DEFAULT = (
     DEAD_NODES,
@@ -71,7 +71,9 @@ _FOR_COMPILING = {
     RECOGNISE_QUANTISE: DEQUANTISE_WEIGHTS,  # it would need the bounds' values, and the kernels fuse the chain anyway
     COLLECT_GARBAGE: FOLD_GEMM_SCALES,
 }
-COMPILE_PASSES = tuple(_FOR_COMPILING.get(each, each) for each in (*_DEFAULT, GEMM_AS_LAYER) if each is not SIMPLIFY_SHAPES)
+COMPILE_PASSES = tuple(
+    _FOR_COMPILING.get(each, each) for each in (*_DEFAULT, GEMM_AS_LAYER) if each is not SIMPLIFY_SHAPES
+)
 
 
 def passes_toward(is_view: IsView) -> list[Pass]:

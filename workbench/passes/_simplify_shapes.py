@@ -47,7 +47,9 @@ def simplify_shapes(node: ir.Node, editor: Editor) -> Outcome:
 
 def _facts(editor: Editor) -> Facts | None:
     if "facts" not in editor.seen:
-        worthwhile = any(is_op(node, "Expand", "Shape", "Size", "Slice", *_RESHAPING[1:]) for node in editor.model.graph)
+        worthwhile = any(
+            is_op(node, "Expand", "Shape", "Size", "Slice", *_RESHAPING[1:]) for node in editor.model.graph
+        )
         editor.seen["facts"] = Facts(editor.opset) if worthwhile else None
     return editor.seen["facts"]
 
@@ -57,7 +59,9 @@ def _share(node: ir.Node, content: np.ndarray, facts: Facts, editor: Editor) -> 
     if result.is_graph_output() or result.dtype is None:
         return None
     if all(isinstance(each, int) for each in elements):
-        editor.replace(node, editor.add_constant(node, name_of(result), literal(content, result.dtype.numpy())), keep_names=True)
+        editor.replace(
+            node, editor.add_constant(node, name_of(result), literal(content, result.dtype.numpy())), keep_names=True
+        )
         return Rewritten("it is the same for all sizes")
     first = editor.seen.setdefault((result.dtype, content.shape, elements), result)
     if first is result or first.producer().graph is None:

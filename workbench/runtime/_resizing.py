@@ -90,14 +90,18 @@ class _Held:
         if (raw := self._instance.constants.get(packing)) is None:
             return None
         both = self._instance.code.source, source
-        return raw if all(len({self._identity(each.recipe_for(x)) for each in both}) == 1 for x in packing.slots) else None
+        return (
+            raw if all(len({self._identity(each.recipe_for(x)) for each in both}) == 1 for x in packing.slots) else None
+        )
 
     def read(self, source: Weightless, slot: Slot) -> np.ndarray:
         def is_held(step: Recipe) -> bool:
             return not step.readable and self._identity(step) in self._values
 
         recipe = source.recipe_for(slot)
-        found = {step: from_array(self._values[self._identity(step)]()) for step in recipe.walk(is_held) if is_held(step)}
+        found = {
+            step: from_array(self._values[self._identity(step)]()) for step in recipe.walk(is_held) if is_held(step)
+        }
         try:
             return recipe.replay(self._weights, found).evaluate()
         except KeyError as error:
@@ -107,4 +111,8 @@ class _Held:
 
 
 def _undone(step: Recipe, value: Callable[[], np.ndarray]) -> np.ndarray:
-    return value().transpose(inverse(tuple(step.perm))) if isinstance(step, Transpose) else value().reshape(step.operands[0].shape)
+    return (
+        value().transpose(inverse(tuple(step.perm)))
+        if isinstance(step, Transpose)
+        else value().reshape(step.operands[0].shape)
+    )

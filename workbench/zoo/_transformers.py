@@ -30,10 +30,14 @@ class Task:
         side = getattr(config, "image_size", 224)
         image = torch.zeros(2, getattr(config, "num_channels", 3), side, side)
         if kind.endswith("ForImageClassification"):
-            return cls("AutoModelForImageClassification", {"image": ("pixel_values", image, _BATCH)}, {"logits": _BATCH})
+            return cls(
+                "AutoModelForImageClassification", {"image": ("pixel_values", image, _BATCH)}, {"logits": _BATCH}
+            )
         if kind.endswith("ForObjectDetection"):
             boxes = dict.fromkeys(("logits", "pred_boxes"), _BATCH)
-            return cls("AutoModelForObjectDetection", {"image": ("pixel_values", image, {0: "N", 2: "H", 3: "W"})}, boxes)
+            return cls(
+                "AutoModelForObjectDetection", {"image": ("pixel_values", image, {0: "N", 2: "H", 3: "W"})}, boxes
+            )
         if kind.endswith(("LMHeadModel", "ForCausalLM")):
             return cls("AutoModelForCausalLM", text, {"logits": _TOKENS})
         if kind.endswith("ForSequenceClassification"):
@@ -42,7 +46,10 @@ class Task:
             return cls("AutoModel", text, {"last_hidden_state": _TOKENS})
         if kind == "WhisperForConditionalGeneration":
             sound = torch.zeros(2, config.num_mel_bins, 2 * config.max_source_positions)
-            inputs = {"input_features": ("input_features", sound, _BATCH), "input_ids": ("decoder_input_ids", ids, _TOKENS)}
+            inputs = {
+                "input_features": ("input_features", sound, _BATCH),
+                "input_ids": ("decoder_input_ids", ids, _TOKENS),
+            }
             return cls("AutoModelForSpeechSeq2Seq", inputs, {"logits": _TOKENS})
         raise WorkbenchError(f"There is no recipe to export a {kind or 'model of no stated kind'}. Export it yourself.")
 
