@@ -179,15 +179,18 @@ def page(results):
     return "\n".join([
         "# Operators",
         "",
-        f"`python start.py bench --only conformance` writes this page, from the {len(results):,} node test cases of ONNX {onnx.__version__}.",
-        "For the folder, each case's inputs are made constants. `cuda` is **simulated** in Triton's interpreter unless there is a GPU.",
+        "`python start.py bench --only conformance` writes this page,",
+        f"from the {len(results):,} node test cases of ONNX {onnx.__version__}.",
+        "For the folder, each case's inputs are made constants.",
+        "`cuda` is **simulated** in Triton's interpreter unless there is a GPU.",
         "",
         f"| Cases | {heads} |",
         "|---" * 6 + "|",
         *(f"| {text} | {' | '.join(str(totals[way][kind]) for way in WAYS)} |" for kind, text in meanings.items()),
         "",
-        "The first of those rows, by operator. A case feeds even its axes and weights as inputs, and a kernel needs them to be",
-        "constants, so more runs natively in a real model than here.",
+        "The first of those rows, by operator. A case feeds even its axes and weights as inputs,",
+        "and a kernel needs them to be constants,",
+        "so more runs natively in a real model than here.",
         "",
         f"| Operator | Cases | {heads} |",
         "|---" * 7 + "|",
@@ -199,7 +202,9 @@ def page(results):
 def main(pattern=""):
     os.environ.setdefault("TRITON_INTERPRET", "0" if os.path.exists("/dev/nvidiactl") else "1")
     names = [name for name in cases() if pattern in name]
-    with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+    with concurrent.futures.ProcessPoolExecutor(
+        int(os.environ.get("JOBS", 0)) or None, mp_context=multiprocessing.get_context("fork")
+    ) as pool:
         results = dict(zip(names, pool.map(verdicts, names, chunksize=8), strict=True))
     failed = {
         name: bad for name, own in results.items() if (bad := {w: v for w, v in own.items() if v in (WRONG, CRASHED)})

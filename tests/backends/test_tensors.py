@@ -253,6 +253,20 @@ def test_gather(axis, indices):
     check(f"y = Gather<axis={axis}>(x, i)", {"x": noise(3, 4, 17)}, i=indices)
 
 
+@pytest.mark.parametrize("indices", [[[2, -1], [0, 3]], [[[1]], [[-2]]], [0, 1, 2]])
+def test_gather_by_several_indices(indices):
+    check("t = Transpose(x) y = GatherND(t, i)", {"x": noise(17, 4, 3), "i": np.array(indices)})
+
+
+@pytest.mark.parametrize("to", [1, 3, 6, 9])
+def test_int64_is_reshaped_and_cast(to):
+    x = np.array([0, 1, -1, 2**31, -(2**31) - 1, 2**32, 2**63 - 1, -(2**63), 5, -(2**40)])
+    body = f"r = Reshape(x, shape) y = Cast<to={to}>(r) j = Flatten<axis=0>(i) g = Gather(y, j)"
+    fn = check(body, {"x": x, "i": np.array([4, -5])}, 0, outputs="y r g", shape=[5, 2])
+    with pytest.raises(wb.WorkbenchError, match="'g' was given the index 5"):
+        fn.run({"x": x, "i": np.array([4, 5])})
+
+
 def test_an_index_out_of_range_is_named():
     x, wrong = noise(3, 4), np.array([0, 3])
     fn = wb.compile(wb.load(graph("y = Gather(x, i)", {"i": wrong}, x=x)))

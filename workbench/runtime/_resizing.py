@@ -1,8 +1,8 @@
 """Specialising a function again, for other sizes of its symbolic dimensions.
 
 The function has let its model go, and most folds cannot be undone. But the passes make the same folds again, so a
-constant of the new code is found among those of the old by its recipe. Only a weight that is folded with a size, such as
-a table of positions that is cut to the length of a sequence, has to be kept as it came.
+constant of the new code is found among those of the old by its recipe. Only a weight that is folded with a size, such
+as a table of positions that is cut to the length of a sequence, has to be kept as it came.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from workbench._errors import WorkbenchError
 from workbench.backends._memory import allocate
 from workbench.backends._packing import Packing, Slot
 from workbench.constants._recipe import Recipe, Reshape, Transpose, from_array
+from workbench.constants._storage import Elided
 from workbench.graph._permutations import inverse
 from workbench.runtime._code import Code
 from workbench.runtime._collector import Collector, with_progress
@@ -102,8 +103,9 @@ class _Held:
         found = {
             step: from_array(self._values[self._identity(step)]()) for step in recipe.walk(is_held) if is_held(step)
         }
+        weights = {step.stored.name: value for step, value in found.items() if isinstance(step.stored, Elided)}
         try:
-            return recipe.replay(self._weights, found).evaluate()
+            return recipe.replay(self._weights | weights, found).evaluate()
         except KeyError as error:
             raise WorkbenchError(
                 f"For these shapes the function needs the weight {error}, which it did not keep. Compile with shapes=."

@@ -9,7 +9,8 @@ from workbench.backends.cpu import _support
 from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.tensor._lower import refusal
 from workbench.backends.sparse._stage import sparse_refusal
-from workbench.graph._nodes import attributes, is_op, static_shape
+from workbench.graph._layers import as_layer
+from workbench.graph._nodes import attributes, is_op, required, static_shape
 from workbench.graph._portable import is_sparse_op
 from workbench.graph._window import pool_axes
 
@@ -50,7 +51,9 @@ def _is_inferred_wrongly(node: ir.Node) -> bool:
 
 def _prefers_tensors(node: ir.Node, follows: bool, target: Target) -> bool:
     if is_op(node, *_support.WEIGHTED_OPS):  # only the image kernels skip zeros
-        return bool(_support.beyond_dense_kernels(node))
+        layer, flattened = as_layer(node), follows and is_op(required(node, 0).producer(), "Flatten", "Reshape")
+        in_a_transformer = flattened and layer is not None and layer.kind == "matmul" and not layer.recorded_zeros
+        return in_a_transformer or bool(_support.beyond_dense_kernels(node))
     if follows and is_op(node, "Transpose"):  # it is free before a kernel that reads either layout
         return not any(is_op(reader, *_support.WINDOW_OPS) and refusal(reader, target) for reader in node.successors())
     return follows

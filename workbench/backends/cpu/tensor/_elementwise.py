@@ -34,6 +34,13 @@ def cast(x: Expr, to: DataType) -> Expr:
     return whole if not spare else whole << spare >> spare if to.is_signed() else whole & (2**to.bitwidth - 1)
 
 
+def cast_halves(low: Expr, high: Expr, to: DataType) -> Expr:
+    """Of an int64."""
+    if to == DataType.FLOAT:  # the low half counts as signed, and the high one makes up for that
+        return (high.to_float() - (low >> 31).to_float()).times_plus(2.0**32, low.to_float())
+    return cast(low | high if to == DataType.BOOL else low, to)
+
+
 def power(x: Expr, exponent: float) -> Expr:
     """For a half, or a whole exponent."""
     if exponent < 0:

@@ -114,6 +114,8 @@ class Fusion:
 
     def write(self, value: Value, into: Tensor) -> None:
         tensor, view = self.plain(value), None
+        if tensor.dtype == DataType.INT64:
+            tensor, into = tensor.in_halves(), into.in_halves()
         if isinstance(source := tensor.source, Computed) and _can_lead(tensor):
             view = into.view.in_frame(tensor.view, source.frame)
         if view is None:

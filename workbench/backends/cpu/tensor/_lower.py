@@ -14,7 +14,7 @@ from workbench.backends.cpu.tensor import _product_operators  # noqa: F401  # it
 from workbench.backends.cpu.tensor._elementwise import CASTS
 from workbench.backends.cpu.tensor._fusion import Fusion
 from workbench.backends.cpu.tensor._group import Group
-from workbench.backends.cpu.tensor._operators import OPERATORS
+from workbench.backends.cpu.tensor._operators import OPERATORS, RESHAPING_OPS
 from workbench.backends.cpu.tensor._panels import Widened
 from workbench.backends.cpu.tensor._scope import element_bytes
 from workbench.backends.cpu.tensor._tensors import Block, Computed, Tensor, UnsupportedError, Value, require
@@ -53,7 +53,9 @@ class Lowering:
         require(not any(map(is_used, node.outputs[len(results) :])), "the kernel gives only its first result")
         for value, result in zip(node.outputs, results, strict=False):
             _check(value)
-            require(result.dtype in (*CASTS, *NIBBLES), "there is no kernel for its type")
+            require(
+                result.dtype in (*CASTS, *NIBBLES) or is_op(node, *RESHAPING_OPS), "there is no kernel for its type"
+            )
             require((result.shape, result.dtype) == (static_shape(value), value.dtype), "its result is not as inferred")
             self._values[value] = result
         self._place(node, results[0])

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from workbench.backends.cpu.tensor import _functions as fn
-from workbench.backends.cpu.tensor._elementwise import CASTS, ELEMENTWISE, cast, power
+from workbench.backends.cpu.tensor._elementwise import CASTS, ELEMENTWISE, cast, cast_halves, power
 from workbench.backends.cpu.tensor._formula import Expr
 from workbench.backends.cpu.tensor._fusion import Fusion
 from workbench.backends.cpu.tensor._tensors import Tensor, Value, common_shape, require
@@ -23,6 +23,7 @@ from workbench.graph._permutations import inverse, perm_of
 
 Operator = Callable[..., Value | Sequence[Value]]  # of the fusion, the node and its inputs
 OPERATORS: dict[str, Operator] = {}
+RESHAPING_OPS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _MOST_PARTS = 64
 
 
@@ -71,8 +72,13 @@ def _elementwise(f: Fusion, node: ir.Node, *inputs: Value) -> Tensor:
 
 @lowers("Cast")
 def _cast(f: Fusion, node: ir.Node, x: Value) -> Tensor:
-    require(x.dtype in CASTS and node.attributes["to"].value in CASTS, "there is no kernel for its types")
+    require(
+        x.dtype in (*CASTS, DataType.INT64) and node.attributes["to"].value in CASTS, "there is no kernel for its types"
+    )
     to = DataType(node.attributes["to"].value)
+    if isinstance(x, Tensor) and x.dtype == DataType.INT64:
+        low, high = (f.reshape(f.slice(x.in_halves(), -1, range(at, at + 1)), x.shape) for at in (0, 1))
+        return f.map(lambda low, high: cast_halves(low, high, to), low, high, dtype=to)
     return f.map(lambda x: cast(x, to), x, dtype=to)
 
 
@@ -178,7 +184,7 @@ def _layer_norm(f: Fusion, node: ir.Node, x: Value, gain: Value, shift: Value | 
 # Moving elements
 
 
-@lowers("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+@lowers(*RESHAPING_OPS)
 def _reshape(f: Fusion, node: ir.Node, x: Value, _: Value | None = None) -> Value:
     require(math.prod(_declared(node)) == math.prod(x.shape), "it changes the number of elements")
     return f.reshape(x, _declared(node))
@@ -232,6 +238,7 @@ def _joined(f: Fusion, parts: Sequence[Value], axis: int) -> Tensor:
 
 @lowers("Concat")
 def _concat(f: Fusion, node: ir.Node, *parts: Value) -> Tensor:
+    require(parts[0].dtype != DataType.INT64, "there is no kernel for its type")
     require(len(parts) <= _MOST_PARTS and len({len(part.shape) for part in parts}) == 1, "it has too many operands")
     return _joined(f, parts, axis_of(node.attributes.get_int("axis", 1), len(parts[0].shape)))
 
@@ -240,6 +247,7 @@ def _concat(f: Fusion, node: ir.Node, *parts: Value) -> Tensor:
 def _pad(f: Fusion, node: ir.Node, x: Value, _: Value | None = None, fill: Value | None = None, *__: Value) -> Value:
     pads, axes = _known(node, "pads", 1), _known(node, "axes", 3, range(len(x.shape)))
     require(node.attributes.get_string("mode", "constant") == "constant", "the kernel pads with a constant only")
+    require(x.dtype != DataType.INT64, "there is no kernel for its type")
     fill = fill or Tensor.number(node.attributes.get_float("value", 0.0), x.dtype)
     require(len(pads) == 2 * len(axes) and min(pads, default=0) >= 0 and math.prod(fill.shape) == 1, "it crops")
     for axis, before, after in zip((axis_of(at, len(x.shape)) for at in axes), pads, pads[len(axes) :], strict=False):
@@ -249,27 +257,40 @@ def _pad(f: Fusion, node: ir.Node, x: Value, _: Value | None = None, fill: Value
     return x
 
 
-@lowers("Gather")
+@lowers("Gather", "GatherND")
 def _gather(f: Fusion, node: ir.Node, data: Value, indices: Tensor) -> Value:
-    """The stage checks the indices before it runs, so they must come from outside it. No kernel gives int64."""
-    axis = axis_of(node.attributes.get_int("axis", 0), len(data.shape))
+    """The stage checks the indices before it runs, so they must come from outside it. No kernel computes int64."""
     outside = indices.dtype == DataType.INT64 or required(node, 1).producer() is None
     require(outside and indices.dtype in (DataType.INT32, DataType.INT64), "its indices are computed in int32")
     require(math.prod(data.shape) < 2**31, "its data has 2^31 elements or more")
-    return data.each(lambda part: _gathered(f, f.stored(part), axis, indices))
+    require(data.dtype != DataType.INT64, "there is no kernel for its type")
+    if node.op_type == "Gather":
+        axis, parts = axis_of(node.attributes.get_int("axis", 0), len(data.shape)), [indices]
+    else:
+        require(not node.attributes.get_int("batch_dims", 0), "it has batch_dims")
+        require(indices.shape and indices.shape[-1] <= len(data.shape), "its indices do not fit its data")
+        axis, places = 0, range(indices.shape[-1])
+        parts = [f.reshape(f.slice(indices, -1, range(at, at + 1)), indices.shape[:-1]) for at in places]
+    return data.each(lambda part: _gathered(f, f.stored(part), axis, parts))
 
 
-def _gathered(f: Fusion, table: Tensor, axis: int, indices: Tensor) -> Tensor:
-    table = table if len(table.view.axes[axis]) <= 1 else f.copied(table)
-    size, stride = table.view.axes[axis][0] if table.view.axes[axis] else (1, 0)
-
-    before, after = table.view.axes[:axis], table.view.axes[axis + 1 :]
-    shape = *table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]
-    first = View((*before, *[()] * len(indices.shape), *after), table.view.offset).broadcast(shape)
-    if not stride:
-        return table.seen(first)
-    indices = f.broadcast(f.reshape(indices, (*indices.shape, *[1] * len(after))), shape)
+def _gathered(f: Fusion, table: Tensor, axis: int, indices: Sequence[Tensor]) -> Tensor:
+    """With indices for each of a run of axes from this one on."""
+    picked = slice(axis, axis + len(indices))
+    table = table if all(len(modes) <= 1 for modes in table.view.axes[picked]) else f.copied(table)
+    before, after, count = table.view.axes[:axis], table.view.axes[picked.stop :], indices[0].shape
+    shape = *table.shape[:axis], *count, *table.shape[picked.stop :]
+    first = table.seen(View((*before, *[()] * len(count), *after), table.view.offset).broadcast(shape))
+    moving = [
+        (own, *modes[0])
+        for own, modes in zip(indices, table.view.axes[picked], strict=True)
+        if modes and modes[0].stride
+    ]
+    if not moving:
+        return first
     group = f.start(shape)
-    at = f.load(group, indices, group.frame)
-    at = (at + size).where(at < 0, at).clamp(0, size - 1)  # another thread may change them after the check
-    return group.result(f.load(group, table.seen(first), group.frame, at * stride), table.dtype)
+    beyond = group.formula.constant(0, is_float=False)
+    for own, size, stride in moving:
+        at = f.load(group, f.broadcast(f.reshape(own, (*count, *[1] * len(after))), shape), group.frame)
+        beyond += (at + size).where(at < 0, at).clamp(0, size - 1) * stride  # another thread may change them meanwhile
+    return group.result(f.load(group, first, group.frame, beyond), table.dtype)

@@ -56,7 +56,7 @@ class TensorProgram(Stage):
                 if isinstance(block, Block) and not block.outside:
                     first = self.blocks.get(block) or Buffer(f"{name} [{at}]", block.nbytes, step, step)
                     self.blocks[block] = replace(first, last=step)
-        self.gathers = [node for node in part.nodes if is_op(node, "Gather")]
+        self.gathers = {node: _indices_of(node, part) for node in part.nodes if is_op(node, "Gather", "GatherND")}
         self.packings = self._packings()
         self.kernels = [_described(call) for call in self.calls]
 
@@ -89,7 +89,7 @@ class TensorProgram(Stage):
         used = dict.fromkeys(each for call in self.calls for each in call.operands if isinstance(each, Packing))
         held = {slot for packing in used for slot in packing.slots}
         given = {value: constant(value) for node in self.part.nodes for value in node.inputs if value}
-        indices = {required(node, 1) for node in self.gathers}
+        indices = set(self.gathers.values())
         wanted = [
             Slot.of(value) for value, recipe in given.items() if recipe and (value in indices or not recipe.readable)
         ]
@@ -101,8 +101,8 @@ class _Bound:
 
     def __init__(self, program: TensorProgram, memory: Memory) -> None:
         self._program, self._memory = program, memory
-        for node in program.gathers:
-            if constant(indices := required(node, 1)):
+        for node, indices in program.gathers.items():
+            if constant(indices):
                 _check_indices(node, Slot.of(indices).from_raw(memory.constants[Plain(Slot.of(indices))]))
 
         operands = [place for call in program.calls for place in call.operands]
@@ -117,8 +117,8 @@ class _Bound:
     def __call__(self, values: Values, timings: list[Timing] | None) -> dict[str, Any]:
         program = self._program
         inputs = {name_of(value): _checked(value, values[name_of(value)]) for value in program.part.inputs}
-        for node in program.gathers:
-            if (indices := inputs.get(name_of(required(node, 1)))) is not None:
+        for node, value in program.gathers.items():
+            if (indices := inputs.get(name_of(value))) is not None:
                 _check_indices(node, indices)
         outputs = {name_of(value): _empty(value) for value in program.part.outputs}
         arrays, start = inputs | outputs, time.perf_counter()
@@ -171,7 +171,18 @@ def _empty(value: ir.Value) -> np.ndarray:
     return empty_in_order(static_shape(value) or (), declared_order(value), value.dtype.numpy())
 
 
+def _indices_of(node: ir.Node, part: Part) -> ir.Value:
+    """As they enter the stage, which may reshape them."""
+    value = required(node, 1)
+    while (producer := value.producer()) and value not in part.inputs and not constant(value):
+        value = required(producer, 0)
+    return value
+
+
 def _check_indices(node: ir.Node, indices: np.ndarray) -> None:
-    size = (static_shape(node.inputs[0]) or ())[node.attributes.get_int("axis", 0)]
-    if len(wrong := indices[(indices < -size) | (indices >= size)]):
-        raise WorkbenchError(f"The node '{node.name}' was given the index {wrong[0]}, for an axis of {size}.")
+    shape, given = (static_shape(value) or () for value in node.inputs)
+    sizes = np.array(shape[: given[-1]] if is_op(node, "GatherND") else [shape[node.attributes.get_int("axis", 0)]])
+    rows = indices.reshape(-1, len(sizes))
+    if (wrong := (rows < -sizes) | (rows >= sizes)).any():
+        size = sizes[np.nonzero(wrong)[1][0]]
+        raise WorkbenchError(f"The node '{node.name}' was given the index {rows[wrong][0]}, for an axis of {size}.")

@@ -11,7 +11,7 @@ from onnx_ir import DataType
 
 from workbench.backends._packing import Packing
 from workbench.backends.cpu.tensor._formula import Expr
-from workbench.backends.cpu.tensor._view import Shape, View
+from workbench.backends.cpu.tensor._view import Mode, Shape, View
 
 if TYPE_CHECKING:
     from workbench.backends.cpu.tensor._group import Group
@@ -64,6 +64,11 @@ class Tensor:
 
     def each(self, change: Callable[[Tensor], Tensor]) -> Tensor:
         return change(self)
+
+    def in_halves(self) -> Tensor:
+        """An int64 one in memory, as int32 with one more axis: the low half, and then the high."""
+        axes = tuple(tuple(Mode(size, 2 * stride) for size, stride in axis) for axis in self.view.axes)
+        return Tensor(self.source, View((*axes, (Mode(2, 1),)), 2 * self.view.offset), DataType.INT32)
 
     def seen(self, view: View) -> Tensor:
         return replace(self, view=view)
