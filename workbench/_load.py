@@ -12,11 +12,14 @@ from workbench._errors import WorkbenchError, listed
 from workbench._files import StrPath, as_path
 from workbench.graph._load import load_file, load_ir, load_proto
 from workbench.graph._model import Model
-from workbench.zoo._models import load_named
+from workbench.zoo._models import is_named, load_named
 
 
 def load(source: StrPath | onnx.ModelProto | ir.Model | Model) -> Model:
-    """A model from a name in `wb.zoo.models()`, an ONNX file (binary or text), a ModelProto or an onnx-ir model."""
+    """A model from an ONNX file (binary or text), a ModelProto, an onnx-ir model, or a name in `wb.zoo.models()`.
+
+    "hf://owner/repository" exports other weights on the Hugging Face hub, and with "/file.onnx" takes that file.
+    """
     if isinstance(source, Model):
         return source
     if isinstance(source, onnx.ModelProto):
@@ -25,7 +28,7 @@ def load(source: StrPath | onnx.ModelProto | ir.Model | Model) -> Model:
         return load_ir(source)
     if not isinstance(source, str | os.PathLike):
         raise WorkbenchError(f"Cannot load a {type(source).__name__}. Give a path, a ModelProto or a name in the zoo.")
-    if isinstance(source, str) and source in zoo.models():
+    if isinstance(source, str) and is_named(source):
         return _from(source, load_named(source))
     if not os.path.exists(path := as_path(source)):
         raise WorkbenchError(f"Cannot load '{path}': the file does not exist. The zoo has {listed(zoo.models())}.")

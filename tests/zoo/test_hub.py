@@ -17,7 +17,7 @@ def hub(tmp_path, monkeypatch):
     client = pytest.importorskip("huggingface_hub")
 
     def download(name, file):
-        assert name in (NAME, VIT)
+        assert name in wb.zoo.models()
         if not (tmp_path / file).exists():
             raise ConnectionError("no route")
         return str(tmp_path / file)
@@ -78,7 +78,7 @@ def test_the_transformer_is_the_one_that_transformers_computes(hub):
     (hub / "preprocessor_config.json").write_text(json.dumps({"size": 48, "image_mean": [0.5], "image_std": [0.5]}))
     assert wb.zoo.preprocessing(VIT)["resize"] == "stretch"
     (hub / "model.safetensors").write_bytes(b"cut")
-    with pytest.raises(wb.WorkbenchError, match="not a ViT's"):
+    with pytest.raises(wb.WorkbenchError, match="Cannot export 'google/vit"):
         wb.load(VIT)
 
 
@@ -93,6 +93,70 @@ def test_a_transformer_from_the_newer_exporter_is_all_native(attention, tmp_path
     quantised = wb.compile(wb.quantize(wb.load(path), calibration=[feeds]).model)
     assert fn.fallback_nodes == quantised.fallback_nodes == []
     assert sum("float32" in kernel.kind for kernel in quantised.report.fused) == 1  # the patches' embedding
+
+
+def test_mobilenet_on_random_weights_and_exported_once(hub, monkeypatch):
+    """The real architecture, with the preprocessing that its repository states."""
+    transformers, torch, name = (
+        pytest.importorskip("transformers"),
+        pytest.importorskip("torch"),
+        "google/mobilenet_v2_1.0_224",
+    )
+    transformers.set_seed(0)
+    network = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1001))
+    image = noise(2, 3, 224, 224)
+    for module in network.modules():
+        module.momentum = 1.0  # so that one batch sets the statistics, and the signal neither dies nor explodes
+    network(torch.tensor(image))
+    network.eval().save_pretrained(hub)
+    fn = wb.compile(model := wb.load(name), {"image": image.shape})
+    assert fn.fallback_nodes == []
+    assert_same(fn.run({"image": image}), {"logits": network(torch.tensor(image)).logits.detach().numpy()}, 1e-3)
+    monkeypatch.setattr("workbench.zoo._transformers.export", None)
+    assert wb.load(f"hf://{name}").to_onnx() == model.to_onnx()
+
+    given = {"size": {"shortest_edge": 256}, "crop_size": {"height": 224, "width": 224}, "resample": 2}
+    (hub / "preprocessor_config.json").write_text(json.dumps(given | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    options = wb.zoo.preprocessing(name)
+    assert (options["size"], options["resize"], options["resample"], len(options["classes"])) == (
+        (224, 224),
+        256,
+        "bilinear",
+        1001,
+    )
+
+
+def test_gpt2_and_its_tokenizer_at_any_length(hub):
+    transformers, torch, tokenizers = map(pytest.importorskip, ("transformers", "torch", "tokenizers"))
+    config = transformers.GPT2Config(
+        vocab_size=3, n_positions=16, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    (network := transformers.GPT2LMHeadModel(config).eval()).save_pretrained(hub)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 2}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(hub / "tokenizer.json"))
+    model = wb.load("openai-community/gpt2")
+    fn = wb.compile_without_constants(model, dict.fromkeys(("input_ids", "attention_mask"), (1, 4)))
+    fn.collect_constants(model)
+    assert (fn.fallback_nodes, len(fn._code.stages)) == ([], 1)
+    for feeds, ids in zip(wb.zoo.texts(model, ["a b b c", "b"]), ([1, 2, 2, 0], [2]), strict=True):
+        assert_same(fn.run(feeds), {"logits": network(torch.tensor([ids])).logits.detach().numpy()}, 1e-4)
+
+
+def test_a_repositorys_own_onnx_file_comes_with_its_side_file(hub, monkeypatch):
+    asked, client = [], sys.modules["huggingface_hub"]
+    download = client.hf_hub_download
+    monkeypatch.setattr(client, "hf_hub_download", lambda name, file: asked.append(file) or download(name, file))
+    (hub / "onnx").mkdir()
+    wb.save(model := wb.load("fashion-vit"), hub / "onnx" / "model.onnx", side_file=True)
+    assert wb.diff(model, wb.load("Xenova/all-MiniLM-L6-v2")).nodes == ()
+    assert asked == ["onnx/model.onnx", "onnx/model.onnx.data"]
+
+
+@pytest.mark.parametrize("name", ["hf://", "hf://a", "hf://a/b/c.bin", "hf://a/b/../../c.onnx"])
+def test_a_bad_name_on_the_hub(name):
+    with pytest.raises(wb.WorkbenchError, match="is not like"):
+        wb.load(name)
 
 
 def test_an_unreachable_hub_points_to_the_bundled_model(hub):

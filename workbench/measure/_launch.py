@@ -21,7 +21,7 @@ from workbench.graph._save import save
 from workbench.graph._text import TEXT_SUFFIXES
 from workbench.measure import _jobs
 from workbench.measure._process import Trace, free_memory, watch
-from workbench.zoo import models
+from workbench.zoo._models import is_named
 
 MOST_REPEATS = 100
 
@@ -62,7 +62,7 @@ def scratch_folder(within: StrPath | None) -> Iterator[Path]:
 
 def binary_file(given: Model | StrPath, loaded: Model, scratch: Path) -> Path:
     """The file that was given, if every tool can read that. Otherwise the model is saved."""
-    path = as_path(given) if isinstance(given, str | os.PathLike) and given not in models() else None
+    path = as_path(given) if isinstance(given, str | os.PathLike) and not is_named(given) else None
     if path is None or path.suffix.lower() in TEXT_SUFFIXES:
         save(loaded, path := scratch / "model.onnx", side_file=True)
     return path

@@ -14,7 +14,8 @@ from workbench.graph._model import Model
 from workbench.graph._nodes import constant, is_op, name_of, required
 from workbench.passes._editor import Editor
 from workbench.zoo import _fashion
-from workbench.zoo._hub import RESNET, VIT, load_from_hub, preprocessing_on_hub
+from workbench.zoo._hub import GPT2, MINILM, MOBILENET, PREFIX, RESNET, VIT, load_from_hub
+from workbench.zoo._inputs import preprocessing_on_hub
 
 FASHION_MODEL = "fashion-mobilenetv2"
 SPARSE_MODEL, NARROW_MODEL = f"{FASHION_MODEL}-sparse", f"{FASHION_MODEL}-narrow"
@@ -29,14 +30,22 @@ def models() -> dict[str, str]:
         SPARSE_MODEL: "The same, retrained to 90% zeros. Bundled.",
         NARROW_MODEL: "The same at width 0.75: dense, and about as fast as the sparse one. Bundled.",
         SMALL_VIT: "A small vision transformer trained on the same pictures. Bundled.",
-        RESNET: "ResNet-50 v1.5 for ImageNet at 224x224. From the Hugging Face hub, 102 MB; needs the 'hub' extra.",
-        VIT: "ViT-B/16 for ImageNet at 224x224. From the Hugging Face hub, 346 MB; needs 'hub' and 'transformers'.",
+        MOBILENET: "MobileNetV2 for ImageNet at 224x224, with a background class first. From the hub, 14 MB, exported.",
+        RESNET: "ResNet-50 v1.5 for ImageNet at 224x224. From the hub, 102 MB.",
+        VIT: "ViT-B/16 for ImageNet at 224x224. From the hub, 346 MB, exported.",
+        GPT2: "GPT-2, from tokens to logits, with no cache of keys. From the hub, 548 MB, exported.",
+        MINILM: "A sentence encoder, from tokens to their vectors. From the hub, as ONNX, 90 MB.",
     }
+
+
+def is_named(source: object) -> bool:
+    return isinstance(source, str) and (source in models() or source.startswith(PREFIX))
 
 
 def preprocessing(name: str) -> dict[str, Any]:
     """The options of `wb.zoo.pictures` that a model of the zoo was trained with."""
-    check_choice("model", name, models())
+    if not is_named(name):
+        check_choice("model", name, models())
     if name not in BUNDLED:
         return preprocessing_on_hub(name)
     return {"size": _fashion.INPUT_SIZE, "mean": 0.5, "std": 0.5, "resample": "bilinear", "classes": _fashion.CLASSES}

@@ -21,6 +21,7 @@ class Task:
     loader: str  # a class of transformers
     inputs: Mapping[str, tuple[str, torch.Tensor, Mapping[int, str]]]  # by our name: its own, an example, its free axes
     outputs: Mapping[str, Mapping[int, str]]
+    needs_dynamo: bool = False  # tracing fails on it
 
     @classmethod
     def of(cls, config: Any) -> Task:
@@ -50,7 +51,7 @@ class Task:
                 "input_features": ("input_features", sound, _BATCH),
                 "input_ids": ("decoder_input_ids", ids, _TOKENS),
             }
-            return cls("AutoModelForSpeechSeq2Seq", inputs, {"logits": _TOKENS})
+            return cls("AutoModelForSpeechSeq2Seq", inputs, {"logits": _TOKENS}, needs_dynamo=True)
         raise WorkbenchError(f"There is no recipe to export a {kind or 'model of no stated kind'}. Export it yourself.")
 
 
@@ -72,6 +73,8 @@ def pretrained(folder: Path) -> tuple[torch.nn.Module, Task]:
     config = transformers.AutoConfig.from_pretrained(folder, **safely)
     config.use_cache, task = False, Task.of(config)
     options = {"config": config, "use_safetensors": True, "attn_implementation": "eager", "dtype": torch.float32}
+    if getattr(config, "use_pretrained_backbone", False):  # its weights are among these, and need no download
+        config.use_pretrained_backbone = False
     return getattr(transformers, task.loader).from_pretrained(folder, **options, **safely), task
 
 

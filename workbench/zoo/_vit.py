@@ -1,10 +1,9 @@
-"""Vision transformers (Dosovitskiy et al., 2021), as transformers builds them and torch.onnx exports them."""
+"""The bundled vision transformer (Dosovitskiy et al., 2021), as transformers builds it and torch.onnx exports it."""
 
 from __future__ import annotations
 
 import io
 import warnings
-from pathlib import Path
 
 import onnx
 import torch
@@ -24,11 +23,6 @@ class Classifier(torch.nn.Module):
 
     def forward(self, image: torch.Tensor) -> torch.Tensor:
         return self.classifier(self.vit(image).last_hidden_state[:, 0])
-
-
-def pretrained(folder: Path) -> Classifier:
-    options = {"use_safetensors": True, "local_files_only": True, "attn_implementation": "eager"}
-    return Classifier(ViTForImageClassification.from_pretrained(folder, **options))
 
 
 def small() -> Classifier:
