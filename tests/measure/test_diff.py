@@ -44,6 +44,13 @@ def test_one_element_of_a_large_weight_counts():
     assert wb.diff(wb.load(parse(text, w=w)), wb.load(parse(text, w=w.copy()))).nodes == ()
 
 
+@pytest.mark.parametrize(("op", "agrees"), [("Neg", None), ("Exp", False)])
+def test_an_output_that_is_missing_is_no_agreement(op, agrees):
+    both = wb.load(parse("g (float[2] x) => (float[2] y, float[2] z) { y = Neg(x) z = Abs(x) }"))
+    found = wb.diff(both, wb.load(parse(f"g (float[2] x) => (float[2] y) {{ y = {op}(x) }}")))
+    assert (found.agrees, found.not_run) == (agrees, "Only one of the models has the output 'z'.")
+
+
 def test_the_command(tmp_path, capsys):
     protos = [model(f"b = {op}(a)").to_onnx() for op in ("Abs", "Identity", "Neg")]
     protos.append(parse("g (float[3] other) => (float[3] y) { y = Abs(other) }"))

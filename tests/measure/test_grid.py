@@ -5,6 +5,7 @@ import platform
 import time
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import workbench as wb
@@ -44,19 +45,18 @@ def test_rows_failures_and_resuming(tmp_path):
     assert "(failed)" in wb.plots.configurations(record).axes[0].get_yticklabels()[2].get_text()
 
 
-def test_the_cache_tells_weights_and_passes_apart_and_survives_damage(tmp_path):
+def test_the_cache_tells_weights_apart_and_keeps_no_pass_of_a_user_and_survives_damage(tmp_path):
     text, measured = "g (float[1,40] x) => (float[1,40] y) { y = MatMul(x, w) }", []
     with mock.patch.object(Study, "measure", side_effect=lambda *_: measured.append(1) or {}):
 
-        def is_measured(seed):
+        def is_measured(seed, passes=()):
             measured.clear()
-            sweep([{"passes": ["mine"]}], wb.load(parse(text, w=noise(40, 40, seed=seed))), cache=tmp_path)
+            sweep([{"passes": list(passes)}], wb.load(parse(text, w=noise(40, 40, seed=seed))), cache=tmp_path)
             return bool(measured)
 
-        wb.passes.define("mine")(lambda node, edit: None)
         assert [is_measured(seed) for seed in (0, 0, 1)] == [True, False, True]
         wb.passes.define("mine")(lambda node, edit: edit.decline("no"))
-        assert [is_measured(0), is_measured(0)] == [True, False]
+        assert [is_measured(0, ["mine"]), is_measured(0, ["mine"])] == [True, True]
         for file in tmp_path.iterdir():
             file.write_text("{")
         assert is_measured(0)
@@ -66,6 +66,37 @@ def test_the_cache_tells_weights_and_passes_apart_and_survives_damage(tmp_path):
 def test_bad_grids(grid):
     with pytest.raises(wb.WorkbenchError, match="grid"):
         sweep(grid)
+
+
+def test_odd_values_are_rows():
+    wb.passes.define("any")(lambda node, edit, *, k=None: None)
+    grid = [{"sparsity": 0.5, "reconstruct": each} for each in (np.False_, None, "no")]
+    with mock.patch.object(Study, "measure", return_value={}):
+        _, rows = sweep([*grid, {"options": {"any": {"k": np.float32(1)}}}])
+    assert [row["status"] for row in rows] == ["done", "failed", "failed", "failed"]
+
+
+def test_a_killed_kernel_leaves_no_files():
+    measurer = Study(wb.load(small_network()), None, None, None, 0.01).measurer()
+    measurer._worker._input.close()
+    measurer._worker._process.wait(120)
+    assert not measurer._folder.exists()
+    measurer.close()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_sweep_ends_when_the_workers_have_gone(tmp_path, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setattr(_cluster, "_PATIENCE", 0.1)
+    options = {"n_workers": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with (
+        distributed.LocalCluster(**options, local_directory=tmp_path) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        cluster.scale(0)
+        while _cluster._workers(client):
+            time.sleep(0.05)
+        assert "no worker left" in _cluster._result(client, client.submit(dict))["reason"]
 
 
 def test_a_formula_is_exported_as_text():

@@ -1,11 +1,16 @@
 """The explorer's Python end."""
 
 import gc
+import json
 import os
 import runpy
 import shlex
+import sys
+import threading
 import weakref
 
+import matplotlib
+import onnx
 import psutil
 import pytest
 
@@ -14,6 +19,8 @@ from tests.explorer_targets import irregular_graph
 from tests.helpers import noise, op_types, parse, small_network
 from workbench.cli import main
 from workbench.graph._outline import folds_of
+from workbench.passes import define
+from workbench.plots._style import figure
 
 
 @pytest.fixture
@@ -81,6 +88,76 @@ def test_a_pass_is_followed_as_it_is_defined_again(explore, tmp_path, monkeypatc
     monkeypatch.chdir(explorer.export(tmp_path / "out"))
     wb.passes.define("mine")(lambda node, edit: None)
     assert op_types(runpy.run_path("reproduce.py")["model"]) == ["Mul"]
+
+
+def send(explorer, kind, **more):
+    explorer._hear(None, json.loads(json.dumps({"kind": kind, **more})), None)
+
+
+def test_an_export_outlives_a_click_and_needs_nothing_outside_its_folder(explore, tmp_path, monkeypatch):
+    @define("bare")
+    def bare(node, edit, *, axes=(1,)):
+        return None
+
+    onnx.save(small_network(), path := tmp_path / "gone.onnx")
+    explorer = explore(wb.load(path), passes=["bare"], options={"bare": {"axes": (2,)}})
+    send(explorer, "choose", configuration=explorer.configuration | {"weights": "int8"}, token="next")
+    send(explorer, "export", folder=str(tmp_path / "out"))
+    send(explorer, "inspect", key=explorer._original.key, index=1)
+    explorer.wait()
+    monkeypatch.chdir(tmp_path / "out")
+    (row,) = wb.measure.Record.load("configurations.json").tables["configurations"]
+    assert (row["status"], row["median_ms"] > 0) == ("done", True)
+    assert (tmp_path / "out" / "declined.csv").read_text().count("\n") == 1 + len(explorer._state.declined().rows)
+    assert "gone.onnx" not in (tmp_path / "out" / "reproduce.py").read_text()
+    assert runpy.run_path("reproduce.py")["model"].to_onnx() == explorer.model.to_onnx()
+
+
+def test_code_follows_the_backend_and_a_cancelled_row_says_so(explore):
+    explorer = explore(wb.load(small_network()), backend="interpreter")
+    assert explorer.model
+    send(explorer, "inspect", key=explorer._original.key, index=1)
+    explorer._inspecting.wait()
+    code = explorer._details["code"]
+    explorer.update(backend="cpu")
+    assert explorer.model
+    explorer._inspecting.wait()
+    assert explorer._details["code"] != code
+    explorer.update(threads=2)
+    assert explorer.model
+    send(explorer, "cancel")
+    explorer.pin()
+    assert explorer.pins.tables["configurations"][0]["status"] == "unfinished"
+    explorer.close()
+    with pytest.raises(wb.WorkbenchError, match="closed"):
+        explorer.update(threads=1)
+
+
+def test_a_pass_that_exits_and_one_without_a_name(explore):
+    define("exits")(lambda node, edit: sys.exit("bad"))
+    define("nameless")(lambda node, edit: None)
+    explorer = explore(wb.load(small_network()), passes=["exits"])
+    with pytest.raises(wb.WorkbenchError, match="SystemExit: bad"):
+        explorer.pin()
+    explorer.update(passes=["nameless"])
+    assert explorer.model
+    assert "# Define the pass 'nameless' here" in explorer._outcome["python"]
+
+
+def test_figures_in_two_threads_leave_the_settings_alone():
+    inside, left = threading.Event(), threading.Event()
+
+    def other():
+        with figure("b", "", 1):
+            inside.set()
+            left.wait()
+
+    with figure("a", "", 1):
+        (thread := threading.Thread(target=other)).start()
+        inside.wait(0.2)
+    left.set()
+    thread.join()
+    assert matplotlib.rcParams["text.parse_math"]
 
 
 def test_a_model_that_cannot_run_still_opens(explore):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from workbench.passes._driver import Pass
 from workbench.passes._registry import BY_NAME, register
 
 _UNTIMED, _TIMED = ("error", "accuracy", "memory"), ("latency",)
+_PATIENCE = 60.0  # seconds for a worker to come back
 
 
 def on_cluster(
@@ -30,17 +32,18 @@ def on_cluster(
             f"client must be a distributed.Client, from the 'dask' extra, not a {type(client).__name__}."
         )
     passes = [each for each in BY_NAME.values() if each.own]
-    sent = client.scatter([dataclasses.replace(study, model=_Sent(study.model))], hash=False)[0] if waiting else None  # type: ignore[arg-type]
-    left, under_way = list(waiting), list[Any]()
+    packed = dataclasses.replace(study, model=_Sent(study.model)) if waiting else None  # type: ignore[arg-type]
+    left, under_way, sent = list(waiting), list[Any](), None
     try:
         while left:
-            if not (workers := client.scheduler_info(n_workers=-1)["workers"]):
+            if not (workers := _workers(client)):
                 raise WorkbenchError("The Dask cluster has no workers.")
-            hosts = list({info["host"]: address for address, info in workers.items()}.values())
-            count = sum(info["nthreads"] for info in workers.values())
+            if sent is None or sent.status != "finished":  # it is lost with the last worker that holds it
+                (sent,) = client.scatter([packed], hash=False, broadcast=True)
+            hosts, count = sorted({each["host"] for each in workers}), sum(each["nthreads"] for each in workers)
             batch, left = left[:count], left[count:]
             under_way = made = [client.submit(_make, sent, waiting[index], passes, pure=False) for index in batch]
-            rows = [_result(client.submit(_row_of, each, pure=False)) for each in made]
+            rows = [_result(client, client.submit(_row_of, each, pure=False)) for each in made]
             for start in range(0, len(batch), len(hosts)):
                 turn = list(zip(batch[start:], made[start:], rows[start:], hosts, strict=False))
                 timed = [
@@ -49,7 +52,8 @@ def on_cluster(
                 ]
                 under_way = made + timed
                 yield from [
-                    (index, _result(times) | row) for (index, _, row, _), times in zip(turn, timed, strict=True)
+                    (index, _result(client, times, host) | row)
+                    for (index, _, row, host), times in zip(turn, timed, strict=True)
                 ]
     finally:
         client.cancel(under_way)
@@ -89,7 +93,20 @@ def _time(sent: Any, configuration: Configuration, made: tuple[_Sent | None, Row
         return study.measure(measurer, made[0].open(), configuration, _TIMED)
 
 
-def _result(future: Any) -> Row:
+def _workers(client: Any) -> list[dict[str, Any]]:
+    return list(client.scheduler_info(n_workers=-1)["workers"].values())
+
+
+def _result(client: Any, future: Any, host: str | None = None) -> Row:
+    """Dask itself would wait for ever for a worker that may run it."""
+    seen = time.monotonic()
+    while not future.done():
+        time.sleep(0.2)
+        if any(host in (None, each["host"]) for each in _workers(client)):
+            seen = time.monotonic()
+        elif time.monotonic() - seen > _PATIENCE:
+            future.cancel()
+            return {"reason": f"There is no worker left on {host or 'the cluster'}."}
     try:
         return future.result()
     except Exception as error:  # a worker that died, for one

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from workbench._errors import WorkbenchError, check_choice, check_count
 from workbench.compress._patterns import UNSTRUCTURED, Pattern, check_sparsity
@@ -62,7 +65,14 @@ class Configuration:
         check_choice("width of weights", "int8" if made.weights is None else made.weights, ("int8", "int4"))
         check_choice("width of activations", made.activations, ("int8", "int4", "float"))
         Pattern.named(made.pattern)
+        if not isinstance(made.reconstruct, bool | np.bool_):
+            raise WorkbenchError(f"reconstruct is True or False, not {made.reconstruct!r}.")
+        try:
+            json.dumps(made.options)  # they go to the page, and into measurements
+        except (TypeError, ValueError) as error:
+            raise WorkbenchError(f"Options must be plain Python values. {error}.") from error
         numbers = {
+            "reconstruct": bool(made.reconstruct),
             "sparsity": check_sparsity(made.sparsity),
             "threads": check_count("threads", made.threads, MOST_THREADS),
         }

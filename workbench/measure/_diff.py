@@ -56,7 +56,7 @@ class Diff(Displayed):
     interface: tuple[str, ...]  # how the inputs and outputs differ
     outputs: tuple[Difference, ...]
     first: Difference | None  # the earliest value whose difference reaches an output
-    not_run: str | None  # why the results were not compared
+    not_run: str | None  # why the results, or some of them, were not compared
     nodes_before: int
     nodes_after: int
     bytes_before: int
@@ -64,7 +64,7 @@ class Diff(Displayed):
 
     @property
     def agrees(self) -> bool | None:
-        return None if self.not_run else all(each.agrees for each in self.outputs)
+        return all(each.agrees for each in self.outputs) and (None if self.not_run else True)
 
     def _headline(self) -> str:
         counts = (
@@ -110,11 +110,13 @@ def diff(before: Model, after: Model, *, shapes: Shapes | None = None, feeds: Fe
         expected, got = (open_reference(model, feeds).run(feeds) for model in (old, new))
         if not (names := [name for name in expected if name in got]):
             raise WorkbenchError("No output has the same name in both.")
+        if lone := sorted(expected.keys() ^ got.keys()):
+            not_run = f"Only one of the models has the output '{lone[0]}'."
         outputs = [_compared(name, got, expected, graphs[1]) for name in names]
         if wrong := [each.name for each in outputs if not each.agrees]:
             first = first_divergence(old, new, feeds, wrong)
     except WorkbenchError as error:
-        not_run = None if outputs else str(error)
+        not_run = not_run if outputs else str(error)
     sizes = len(graphs[0]), len(graphs[1]), weight_bytes(old._ir), weight_bytes(new._ir)
     return Diff(tuple(nodes), _interface_differences(*graphs), tuple(outputs), first, not_run, *sizes)
 

@@ -85,7 +85,7 @@ def finished(configuration: Configuration, row: Row) -> Row:
         "options": json.dumps(configuration.options),
     }
     numbers = {key: value for key, value in row.items() if not key.endswith("_failure")}
-    status = {"status": "failed" if failures else "done", "reason": next(iter(failures), None)}
+    status = {"status": "failed" if failures else row.get("status", "done"), "reason": next(iter(failures), None)}
     return {"label": configuration.label(), **settings, **numbers, **status}
 
 

@@ -50,8 +50,8 @@ def counts_of(model: Model, shapes: Shapes | None, results: Sequence[Result[Any]
 class Measurer:
     def __init__(self, model: Model, shapes: Shapes | None, data: Dataset | None) -> None:
         self._model, self._shapes, self._data, self._written = model, shapes, data, set[str]()
-        self._folder, self._worker = Path(tempfile.mkdtemp(prefix="workbench-")), Worker()
-        self._numbers = itertools.count()
+        self._folder = Path(tempfile.mkdtemp(prefix="workbench-"))
+        self._worker, self._numbers = Worker(self._folder), itertools.count()
         self.close = weakref.finalize(self, _close, self._worker, self._folder)
 
     def measure(

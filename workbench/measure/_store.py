@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import inspect
 import itertools
 import json
-import marshal
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +23,6 @@ from workbench.measure._measurer import feeds_for
 from workbench.measure._record import Record
 from workbench.measure._steps import Row
 from workbench.measure._study import Study
-from workbench.passes._registry import BY_NAME
 
 
 class Store:
@@ -54,21 +50,16 @@ class Store:
 
     def get(self, configuration: Configuration) -> Row | None:
         with contextlib.suppress(WorkbenchError, LookupError):  # absent or damaged, it is measured again
-            return Record.load(self._path(configuration)).tables["configurations"][0] if self._folder else None
+            return Record.load(path).tables["configurations"][0] if (path := self._path(configuration)) else None
         return None
 
     def put(self, configuration: Configuration, record: Record) -> None:
-        if self._folder and record.tables["configurations"][0]["status"] == "done":
-            record.save(self._path(configuration))
+        if (path := self._path(configuration)) and record.tables["configurations"][0]["status"] == "done":
+            record.save(path)
 
-    def _path(self, configuration: Configuration) -> Path:
-        assert self._folder is not None
+    def _path(self, configuration: Configuration) -> Path | None:
+        if self._folder is None or configuration.own_passes:  # no digest covers all that a user's function reads
+            return None
         digest = self._digest.copy()
         digest.update(json.dumps(vars(configuration), sort_keys=True).encode())
-        for name in configuration.own_passes:
-            function: Any = BY_NAME[name].own
-            try:
-                digest.update(inspect.getsource(function).encode())
-            except OSError:
-                digest.update(marshal.dumps(function.__code__))
         return self._folder / f"{digest.hexdigest()[:32]}.json"

@@ -10,6 +10,7 @@ import functools
 import json
 import os
 import queue
+import shutil
 import subprocess
 import sys
 import threading
@@ -30,7 +31,8 @@ _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from workbenc
 class Worker:
     """It starts at once, so that its imports are done by the time that there is a job. One thread uses it at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._start()
 
     def run(self, job: Row) -> Iterator[Row]:
@@ -60,7 +62,7 @@ class Worker:
             self._input.close()
 
     def _start(self) -> None:
-        command = [sys.executable, "-P", "-c", _START, json.dumps(list(map(str, sys.path)))]
+        command = [sys.executable, "-P", "-c", _START, json.dumps(list(map(str, sys.path))), str(self._folder)]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         # In a session of its own, since Jupyter interrupts a kernel's whole process group.
         self._process = subprocess.Popen(command, **pipes, text=True, start_new_session=True)
@@ -125,7 +127,8 @@ def _listen(jobs: queue.SimpleQueue[tuple[Row, threading.Event]]) -> None:
             jobs.put((json.loads(line), cancelled := threading.Event()))
         else:
             cancelled.set()
-    os._exit(0)  # the other end is closed, even by a kernel that was killed
+    shutil.rmtree(sys.argv[2], ignore_errors=True)  # the other end has gone without tidying up: a kernel was killed
+    os._exit(0)
 
 
 class _Reporter:

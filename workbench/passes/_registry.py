@@ -32,11 +32,18 @@ def listen(method: Callable[[str], None]) -> None:
 def checked_options(options: Options | None) -> dict[str, dict[str, Any]]:
     if not isinstance(options, Mapping | None) or not all(isinstance(x, Mapping) for x in (options or {}).values()):
         raise WorkbenchError("options is a dict by pass, such as {'legalise-tiles': {'limit': 8}}.")
-    for name, own in (options or {}).items():
+    for name in options or {}:
         check_choice("pass", name, BY_NAME)
-        for key, value in own.items():
-            check_choice(f"option of '{name}':", key, BY_NAME[name].options)
-            kind = type(default := BY_NAME[name].options[key])
-            if default is not None and type(value) is not kind and not (kind is float and type(value) is int):
-                raise WorkbenchError(f"The option '{key}' of '{name}' takes {kind.__name__}, not {value!r}.")
-    return {name: dict(own) for name, own in (options or {}).items() if own}
+    return {
+        name: {key: _checked(name, key, x) for key, x in own.items()} for name, own in (options or {}).items() if own
+    }
+
+
+def _checked(name: str, key: str, value: Any) -> Any:
+    check_choice(f"option of '{name}':", key, BY_NAME[name].options)
+    kind = type(default := BY_NAME[name].options[key])
+    if kind is tuple and type(value) is list:  # as it comes back from JSON
+        return tuple(value)
+    if default is not None and type(value) is not kind and not (kind is float and type(value) is int):
+        raise WorkbenchError(f"The option '{key}' of '{name}' takes {kind.__name__}, not {value!r}.")
+    return value

@@ -91,6 +91,8 @@ def configurations(record: Record) -> Figure:
             spread = factor * np.array([[row.get(field) for row in rows] for field in fields], float)
             bars(axes, spread, colour, form)
             axes.set(xlabel=name, xlim=(0, 1.25 * axes.get_xlim()[1]))
-        names = [shortened(row["label"], 30) + " (failed)" * (row["status"] == "failed") for row in rows]
+        names = [
+            shortened(row["label"], 30) + f" ({shortened(row['status'])})" * (row["status"] != "done") for row in rows
+        ]
         grid[0].set(yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
     return fig

@@ -5,16 +5,15 @@ from __future__ import annotations
 import io
 from typing import Any
 
-import matplotlib
 from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
 
-from workbench.plots._style import RC
+from workbench.plots._style import styled
 
 
 class StyledFigure(Figure):
     def draw(self, renderer: RendererBase) -> None:
-        with matplotlib.rc_context(RC):  # ticks are made only now
+        with styled():  # ticks are made only now
             super().draw(renderer)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, Any]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import textwrap
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -58,14 +59,24 @@ RC: dict[Any, Any] = {
 }
 
 
+_STYLING = threading.RLock()
+
+
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
+    """matplotlib's settings belong to the process, so two threads at once would restore each other's."""
+    import matplotlib
+
+    with _STYLING, matplotlib.rc_context(RC):
+        yield
+
+
 @contextlib.contextmanager
 def figure(title: str, caption: str, height: float) -> Iterator[Figure]:
     """A figure of a blog's width. The title states the finding, and the caption the conditions."""
-    import matplotlib
-
     from workbench.plots._figure import StyledFigure
 
-    with matplotlib.rc_context(RC):
+    with styled():
         result = StyledFigure(figsize=(8, height), layout="constrained")
         result.suptitle(_wrapped(title, 80), x=0.01, ha="left", fontsize=12, fontweight="bold")
         result.supxlabel(_wrapped(caption, 130), x=0.01, ha="left", fontsize=8, color=GREY)

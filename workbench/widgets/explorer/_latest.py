@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -39,6 +40,8 @@ class Latest:
                     job()
             except Cancelled:
                 pass
+            except BaseException:  # whoever waits must not wait for ever
+                logging.getLogger(__name__).exception("The explorer's background work failed")
 
     def _next(self) -> Callable[[], None] | None:
         with self._changed:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import inspect
 import json
 import shlex
@@ -71,9 +73,10 @@ def _flags(given: dict[str, Any]) -> list[str]:
 
 
 def _source_of(name: str) -> str:
+    """Without the user's own call of `define`, which may go by any name."""
     function: Any = BY_NAME[name].own
-    try:
+    with contextlib.suppress(OSError, SyntaxError):
         text = textwrap.dedent(inspect.getsource(function))
-    except OSError:
-        return f"# Define the pass {name!r} here: its source is not at hand.\n"
-    return text if text.startswith("@") else f"{text}\n\nwb.passes.define({name!r})({function.__name__})\n"
+        if isinstance(found := ast.parse(text).body[0], ast.FunctionDef) and found.name == function.__name__:
+            return f"@wb.passes.define({name!r})\n" + "".join(text.splitlines(keepends=True)[found.lineno - 1 :])
+    return f"# Define the pass {name!r} here: its source is not at hand.\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any
@@ -17,8 +18,6 @@ from workbench.passes._driver import Pass
 from workbench.passes._pipeline import choose_passes
 from workbench.passes._report import OptimizeReport
 from workbench.runtime._feeds import Feeds, Shapes
-
-_MOST_DECLINED = 300
 
 
 @dataclass(eq=False)
@@ -51,9 +50,8 @@ class State:
                 results.append(earlier.results[at])
             else:
                 results.append(call(results[-1].model if results else original, calibration))
-        return cls(
-            token, original, configuration, calls, passes, results, counts_of(results[-1].model, shapes, results)
-        )
+        row = counts_of(results[-1].model, shapes, results) | {"status": "unfinished"}
+        return cls(token, original, configuration, calls, passes, results, row)
 
     @property
     def model(self) -> Model:
@@ -78,13 +76,13 @@ class State:
         event = self.report.rewrites[step - 1]
         return f"{event.pass_name}, at the {event.op_type} '{event.node}': {event.detail}"
 
-    def declined(self) -> list[Table]:
+    def declined(self, most: int = sys.maxsize) -> Table:
         rows = [astuple(event) for event in self.report.refusals]
         for call, result in zip(self.calls, self.results, strict=True):
             floats = result.report.stayed_float if call.function == "quantize" else {}
             rows += [(call.function, name, "", f"it stayed float: {why}") for name, why in floats.items()]
-        more = [("", "", "", f"and {len(rows) - _MOST_DECLINED:,} more")] * (len(rows) > _MOST_DECLINED)
-        return [Table(f"Declined: {len(rows):,}", ["Pass", "Node", "Operator", "Why"], rows[:_MOST_DECLINED] + more)]
+        more = [("", "", "", f"and {len(rows) - most:,} more")] * (len(rows) > most)
+        return Table(f"Declined: {len(rows):,}", ["Pass", "Node", "Operator", "Why"], rows[:most] + more)
 
     def fault(self, feeds: Feeds) -> tuple[str, int | None]:
         """Where its results first part from the original's, and that step."""

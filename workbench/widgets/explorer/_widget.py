@@ -17,12 +17,12 @@ from typing import Any
 import anywidget
 import traitlets
 
-from workbench import plots
+from workbench import plots, zoo
 from workbench._dataset import Dataset
-from workbench._display import Table, printable
+from workbench._display import printable
 from workbench._errors import WorkbenchError
 from workbench._files import StrPath
-from workbench._progress import tell
+from workbench._progress import Cancelled, tell
 from workbench.graph._drawing import marks_of
 from workbench.graph._model import Model, weight_bytes
 from workbench.graph._permutations import CHANNELS_LAST
@@ -45,7 +45,7 @@ _STATIC = Path(__file__).parent / "static"
 _SCRIPTS = ("vendor/dagre.min.js", "dom.js", "graph.js", "controls.js", "numbers.js", "panels.js", "main.js")
 _SECONDS = 0.3  # of timing
 _MOST_UNASKED = 2**30  # bytes of weights. A larger model is measured only when the user asks
-_MOST_PINS = 24
+_MOST_PINS, _MOST_DECLINED = 24, 300
 
 
 def _shared() -> Any:
@@ -74,7 +74,10 @@ class Explorer(anywidget.AnyWidget):
         self._original, self._lock = Side(named(model), shapes), threading.RLock()
         self._state: State | None = None  # the last good one
         self._sides, self._step, self._pins = [self._original] * 2, 0, list[tuple[Configuration, dict[str, Any]]]()
-        self._making, self._measuring, self._asking = Latest(self._tell_work), Latest(self._tell_measuring), Latest()
+        self._making, self._measuring = Latest(self._tell_work), Latest(self._tell_measuring)
+        self._searching, self._inspecting, self._exporting = Latest(), Latest(), Latest()
+        self._lanes = self._making, self._measuring, self._searching, self._inspecting, self._exporting
+        self._closed = False
         self._measurer = Measurer(self._original.model, shapes, data)
         self._counts = counts_of(self._original.model, shapes)
         self._offer_passes()
@@ -109,28 +112,28 @@ class Explorer(anywidget.AnyWidget):
 
     def wait(self) -> None:
         """Until nothing runs in the background."""
-        for each in (self._making, self._measuring, self._asking):
+        for each in self._lanes:
             each.wait()
 
     def export(self, folder: StrPath) -> Path:
         """Write the model, the figures, the tables, and the code and commands that reproduce it, to a new folder."""
         state = self._current()
+        self._measuring.wait()
+        tell("Exporting")
+        source = self._source if self._source in zoo.models() else None  # a path means nothing on another machine
         rows = [pin for pin in self._pins if pin[1] is not state.row] + [(state.configuration, state.row)]
-        record, scripts = self._record(rows), self._scripts(state)
-        declined = Table(
-            "", ["Pass", "Node", "Operator", "Why"], [list(vars(x).values()) for x in state.report.refusals]
-        )
+        record, scripts = self._record(rows), self._scripts(state, source)
         files: dict[str, _export.Writer] = {
             "model.onnx": functools.partial(save, state.model),
             "reproduce.py": _export.text(scripts["python"]),
             "reproduce.sh": _export.text(scripts["shell"]),
             "configurations.json": record.save,
             "configurations.csv": _export.text(record.to_csv()),
-            "declined.csv": _export.text(declined.csv()),
+            "declined.csv": _export.text(state.declined().csv()),
             **_export.pictures("graph", plots.graph_changes(self._original.model, state.model)),
             **_export.pictures("configurations", plots.configurations(record)),
         }
-        if self._source is None:
+        if source is None:
             files[_reproduce.ORIGINAL] = functools.partial(save, self._original.model)
         if self._calibration and _reproduce.needs_samples(state.calls):
             files[_reproduce.SAMPLES] = _export.samples(self._calibration)
@@ -139,8 +142,8 @@ class Explorer(anywidget.AnyWidget):
     def close(self) -> None:
         """Stop its work, and end its measuring process."""
         if measurer := getattr(self, "_measurer", None):
-            for each in (self._making, self._measuring, self._asking):
-                each.submit(None)
+            self._closed = True
+            self._cancel()
             self.wait()
             measurer.close()
         super().close()
@@ -157,15 +160,15 @@ class Explorer(anywidget.AnyWidget):
             case {"kind": "step", "step": int(step)}:
                 self._go_to(step)
             case {"kind": "inspect", "key": key, "index": int(index)}:
-                self._asking.submit(functools.partial(self._inspect, key, index))
+                self._inspecting.submit(functools.partial(self._inspect, key, index))
             case {"kind": "cancel"}:
                 self._cancel()
             case {"kind": "measure"}:
                 self._choose(self._choice["configuration"], asked=True)
             case {"kind": "fault"} if self._state:
-                self._ask("Looking for the fault…", functools.partial(self._find_fault, self._state))
+                self._search(self._state)
             case {"kind": "export", "folder": str(folder)}:
-                self._ask("Exporting…", lambda: {"text": f"Exported to {self.export(folder).name}."})
+                self._ask(self._exporting, "Exporting…", lambda: {"text": f"Exported to {self.export(folder).name}."})
             case {"kind": "pin"} if self._state:
                 self._pin(self._state)
             case {"kind": "unpin", "index": int(index)}:
@@ -173,10 +176,13 @@ class Explorer(anywidget.AnyWidget):
                 self._show_pins()
 
     def _choose(self, configuration: dict[str, Any], token: str | None = None, asked: bool = False) -> None:
+        if self._closed:
+            raise WorkbenchError("This explorer is closed.")
         with self._lock:
             self._step, choice = 0, {"configuration": configuration, "token": token or uuid.uuid4().hex, "asked": asked}
             self._set(_choice=choice, _note={}, _work={"doing": "Working"})
             self._measuring.submit(None)
+            self._searching.submit(None)  # it would disturb the next timing
             self._making.submit(self._make)
 
     def _go_to(self, step: int) -> None:
@@ -185,21 +191,28 @@ class Explorer(anywidget.AnyWidget):
 
     def _cancel(self) -> None:
         with self._lock:
-            for each in (self._making, self._measuring, self._asking):
+            for each in self._lanes:
                 each.submit(None)
             if not self._state or self._state.token != self._choice["token"]:
-                self._set(_failure={"token": self._choice["token"], "text": "Cancelled."})
-            self._set(_work={}, _note={}, _numbers=self._numbers | {"status": "cancelled"})
+                self._set(_failure={"token": self._choice.get("token"), "text": "Cancelled."})
+            stopped = {} if self._numbers.get("status") == "done" else {"status": "cancelled"}
+            self._set(_work={}, _note={}, _numbers=self._numbers | stopped)
 
-    def _ask(self, doing: str, answer: Callable[[], dict[str, Any]]) -> None:
-        token = self._choice["token"]
+    def _ask(self, lane: Latest, doing: str, answer: Callable[[], dict[str, Any]]) -> None:
+        def note(**fields: Any) -> None:
+            with self._lock:
+                tell(doing)  # a job that was stopped has nothing to say
+                self._set(_note={"token": self._choice["token"], **fields})
 
         def job() -> None:
-            with self._reporting(lambda text: self._set(_note={"token": token, "text": text, "failed": True})):
-                self._set(_note={"token": token, **answer()})
+            with self._reporting(lambda text: note(text=text, failed=True)):
+                note(**answer())
 
-        self._set(_note={"token": token, "text": doing})
-        self._asking.submit(job)
+        note(text=doing, busy=True)
+        lane.submit(job)
+
+    def _search(self, state: State) -> None:
+        self._ask(self._searching, "Looking for the fault…", functools.partial(self._find_fault, state))
 
     def _pass_defined(self, name: str) -> None:
         if self.comm:
@@ -243,19 +256,20 @@ class Explorer(anywidget.AnyWidget):
             self._set(**traits, _failure={}, _work={})
             if is_new and not waits:
                 self._measuring.submit(functools.partial(self._measure, state))
+            if is_new and self._details:  # the same node has other code on another backend
+                self._inspecting.submit(functools.partial(self._inspect, self._details["key"], self._details["index"]))
 
     def _measure(self, state: State) -> None:
         with self._reporting(lambda text: state.row.update(reason=text)):
             for fields in self._measurer.measure(state.model, state.configuration, _SECONDS):
                 state.row.update(fields)
                 self._show_numbers(state, status="running")
+        state.row["status"] = "done"
         self._show_numbers(state, status="done")
-        if any(row is state.row for _, row in self._pins):
-            self._show_pins()
         if state.row.get("agrees") is False and len(state.calls) == 1:  # pruning and quantising are meant to differ
             with self._lock:
                 tell("Comparing")
-                self._ask("Looking for the fault…", functools.partial(self._find_fault, state))
+                self._search(state)
 
     def _inspect(self, key: str, index: int) -> None:
         asked = {"key": key, "index": index}
@@ -273,7 +287,9 @@ class Explorer(anywidget.AnyWidget):
         """A background thread has nowhere else to say what went wrong."""
         try:
             yield
-        except Exception as error:
+        except Cancelled:
+            raise
+        except BaseException as error:  # a user's pass may even call sys.exit
             show(printable(error if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"))
 
     # What the page is told
@@ -298,11 +314,17 @@ class Explorer(anywidget.AnyWidget):
     def _outcome_of(self, state: State) -> dict[str, Any]:
         passes = {each.name: [each.rewrites, each.refusals, each.seconds] for each in state.report.passes}
         reports = [table for result in state.results[1:] for table in result._tables() if table.rows]
-        tables = [table.plain() for table in (*state.declined(), *reports)]
-        return {"token": state.token, "passes": passes, "steps": state.steps, "tables": tables, **self._scripts(state)}
+        tables = [table.plain() for table in (state.declined(_MOST_DECLINED), *reports)]
+        return {
+            "token": state.token,
+            "passes": passes,
+            "steps": state.steps,
+            "tables": tables,
+            **self._scripts(state, self._source),
+        }
 
-    def _scripts(self, state: State) -> dict[str, str]:
-        given = self._source, state.configuration, state.calls, self._shapes
+    def _scripts(self, state: State, source: str | None) -> dict[str, str]:
+        given = source, state.configuration, state.calls, self._shapes
         return {"python": _reproduce.python(*given), "shell": _reproduce.shell(*given)}
 
     def _show_numbers(self, state: State, **more: Any) -> None:

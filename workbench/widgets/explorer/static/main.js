@@ -104,7 +104,7 @@ class Page {
     this.controls.show(this.get("offer"), configuration, outcome?.passes);
     this.element.dataset.state = failure ? "failed" : !outcome ? "working" : (numbers?.status ?? "working");
     for (const part of [this.results, this.scripts, this.tabs.panels.Declined, this.tabs.panels.Node]) part.classList.toggle("wb-stale", !outcome);
-    this.showStatus(outcome, failure, numbers);
+    this.showStatus(outcome, failure, numbers, note);
     this.once("note", [note], () => {
       const jump = note?.step && button("Show that step", () => this.goTo(note.step));
       this.note.replaceChildren(...[note?.text, jump].filter(Boolean));
@@ -123,16 +123,17 @@ class Page {
     });
   }
 
-  showStatus(outcome, failure, numbers) {
+  showStatus(outcome, failure, numbers, note) {
     const busy = !failure && (!outcome || numbers?.status === "running");
     const { doing, share } = outcome ? (numbers ?? {}) : this.get("work");
     const idle = { waiting: "Too large to measure unasked", cancelled: "Cancelled" }[numbers?.status] ?? "";
     this.status.textContent = busy ? `${doing ?? (outcome ? "Measuring" : "Working")}…` : idle;
     this.bar.value = share ?? 0; // without a value it would be animated, and take a core from the timing
-    this.bar.hidden = this.cancel.hidden = !busy;
+    this.bar.hidden = this.cancel.hidden = !busy && !note?.busy;
     this.again.hidden = busy;
     this.fault.hidden = numbers?.row.agrees !== false;
-    this.pin.disabled = this.export.disabled = !outcome;
+    this.export.disabled = !outcome;
+    this.pin.disabled = !outcome || busy; // the next choice would cut its measurements short
     const kept = this.get("outcome").token ? " Below is the last good state." : "";
     this.once("alert", [failure], () => (this.alert.textContent = failure ? failure.text + kept : ""));
     this.once("cards", [numbers, busy], () => this.cards.replaceChildren(...cardsOf(this.get("offer"), numbers?.row ?? {}, busy)));
