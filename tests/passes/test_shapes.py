@@ -54,7 +54,8 @@ def test_random_shape_computations(seed):
             f"v{at} = {rng.choice(['Add', 'Sub', 'Mul'])}({a}, {b})",
             f"v{at} = Div({a}, {rng.choice(['n', 't', 'i2'])})",
             f"q{at} = Equal({a}, {b}) v{at} = Where(q{at}, {b}, i3)",
-            f"e{at} = Slice(x, {a}, {b}, i{rng.integers(3)}) z{at} = Shape(e{at}) v{at} = Gather(z{at}, i{rng.integers(3)})",
+            f"e{at} = Slice(x, {a}, {b}, i{rng.integers(3)}) "
+            f"z{at} = Shape(e{at}) v{at} = Gather(z{at}, i{rng.integers(3)})",
         ][rng.integers(4)]
         lines.append(step)
         scalars.append(f"v{at}")
@@ -64,8 +65,10 @@ def test_random_shape_computations(seed):
 @pytest.mark.parametrize("rank", [2, 3])
 def test_a_branch_that_is_always_taken(rank):
     text = """g (float[N,4] x) => (float[N,4] y, float[4] z) { s = Shape(x) r = Size(s) c = Equal(r, rank)
-        y, z = If(c) <then_branch = t () => (float[N,4] a, float[4] k) <float[4] w = {1, 2, 3, 4}> { a = Mul(x, w) k = Neg(w) },
-            else_branch = e () => (float[N,4] b, float[4] l) { b = Abs(x) l = Constant<value_floats=[4.0, 3.0, 2.0, 1.0]>() }> }"""
+        y, z = If(c) <then_branch = t () => (float[N,4] a, float[4] k) <float[4] w = {1, 2, 3, 4}> {
+                a = Mul(x, w) k = Neg(w) },
+            else_branch = e () => (float[N,4] b, float[4] l) {
+                b = Abs(x) l = Constant<value_floats=[4.0, 3.0, 2.0, 1.0]>() }> }"""
     result = optimized(proto := parse(text, rank=rank))
     assert op_types(result.model)[0] == ("Mul" if rank == 2 else "Abs")
     assert "If" not in op_types(result.model)
