@@ -152,7 +152,8 @@ class Facts:
             return self._reshaped(node, source, list(target))
         if is_op(node, "Range"):
             start, limit, step = (None if (each := self.content(v)) is None else each.item() for v in node.inputs)
-            return [limit - start] if step == 1 and None not in (start, limit) and is_natural(limit - start) else None
+            count = None if step != 1 or start is None or limit is None else limit - start
+            return [count] if count is not None and is_natural(count) else None
         if is_op(node, "Slice") and source is not None:
             return self._sliced(node, list(source))
         if is_op(node, "Concat") and source is not None and all(shapes := [self.shape(value) for value in node.inputs]):
@@ -190,7 +191,7 @@ class Facts:
         for axis, start, end, step in self._bounds(node):
             size = shape[axis]
             if all(isinstance(each, int) for each in (size, start, end, step)):
-                shape[axis] = len(range(size)[max(start, -size) : end : step])  # type: ignore[arg-type]
+                shape[axis] = len(range(size)[max(start, -size) : end : step])
             elif (start, step) != (0, 1) or not (end == size or (isinstance(end, int) and end >= _END)):
                 shape[axis] = self._unknown("slice", size, start, end, step)
         return shape
@@ -203,11 +204,11 @@ class Facts:
             if not isinstance(value.type, ir.TensorType):
                 raise TypeError
             shape = self.shape(value)
-            dims = shape and [n if isinstance(n, int) else names.setdefault(n, f"size{len(names)}") for n in shape]
-            return onnx.helper.make_tensor_type_proto(value.type.dtype, dims)
+            dims = [n if isinstance(n, int) else names.setdefault(n, f"size{len(names)}") for n in shape or ()]
+            return onnx.helper.make_tensor_type_proto(value.type.dtype, None if shape is None else dims)
 
         types = {name_of(value): type_of(value) for value in inputs}
-        data = {name_of(value): proto for value in inputs if (proto := small_constant(value)) is not None}
+        data = {name_of(value): known for value in inputs if (known := small_constant(value)) is not None}
         try:
             schema, opsets = (
                 onnx.defs.get_schema(node.op_type, self._opset),
