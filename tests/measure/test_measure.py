@@ -39,10 +39,9 @@ def test_a_wrong_engine_is_caught(monkeypatch):
     assert "NO" in str(record)
 
 
-def test_engines_take_turns(monkeypatch):
-    monkeypatch.setattr(_timing, "_TURN", 0)
+def test_engines_take_turns():
     order = []
-    rounds = _timing.interleave({name: lambda name=name: order.append(name) for name in "ab"}, seconds=1e-9)
+    rounds = _timing.interleave({name: lambda name=name: order.append(name) for name in "ab"}, seconds=1e-9, turn=0)
     assert "".join(order) == "aaabbb" + "bbaa" + "aabb" + "bbaa" + "aabb"  # a warm-up before each timed call
     assert [len(times) for times in rounds["a"]] == [1] * 5
 

@@ -97,11 +97,18 @@ def test_a_run_that_fails_is_a_row(tmp_path):
     assert str(tmp_path) not in record.to_json()
 
 
-def test_a_run_past_the_limit_is_stopped():
+@pytest.fixture
+def new_children():
+    """An earlier test may have left one, such as multiprocessing's resource tracker."""
+    earlier = set(psutil.Process().children())
+    return lambda: set(psutil.Process().children()) - earlier
+
+
+def test_a_run_past_the_limit_is_stopped(new_children):
     record = wb.measure.compare_pipelines(sized(6), ["eager", "lazy"], memory_limit=260e6)
     assert [run["status"] for run in record.tables["runs"]] == ["stopped", "done"]
     assert "passed the limit of 260.0 MB" in str(record)
-    assert not psutil.Process().children()
+    assert not new_children()
     assert "(stopped)" in wb.plots.memory_over_time(record).axes[0].get_title("left")
 
 
@@ -112,14 +119,14 @@ def test_the_peak_is_the_childs_own_and_is_not_missed(tmp_path):
     assert 100e6 < trace.peak < 130e6
 
 
-def test_an_interrupt_ends_the_child(tmp_path, monkeypatch):
+def test_an_interrupt_ends_the_child(tmp_path, monkeypatch, new_children):
     def interrupt(seconds):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(time, "sleep", interrupt)
     with pytest.raises(KeyboardInterrupt):
         _process.watch([sys.executable, "-c", "import time; time.sleep(600)"], 10**9, tmp_path / "log")
-    assert not psutil.Process().children()
+    assert not new_children()
 
 
 def test_a_child_ends_with_its_parent(tmp_path):
