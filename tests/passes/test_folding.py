@@ -167,7 +167,7 @@ def test_the_static_part_of_a_shape_folds():
     text = """g (float[N,3,4] x) => (float[N,12] y) {
         s = Shape(x)  rest = Slice(s, one, three)  area = ReduceProd(rest)
         batch = Gather(s, zero)  target = Concat<axis=0>(batch, area)  y = Reshape(x, target) }"""
-    result = optimized(parse(text, zero=[0], one=[1], three=[3]))
+    result = optimized(parse(text, zero=[0], one=[1], three=[3]), disable=["simplify-shapes"])
     assert op_types(result.model) == ["Shape", "Gather", "Concat", "Reshape"]
     assert weights_of(result.model)["area"] == [12]
 

@@ -18,7 +18,7 @@ def remove_identity(node: ir.Node, editor: Editor) -> Outcome:
     if node.domain or source is None or not _changes_nothing(node, source):
         return None
     result, *others = node.outputs
-    if is_op(node, "Reshape") and _is_in_groups_of_bytes(source):
+    if is_op(node, "Reshape") and is_in_groups_of_bytes(source):
         return Declined("it keeps ONNX Runtime from taking the groups of an 8-bit weight for channels")
     if any(is_used(value) for value in others):
         return Declined("its mask is needed")
@@ -30,7 +30,7 @@ def remove_identity(node: ir.Node, editor: Editor) -> Outcome:
     return Rewritten("it changes nothing")
 
 
-def _is_in_groups_of_bytes(value: ir.Value) -> bool:
+def is_in_groups_of_bytes(value: ir.Value) -> bool:
     source = value.producer()
     if source is None or not is_op(source, "DequantizeLinear"):
         return False

@@ -48,7 +48,7 @@ class Resizer:
             shapes = {name: np.shape(feeds[name]) for name in self._shapes if name in feeds}
         except (ValueError, TypeError, RuntimeError):
             return self._first
-        if shapes.items() <= self._shapes.items():
+        if shapes.items() <= self._shapes.items() or any(len(x) != len(self._shapes[n]) for n, x in shapes.items()):
             return self._first
         with self._lock:
             sizes = tuple(shapes.items())
