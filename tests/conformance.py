@@ -179,7 +179,7 @@ def page(results):
     return "\n".join([
         "# Operators",
         "",
-        "`python start.py bench --only conformance` writes this page,",
+        "`python -m tests.conformance` writes this page,",
         f"from the {len(results):,} node test cases of ONNX {onnx.__version__}.",
         "For the folder, each case's inputs are made constants.",
         "`cuda` is **simulated** in Triton's interpreter unless there is a GPU.",
