@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from typing import Any
 
 import onnx
@@ -101,7 +102,9 @@ def _result(client: Any, future: Any, host: str | None = None) -> Row:
     """Dask itself would wait for ever for a worker that may run it."""
     seen = time.monotonic()
     while not future.done():
-        time.sleep(0.2)
+        with contextlib.suppress(TimeoutError, CancelledError):
+            future.exception(_PATIENCE / 12)  # asking the scheduler often would disturb a timing on its host
+            break
         if any(host in (None, each["host"]) for each in _workers(client)):
             seen = time.monotonic()
         elif time.monotonic() - seen > _PATIENCE:
