@@ -1,6 +1,5 @@
 import csv
 import io
-import itertools
 import platform
 import time
 from unittest import mock
@@ -117,23 +116,23 @@ def test_on_a_dask_cluster_no_timing_shares_its_host(tmp_path):
     with (
         distributed.LocalCluster(**options, local_directory=tmp_path) as cluster,
         distributed.Client(cluster) as client,
-        distributed.get_task_stream(client) as stream,
     ):
         grid = [{}, {"sparsity": 0.5}, {"passes": ["fails"]}]
         _, rows = sweep(
             grid, wb.load("fashion-vit"), data=wb.zoo.dataset("fashion-mnist")[:20], cache=False, client=client
         )
-        time.sleep(0.2)
+        transitions = list(cluster.scheduler.transition_log)
     assert [row["status"] for row in rows] == ["done", "done", "failed"]
     assert "on purpose" in rows[2]["reason"]
     assert all(row["median_ms"] > 0 and row["accuracy"] > 0.5 and row["host"] for row in rows[:2])
 
-    spans = [
-        (s["start"], s["stop"], task["key"])
-        for task in stream.data
-        for s in task["startstops"]
-        if s["action"] == "compute"
-    ]
-    assert sum(key.startswith(_cluster._time.__name__) for *_, key in spans) == 3
-    for (_, stop, first), (start, _, second) in itertools.combinations(sorted(spans), 2):
-        assert start >= stop - 0.05 or not any(key.startswith(_cluster._time.__name__) for key in (first, second))
+    # The scheduler's order of events. Dask shifts each worker's own times by a noisy guess at its clock.
+    running, together = set(), []
+    for key, before, after, *_ in transitions:
+        if after == "processing":
+            running.add(key)
+            together.append(set(running))
+        elif before == "processing":
+            running.discard(key)
+    timings = [keys for keys in together if any(key.startswith(_cluster._time.__name__) for key in keys)]
+    assert [len(keys) for keys in timings] == [1, 1, 1]
