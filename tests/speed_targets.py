@@ -7,8 +7,9 @@ import tempfile
 from pathlib import Path
 
 import workbench as wb
+from tests.helpers import spread
 
-SPEEDUPS = {0.0: 0.9, 0.8: 1.5, 0.9: 2.0}  # over ONNX Runtime, by the share of zeros
+SPEEDUPS = {0.0: 1.1, 0.8: 2.0, 0.9: 2.5}  # over the faster of ONNX Runtime and OpenVINO, by the share of zeros
 COMPILE_SECONDS = 3
 
 
@@ -32,13 +33,12 @@ def main(model, options):
                 record = measure(path, threads, folder, ["--seconds=10", *options])
             rows = {row["engine"]: row for row in record.tables["engines"]}
             ours = rows["workbench"]
-            met = ours["speedup"] >= target and ours["setup_s"] < COMPILE_SECONDS and not ours["fallback_nodes"]
+            peer = max(1, rows["openvino"]["speedup"])  # all are over ONNX Runtime, round by round
+            quartiles = [ours[f"speedup{key}"] / peer for key in ("_q1", "", "_q3")]
+            met = quartiles[1] >= target and ours["setup_s"] < COMPILE_SECONDS and not ours["fallback_nodes"]
             missed += not met
-            times = [
-                f"{rows[e]['median_ms']:.2f}" if e in rows else "-" for e in ("workbench", "onnxruntime", "openvino")
-            ]
-            speedup = f"{ours['speedup']:.2f}x ({ours['speedup_q1']:.2f}-{ours['speedup_q3']:.2f})"
-            cells = [f"{sparsity:.0%}", threads, *times, speedup, f"{target}x{'' if met else ' MISSED'}"]
+            times = [f"{rows[engine]['median_ms']:.2f}" for engine in ("workbench", "onnxruntime", "openvino")]
+            cells = [f"{sparsity:.0%}", threads, *times, spread(quartiles), f"{target}x{'' if met else ' MISSED'}"]
             cells += [f"{ours['error']:.0e}", f"{ours['setup_s']:.1f}"]
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
     print(record.machine, record.settings["isa"])

@@ -23,6 +23,7 @@ class Layout(ABC):
     height: int
     width: int
     beside: int = 0  # channels of the same tensor that are not this one's: it is an operand's part of a Concat
+    beyond: int = 0  # pixels of the same image that are not this one's: it is a band of rows
 
     name: ClassVar[str]
 
@@ -49,7 +50,7 @@ class Layout(ABC):
 
     @property
     def image_step(self) -> int:
-        return (self.channels + self.beside) * self.area
+        return (self.channels + self.beside) * (self.area + self.beyond)
 
     @property
     def nbytes(self) -> int:
@@ -57,6 +58,9 @@ class Layout(ABC):
 
     def part(self, channels: int) -> Self:
         return replace(self, channels=channels, beside=self.channels - channels)
+
+    def band(self, rows: int) -> Self:
+        return replace(self, height=rows, beyond=(self.height - rows) * self.width)
 
     def as_one_row(self, across_images: bool) -> Self:
         return (
@@ -73,7 +77,7 @@ class Plain(Layout):
 
     @property
     def channel_step(self) -> int:
-        return self.area
+        return self.area + self.beyond
 
 
 class Pixels(Layout):
@@ -105,9 +109,9 @@ class Planes(Layout):
     @property
     def channel_step(self) -> int:
         """An odd number of lines, so that planes spread over the cache's sets."""
-        if self.pixels <= LINE:
-            return power_of_two(self.pixels)
-        return (round_up(self.pixels, LINE) // LINE | 1) * LINE
+        if (pixels := self.pixels + self.beyond) <= LINE:
+            return power_of_two(pixels)
+        return (round_up(pixels, LINE) // LINE | 1) * LINE
 
     @property
     def image_step(self) -> int:

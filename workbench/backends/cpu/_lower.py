@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,38 +11,20 @@ from workbench.backends._backend import Plan
 from workbench.backends._packing import Slot
 from workbench.backends._partition import Part
 from workbench.backends._stage import LayoutChoice
+from workbench.backends.cpu._bands import in_bands
 from workbench.backends.cpu._choose import Chooser, copy_between
-from workbench.backends.cpu._constants import Bounds, Weights
+from workbench.backends.cpu._constants import Weights
 from workbench.backends.cpu._kernels.copy import Copy
 from workbench.backends.cpu._kernels.kernel import Kernel, Weighted
 from workbench.backends.cpu._kernels.sparse import Sparse
 from workbench.backends.cpu._layout import MOST_BYTES, Kind, Layout
+from workbench.backends.cpu._operation import Operation, Place
 from workbench.backends.cpu._steps import Step, Steps, Tensor
 from workbench.backends.cpu._support import shape_of
 from workbench.backends.cpu._target import Target
 from workbench.graph._nodes import operand, required
 
 _GROUP_BYTES = 2**22  # a batch runs in groups of images whose largest activation is at most this size
-
-
-@dataclass(frozen=True)
-class Place:
-    buffer: str
-    outside: bool = False  # a caller's array, and not in the arena
-    offset: int = 0  # in bytes
-
-
-@dataclass(frozen=True)
-class Operation:
-    """A kernel, and what it works on."""
-
-    name: str
-    kernel: Kernel
-    source: Place
-    result: Place
-    residual: Place | None = None
-    weights: Weights | None = None
-    bounds: Bounds | None = None
 
 
 def group_size(part: Part) -> int | None:
@@ -68,6 +50,7 @@ class Lowering:
         self._chooser = Chooser(steps, target, layout)
         for step in steps:
             self._lower(step)
+        self.operations = list(in_bands(self.operations, self._fresh))
 
     def _lower(self, step: Step) -> None:
         option, kind = self._chooser.option(step), self._chooser.kind
@@ -81,7 +64,7 @@ class Lowering:
             residual = _place(other) if readable else self._copied(other, option.writes)
 
         final = replace(_place(step.result), offset=4 * (step.channel or 0) * kernel.result.channel_step)
-        result = final if option.writes is kind(step.result) else self._fresh(step.result.buffer, option.writes)
+        result = final if option.writes is kind(step.result) else self._fresh(step.result.buffer, option.writes.name)
         self.operations.append(
             Operation(step.name, kernel, source, result, residual, self._weights(step, kernel), step.bounds)
         )
@@ -101,7 +84,7 @@ class Lowering:
     def _copied(self, tensor: Tensor, kind: Kind) -> Place:
         """In the arena, in this layout. Later readers share the copy."""
         if (tensor, kind) not in self._copies:
-            self._copies[tensor, kind] = place = self._fresh(tensor.buffer, kind)
+            self._copies[tensor, kind] = place = self._fresh(tensor.buffer, kind.name)
             self._copy(tensor, self._chooser.kind(tensor), kind, _place(tensor), place)
         return self._copies[tensor, kind]
 
@@ -112,9 +95,9 @@ class Lowering:
             Operation(tensor.buffer, copy_between(self._target, self._threads, *layouts), source, result)
         )
 
-    def _fresh(self, name: str, kind: Kind) -> Place:
+    def _fresh(self, name: str, suffix: str) -> Place:
         while name in self._names:
-            name = f"{name}, {kind.name}"
+            name = f"{name}, {suffix}"
         self._names.add(name)
         return Place(name)
 

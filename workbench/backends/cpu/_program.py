@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +17,9 @@ from workbench.backends._partition import Part
 from workbench.backends._stage import Buffer, Memory, Runner, Stage, Timing, Values
 from workbench.backends.cpu._jit import Library, assembly
 from workbench.backends.cpu._kernels.copy import Copy
-from workbench.backends.cpu._lower import Lowering, Operation, Place
+from workbench.backends.cpu._lower import Lowering
 from workbench.backends.cpu._objects import link
+from workbench.backends.cpu._operation import Operation, Place
 from workbench.backends.cpu._steps import array_order
 from workbench.backends.cpu._support import shape_of
 from workbench.backends.cpu._team import STEP, Team
@@ -39,7 +40,7 @@ class Program(Stage):
         self.operations = operations = lowering.operations
         self.orders = {name_of(value): array_order(value) for value in (*part.inputs, *part.outputs)}
         self.shapes = {name_of(value): shape_of(value) for value in (*part.inputs, *part.outputs)}
-        self.packings = [each for op in operations for each in (op.weights, op.bounds) if each]
+        self.packings = list(dict.fromkeys(each for op in operations for each in (op.weights, op.bounds) if each))
         self.margin = round_up(4 * max(op.kernel.overreach for op in operations))
 
     @property
@@ -53,7 +54,7 @@ class Program(Stage):
     @property
     def buffers(self) -> list[Buffer]:
         buffers: dict[str, Buffer] = {}
-        for step, op in enumerate(self.operations):
+        for step, op in ((at, each) for at, own in enumerate(self.operations) for each in (own, *own.others)):
             if not op.result.outside:  # the operands of a Concat write one buffer in turn
                 buffers.setdefault(op.result.buffer, Buffer(op.result.buffer, op.kernel.result.nbytes, step, step))
             for name in (each.buffer for each in (op.source, op.residual, op.result) if each and not each.outside):
@@ -78,8 +79,13 @@ class Program(Stage):
         return _Bound(self, memory)
 
     def table(self, memory: Memory) -> np.ndarray:
-        """A row of steps for each group of images."""
+        """A row of steps for each group of images. If they differ by thread, the other threads' lie after it."""
+        threads = 1 + max(len(op.others) for op in self.operations)
+        tables = np.array([self._table(memory, [op.for_thread(t) for op in self.operations]) for t in range(threads)])
+        tables["apart"] = tables[0].nbytes * (threads > 1)
+        return tables[0]
 
+    def _table(self, memory: Memory, operations: Sequence[Operation]) -> np.ndarray:
         base_of = {name: 2 + index for index, name in enumerate(self.shapes)}
 
         def address(place: Place | None) -> tuple[int, int]:
@@ -92,15 +98,15 @@ class Program(Stage):
         def step(op: Operation) -> tuple[Any, ...]:
             source, result, residual = map(address, (op.source, op.result, op.residual))
             weights, bounds = ((_NULL, memory.constants[c].ctypes.data if c else 0) for c in (op.weights, op.bounds))
-            return self.library.address(op.kernel.symbol), source, weights, result, residual, bounds
+            return self.library.address(op.kernel.symbol), source, weights, result, residual, bounds, 0
 
         # If the groups do not divide the batch, the last one overlaps the one before it.
         batch, images = next(iter(self.shapes.values()))[0], self._images
         firsts = [min(first, batch - images) for first in range(0, batch, images)] if images else [0]
-        steps = np.tile(np.array([step(op) for op in self.operations], STEP), (len(firsts), 1))
+        steps = np.tile(np.array([step(op) for op in operations], STEP), (len(firsts), 1))
 
         # Groups differ only in the part of a caller's array that they work on.
-        for index, op in enumerate(self.operations):
+        for index, op in enumerate(operations):
             for role, place in (("source", op.source), ("result", op.result)):
                 if place.outside:
                     steps[role][:, index, 1] += np.array(firsts) * 4 * math.prod(self.shapes[place.buffer][1:])
@@ -125,7 +131,10 @@ class _Bound:
         elapsed = time.perf_counter() - start
         # The counter's rate is not known, so the call's time is shared out in proportion.
         spent = np.diff(ticks).reshape(self._steps.shape).sum(axis=0)
-        timings.extend(map(self._timing, self._program.operations, (elapsed * spent / max(spent.sum(), 1)).tolist()))
+        layers: dict[int, tuple[Operation, list[float]]] = {}  # the bands of a layer call the very same kernel
+        for op, seconds in zip(self._program.operations, elapsed * spent / max(spent.sum(), 1), strict=True):
+            layers.setdefault(id(op.kernel), (op, []))[1].append(float(seconds))
+        timings.extend(self._timing(*layer) for layer in layers.values())
         return results
 
     def _run(self, values: Mapping[str, Any], ticks: np.ndarray | None) -> dict[str, Any]:
@@ -142,11 +151,12 @@ class _Bound:
             program.team.run(self._steps, self._bases, ticks)
         return outputs
 
-    def _timing(self, op: Operation, seconds: float) -> Timing:
-        source, result, groups = op.kernel.source, op.kernel.result, len(self._steps)
+    def _timing(self, op: Operation, seconds: list[float]) -> Timing:
+        source, result, calls = op.kernel.source, op.kernel.result, len(self._steps) * len(seconds)
+        calls *= 1 + len(op.others)
         touched = 4 * (source.channels * source.pixels + result.channels * result.pixels * (1 + op.kernel.adds))
         work = 0
         if op.weights:
             raw = self._memory.constants[op.weights]
             work, touched = op.weights.multiply_adds(raw), touched + raw.nbytes
-        return Timing(op.name, op.kernel.label, seconds, groups * work, groups * touched)
+        return Timing(op.name, op.kernel.label, sum(seconds), calls * work, calls * touched)

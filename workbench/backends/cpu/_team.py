@@ -25,9 +25,10 @@ from workbench.backends.cpu._jit import define
 from workbench.backends.cpu._objects import link
 from workbench.backends.cpu._target import Target
 
-# A kernel's address, and for each operand the index of a base address and an offset in bytes.
+# A kernel's address, and for each operand the index of a base address and an offset in bytes. Where each thread
+# has a step of its own, those lie so many bytes apart.
 _OPERANDS = ("source", "constants", "result", "residual", "bounds")
-STEP = np.dtype([("kernel", "i8"), *((name, "i8", 2) for name in _OPERANDS)])
+STEP = np.dtype([("kernel", "i8"), *((name, "i8", 2) for name in _OPERANDS), ("apart", "i8")])
 
 _SLOT = 16  # words, so that no two slots share a cache line. Slot 0 says whether a call is under way.
 _STATE, _STEP, _BASES = range(3)
@@ -115,15 +116,16 @@ def _lead(b: Builder, steps: Int, count: Int, bases: Int, slots: Int, threads: I
     record_time(0)
     for index in b.range(0, count):
         step = steps + index * STEP.itemsize
+        apart = _Word(step, 1 + 2 * len(_OPERANDS)).get()
         for part in b.range(1, threads):
-            _Word(slots, part * _SLOT + _STEP).set(step)
+            _Word(slots, part * _SLOT + _STEP).set(step + part * apart)
             _Word(slots, part * _SLOT + _BASES).set(bases)
             _Word(slots, part * _SLOT + _STATE).set(_POSTED)
         _execute(step, bases, b.integer(0))
         for part in b.range(1, threads):
             state = _Word(slots, part * _SLOT + _STATE)
             with b.when(state.get().equals(_POSTED)), b.when(state.exchange(_POSTED, _IDLE)):
-                _execute(step, bases, part)
+                _execute(step + part * apart, bases, part)
         for part in b.range(1, threads):
             _wait_until_idle(_Word(slots, part * _SLOT + _STATE))
         record_time(index + 1)

@@ -46,7 +46,7 @@ class Convolution(Weighted):
     @property
     def width(self) -> int:
         """Vectors in a tile."""
-        return 3 if self.target.registers >= 32 else 2
+        return 4 if self.rows == 1 else 3 if self.target.registers >= 32 else 2
 
     @property
     def columns(self) -> int:

@@ -60,7 +60,7 @@ class Depthwise(Weighted):
         def column_sums(v: Index) -> dict[int, Vec]:
             if isinstance(v, int) and not 0 <= v < self.vectors:
                 return dict.fromkeys(columns, b.zeros(lanes))
-            x, sums = call.source + plane + v * lanes, {0: bias}
+            x, sums = call.source + channel * self.source.channel_step + v * lanes, {0: bias}
             for dy in rows:
                 line = masks.clear((x + dy * self.source.width).load(lanes), v, dy=dy)
                 for dx in columns:
