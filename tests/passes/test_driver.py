@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from tests.helpers import HOSTILE, assert_same, noise, op_types, optimized, parse, reference
+from tests.helpers import HOSTILE, assert_same, noise, op_types, optimized, parse, reference, small_network
 
 PASSES = list(wb.passes.available())
 NODES = [
@@ -83,3 +83,10 @@ def test_report_escapes_names():
     assert "&lt;script&gt;" in result._repr_html_()
     assert "<script>" not in result._repr_html_()
     assert "\x1b" not in str(result)
+
+
+def test_a_model_with_nothing_to_optimise_does_not_grow():
+    proto = small_network()
+    after = wb.optimize(wb.load(proto)).model.to_onnx()
+    assert not after.graph.value_info
+    assert after.ByteSize() <= proto.ByteSize()

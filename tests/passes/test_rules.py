@@ -2,7 +2,18 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.helpers import assert_same, dims, noise, op_types, optimized, parse, reference, refusals, weights_of
+from tests.helpers import (
+    assert_same,
+    dims,
+    feeds_for,
+    noise,
+    op_types,
+    optimized,
+    parse,
+    reference,
+    refusals,
+    weights_of,
+)
 
 STATISTICS = {"g": noise(4, seed=1), "s": noise(4, seed=2), "m": noise(4, seed=3), "v": np.abs(noise(4)) + 0.1}
 
@@ -143,6 +154,28 @@ def test_bias_and_batch_norm_fold(layer, x, w, y):
 def test_a_constant_along_another_axis_is_no_bias(shape):
     text = "g (float[4,4,4,4] x) => (float[4,4,4,4] y) { a = Conv(x, w)  y = Add(a, c) }"
     assert "not one number for each channel" in refusals(optimized(parse(text, w=noise(4, 4, 1, 1), c=noise(*shape))))
+
+
+@pytest.mark.parametrize("layer", ["Conv(x, w)", "Conv(x, w, b)"])
+@pytest.mark.parametrize("shape", [(), (4, 1, 1), (1, 4, 1, 1)])
+def test_a_frozen_batch_norm_folds(layer, shape):
+    text = f"g (float[2,4,4,4] x) => (float[2,4,4,4] y) {{ a = {layer}  c = Mul(scale, a)  y = Add(c, shift) }}"
+    proto = parse(text, w=noise(4, 4, 1, 1), b=noise(4), scale=noise(*shape, seed=1), shift=noise(4, 1, 1, seed=2))
+    assert op_types(optimized(proto).model) == ["Conv"]
+    assert_same(wb.compile(wb.load(proto)).run(feeds := feeds_for(proto)), reference(proto, feeds))
+
+
+@pytest.mark.parametrize(
+    ("rest", "shape", "reason"),
+    [
+        ("y = Abs(c)", (4,), "each channel"),
+        ("y = Conv(c, w)", (4, 1, 1), "shares its weight"),
+        ("y = Round(c)", (), "quantisation"),
+    ],
+)
+def test_a_scale_stays(rest, shape, reason):
+    text = f"g (float[2,4,4,4] x) => (float[2,4,4,4] y) {{ a = Conv(x, w)  c = Mul(a, scale)  {rest} }}"
+    assert reason in refusals(optimized(parse(text, w=noise(4, 4, 1, 1), scale=noise(*shape))))
 
 
 def test_batch_norm_stays_when_the_convolution_is_read_elsewhere():

@@ -32,6 +32,20 @@ def simplified(body, rank=3):
         ("e = Slice(x, m1, m9, i2, m1) y = Abs(e)", 3, ["Slice", "Abs"]),  # it keeps the shape, and reverses
         ("u = Unsqueeze(x, i1) y = Unsqueeze(u, m1)", 5, ["Reshape"]),
         ("c = Concat<axis=0>(t, n, i6) y = Reshape(x, c)", 3, ["Shape", "Slice", "Slice", "Concat", "Reshape"]),
+        ("c = Concat<axis=0>(m1, i6) r = Reshape(x, c) a = Abs(r) m = Mul(a, r) y = Reshape(m, s)", 3, ["Abs", "Mul"]),
+        (
+            "c = Concat<axis=0>(m1, i6) r = Reshape(x, c) a = Abs(r) b = Reshape(a, s) z = ReduceSum(a) y = Add(b, z)",
+            3,
+            ["Shape", "Reshape", "Abs", "Reshape", "ReduceSum", "Add"],
+        ),
+        (
+            "c = Concat<axis=0>(m1, i6) r = Reshape(x, c) a = Softmax<axis=0>(r) y = Reshape(a, s)",
+            3,
+            ["Shape", "Reshape", "Softmax", "Reshape"],
+        ),
+        ("c = Concat<axis=1>(x, x) d = Concat<axis=1>(x, c) y = Concat<axis=2>(d, d)", 3, ["Concat", "Concat"]),
+        ("c = Cast<to=7>(x) a = Add(i0, c) m = Div(a, i1) y = Cast<to=1>(m)", 3, ["Cast", "Cast"]),
+        ("c = Cast<to=7>(x) a = Mul(c, i0) m = Add(a, i1) y = Cast<to=1>(m)", 3, ["Cast", "Mul", "Add", "Cast"]),
         ("q = Equal(s, m1) w = Where(q, i1, s) e = Expand(x, w) y = Abs(e)", 3, ["Abs"]),
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -38,8 +39,10 @@ class InMemory(Storage):
 
     def __init__(self, tensor: ir.TensorProtocol) -> None:
         self.tensor = tensor
-        if not isinstance(tensor, ir.LazyTensor) and not tensor.dtype.is_string():
-            self.resident = tensor.nbytes
+
+    @functools.cached_property
+    def resident(self) -> int:  # type: ignore[override]
+        return 0 if isinstance(self.tensor, ir.LazyTensor) or self.tensor.dtype.is_string() else self.tensor.nbytes
 
     def reader(self) -> Reader:
         array = self.tensor.numpy()  # once: a protobuf message copies its data each time

@@ -31,7 +31,7 @@ def recipe_of(tensor: ir.TensorProtocol, name: str | None = None) -> Recipe:
     """`name` is that of the value that holds the tensor."""
     if type(tensor) is StoredTensor:  # isinstance is slow on a protocol's classes, and passes ask this often
         return Source(tensor.recipe.dtype, tensor.recipe.shape, stored=tensor.recipe.stored, name=name)
-    if isinstance(tensor, RecipeTensor):
+    if type(tensor) is not ir.Tensor and isinstance(tensor, RecipeTensor):
         return tensor.recipe
     return Source(tensor.dtype, tuple(tensor.shape.numpy()), stored=InMemory(tensor), name=name)
 

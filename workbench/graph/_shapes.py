@@ -43,6 +43,17 @@ def inferred_shapes(model: ir.Model) -> Iterator[None]:
             value.shape = shape
 
 
+@contextlib.contextmanager
+def no_new_annotations(model: ir.Model) -> Iterator[None]:
+    """On leaving, inner values that had no type have none again. Any runtime infers those, and they take room."""
+    annotated = {value.name for node in model.graph.all_nodes() for value in node.outputs if value.type}
+    yield
+    for node in model.graph.all_nodes():
+        for value in node.outputs if not node.domain else ():
+            if not (value.name in annotated or value.is_graph_output() or value.metadata_props):
+                value.type = value.shape = None
+
+
 def infer_shapes(model: ir.Model) -> None:
     """Files often carry shapes from before someone made the batch dynamic, so those are dropped first.
 

@@ -25,14 +25,17 @@ def _workbench(job: Job, mark: Mark) -> None:
     from workbench.constants._pool import Pool
     from workbench.graph._model import Model
     from workbench.graph._save import save
+    from workbench.graph._shapes import no_new_annotations
     from workbench.passes._driver import run_passes
     from workbench.passes._pipeline import choose_passes
 
+    gc.freeze()  # as `workbench optimize` does
     mark("imports")
     model = load(job["source"])
     mark("load")
     copy, passes = model.to_ir(), choose_passes(job.get("passes"), None, job["stickify"], options=job.get("options"))
-    run_passes(copy, passes, Pool(job["tool"]), watch=lambda step, pool: mark(step, pool_bytes=pool.live_bytes))
+    with no_new_annotations(copy):
+        run_passes(copy, passes, Pool(job["tool"]), watch=lambda step, pool: mark(step, pool_bytes=pool.live_bytes))
     save(Model(copy, ""), job["output"], side_file=True)
     mark("save")
 

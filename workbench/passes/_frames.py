@@ -48,6 +48,11 @@ def look_through(value: ir.Value, graph: ir.Graph | None) -> ir.Value:
     return value
 
 
+@functools.lru_cache(maxsize=4096)
+def _order_at(through: Perm, frame: Perm, loops: Loops) -> Perm:
+    return permute(through, order_in(frame, loops))
+
+
 def _is_a_vector(value: ir.Value) -> bool:
     """In any order it has the same bytes. A large region ends there, or the scales of a model with dynamic quantisation
     would join all its layers into one."""
@@ -72,6 +77,7 @@ class Search:
         self._graph, self._motion_of, self._is_free = graph, motion_of, is_free
         self._price = functools.cache(price)
         self._tensor = functools.cache(self._make_tensor)
+        self._ends = functools.cache(lambda node: list(self._find_ends(node)))
         self._frames: dict[ir.Node, Perm] = {}
         # Once it has made so many offers it repeats none, so the time is linear where nothing improves.
         self._patience, self._offered = 4096 + 16 * len(graph), set[tuple[ir.Node, Perm]]()
@@ -169,7 +175,7 @@ class Search:
     def _order(self, end: End, change: Frames) -> Perm:
         if end.node is None or end.loops is None:
             return end.through
-        return permute(end.through, order_in(self._frame(end.node, change), end.loops))
+        return _order_at(end.through, self._frame(end.node, change), end.loops)
 
     def _frame(self, node: ir.Node, change: Frames) -> Perm:
         return change.get(node) or self._frames.get(node) or identity(self._motion(node).loops)
@@ -182,7 +188,7 @@ class Search:
     def _tensors(self, nodes: Iterable[ir.Node]) -> dict[Tensor, None]:
         return dict.fromkeys(tensor for node in nodes for tensor, _ in self._ends(node))
 
-    def _ends(self, node: ir.Node) -> Iterator[tuple[Tensor, End]]:
+    def _find_ends(self, node: ir.Node) -> Iterator[tuple[Tensor, End]]:
         motion = self._motion(node)
         for position, loops in motion.inputs.items():
             value, through = required(node, position), identity(len(loops))

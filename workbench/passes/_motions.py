@@ -32,10 +32,10 @@ from workbench.passes._permuting import (
 Loops = tuple[int, ...]  # for each axis of a value, its loop
 Adjust = Callable[[Perm, Editor], object]
 
-_UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh DynamicQuantizeLinear
+UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh DynamicQuantizeLinear
 Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu
 Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""".split()
-_BROADCASTING = """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual
+BROADCASTING = """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual
 Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor""".split()
 _REDUCTIONS = [f"Reduce{kind}" for kind in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()]
 _SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")
@@ -351,8 +351,8 @@ def _resize(node: ir.Node, opset: int) -> Motion:
 
 
 _MOTIONS: dict[str, Callable[[ir.Node, int], Motion]] = {
-    **dict.fromkeys(_UNARY, _unary),
-    **dict.fromkeys(_BROADCASTING, _broadcasting),
+    **dict.fromkeys(UNARY, _unary),
+    **dict.fromkeys(BROADCASTING, _broadcasting),
     **dict.fromkeys(_DEFAULT_AXIS, _along_an_axis),
     **dict.fromkeys(_SOFTMAXES, _softmax),
     **dict.fromkeys([*_REDUCTIONS, "ArgMax", "ArgMin"], _reduction),

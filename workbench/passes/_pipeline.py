@@ -8,6 +8,7 @@ from workbench._errors import WorkbenchError, check_choice, check_choices
 from workbench.constants._pool import PIPELINES, Pool
 from workbench.graph._model import Model, Result, check_model
 from workbench.graph._permutations import CHANNELS_LAST, LAYOUTS
+from workbench.graph._shapes import no_new_annotations
 from workbench.passes._channel_axes import put_channels_last
 from workbench.passes._channels_last import CHANNELS_LAST_OPERATORS, STANDARD_OPERATORS
 from workbench.passes._common_subexpressions import COMMON_SUBEXPRESSIONS
@@ -20,6 +21,7 @@ from workbench.passes._fold_bias import FOLD_BIAS
 from workbench.passes._fold_constants import FOLD_CONSTANTS, FOLD_WEIGHTS
 from workbench.passes._fold_gemm_scales import FOLD_GEMM_SCALES
 from workbench.passes._fold_pad import FOLD_PAD
+from workbench.passes._fold_scale import FOLD_SCALE
 from workbench.passes._fold_sticks import FOLD_STICKS
 from workbench.passes._fold_transposes import (
     FOLD_INTO_BATCHED_MATMUL,
@@ -52,6 +54,7 @@ _DEFAULT = (
     FOLD_TRANSPOSES,
     COMMON_SUBEXPRESSIONS,
     FOLD_PAD,
+    FOLD_SCALE,
     FOLD_BIAS,
     FOLD_BATCH_NORM,
     RECOGNISE_QUANTISE,
@@ -112,7 +115,9 @@ def optimize(
     copy, chosen = model.to_ir(), choose_passes(passes, disable, stickify, layout, options)
     if channels_last_inputs is not False and channels_last_inputs is not None:
         put_channels_last(copy, channels_last_inputs)
-    return Result(Model(copy, model._label), run_passes(copy, chosen, Pool(constants)))
+    with no_new_annotations(copy):
+        report = run_passes(copy, chosen, Pool(constants))
+    return Result(Model(copy, model._label), report)
 
 
 def pass_names(

@@ -10,8 +10,16 @@ from workbench.passes._driver import Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 from workbench.passes._identities import is_in_groups_of_bytes
 from workbench.passes._permuting import become_reshape
+from workbench.passes._reshaped_regions import RESHAPING, cancel_across
 
-_RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+_NEUTRAL = {
+    "And": (1, (0, 1)),
+    "Or": (0, (0, 1)),
+    "Add": (0, (0, 1)),
+    "Mul": (1, (0, 1)),
+    "Div": (1, (1,)),
+}  # and where
+_MOST_JOINED = 16  # so that a long chain of Concats takes linear time
 
 
 def simplify_shapes(node: ir.Node, editor: Editor) -> Outcome:
@@ -26,17 +34,21 @@ def simplify_shapes(node: ir.Node, editor: Editor) -> Outcome:
         return None
     if (content := facts.elements.get(result)) is not None and (outcome := _share(node, content, facts, editor)):
         return outcome
-    if not is_op(node, "Expand", "Slice", *_RESHAPING) or (shape := facts.shape(result)) is None:
+    if outcome := _drop_neutral(node, facts, editor) or _merge_concats(node, editor):
+        return outcome
+    if not is_op(node, "Expand", "Slice", *RESHAPING) or (shape := facts.shape(result)) is None:
         return None
 
     # The longest run of reshapes above it that one node, or none, can stand for.
     sources = [required(node, 0)]
-    while is_op(node, *_RESHAPING) and is_op(above := sources[-1].producer(), *_RESHAPING) and len(sources) < 8:
+    while is_op(node, *RESHAPING) and is_op(above := sources[-1].producer(), *RESHAPING) and len(sources) < 8:
         sources.append(required(above, 0))  # type: ignore[arg-type]
     for source in reversed(sources):
         if facts.shape(source) == shape and _goes_forward(node, facts) and _may_replace(result, source, editor):
             editor.replace(node, source)
             return Rewritten("it gives a shape that its source has")
+    if is_op(node, *RESHAPING) and cancel_across(node, facts, editor):
+        return Rewritten("it undoes the reshapes before some element-wise work")
     for count, source in reversed(list(enumerate(sources))):
         frees_nodes = only_reader(sources[0]) if count else is_op(node, "Reshape") and not constant(node.inputs[1])
         if frees_nodes and (target := _constant_target(facts.shape(source), shape)) is not None:
@@ -48,9 +60,7 @@ def simplify_shapes(node: ir.Node, editor: Editor) -> Outcome:
 
 def _facts(editor: Editor) -> Facts | None:
     if "facts" not in editor.seen:
-        worthwhile = any(
-            is_op(node, "Expand", "Shape", "Size", "Slice", *_RESHAPING[1:]) for node in editor.model.graph
-        )
+        worthwhile = any(is_op(node, "Expand", "Shape", "Size", "Slice", *RESHAPING[1:]) for node in editor.model.graph)
         editor.seen["facts"] = Facts(editor.opset) if worthwhile else None
     return editor.seen["facts"]
 
@@ -69,6 +79,35 @@ def _share(node: ir.Node, content: np.ndarray, facts: Facts, editor: Editor) -> 
         return None
     editor.replace(node, first)
     return Rewritten(f"'{first.name}' has the same sizes")
+
+
+def _drop_neutral(node: ir.Node, facts: Facts, editor: Editor) -> Outcome:
+    """Of integers and truth values, as in the masks and the sizes that exporters compute."""
+    neutral, sides = _NEUTRAL.get(node.op_type, (None, ()))
+    for side in sides:
+        content, source, result = facts.content(node.inputs[side]), required(node, 1 - side), node.outputs[0]
+        same = facts.shape(source) is not None and facts.shape(source) == facts.shape(result)
+        if same and content is not None and (content == neutral).all() and _may_replace(result, source, editor):
+            editor.replace(node, source)
+            return Rewritten("its other operand changes nothing")
+    return None
+
+
+def _merge_concats(node: ir.Node, editor: Editor) -> Outcome:
+    def nested(value: ir.Value | None) -> ir.Node | None:
+        inner = value.producer() if value and only_reader(value) else None
+        alike = inner and is_op(inner, "Concat") and inner.attributes["axis"].value == node.attributes["axis"].value
+        return inner if inner and alike and len(inner.inputs) <= _MOST_JOINED else None
+
+    if not is_op(node, "Concat") or not any(inner := [nested(value) for value in node.inputs]):
+        return None
+    parts = [part for own, each in zip(node.inputs, inner, strict=True) for part in (each.inputs if each else [own])]
+    node.resize_inputs(len(parts))
+    for index, part in enumerate(parts):
+        node.replace_input_with(index, part)
+    for each in filter(None, inner):
+        editor.remove(each)
+    return Rewritten("it joins what the Concats before it joined")
 
 
 def _goes_forward(node: ir.Node, facts: Facts) -> bool:
