@@ -21,7 +21,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 NEEDS = {
     "lab": ["-e", "."],
     "test": ["-e", ".[cuda,dask,dev,hub,openvino,peers,train,transformers]", "torch==2.13.0"],
-    "bench": ["-e", ".[dev,hub,openvino,peers,transformers]", "torch==2.13.0"],
+    "bench": ["-e", ".[cuda,dev,hub,openvino,peers,transformers]", "torch==2.13.0"],
 }
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
+from tqdm import tqdm
 
 import workbench as wb
 from tests.helpers import ROOT, reference
@@ -179,7 +180,7 @@ def page(results):
     return "\n".join([
         "# Operators",
         "",
-        "`python -m tests.conformance` writes this page,",
+        "`python start.py bench --only conformance` writes this page,",
         f"from the {len(results):,} node test cases of ONNX {onnx.__version__}.",
         "For the folder, each case's inputs are made constants.",
         "`cuda` is **simulated** in Triton's interpreter unless there is a GPU.",
@@ -205,7 +206,8 @@ def main(pattern=""):
     with concurrent.futures.ProcessPoolExecutor(
         int(os.environ.get("JOBS", 0)) or None, mp_context=multiprocessing.get_context("fork")
     ) as pool:
-        results = dict(zip(names, pool.map(verdicts, names, chunksize=8), strict=True))
+        found = tqdm(pool.map(verdicts, names, chunksize=4), "Conformance", len(names), unit=" cases")
+        results = dict(zip(names, found, strict=True))
     failed = {
         name: bad for name, own in results.items() if (bad := {w: v for w, v in own.items() if v in (WRONG, CRASHED)})
     }

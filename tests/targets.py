@@ -6,8 +6,10 @@ from pathlib import Path
 
 from tests import (
     compiling_targets,
+    conformance,
     cuda_targets,
     explorer_targets,
+    export_targets,
     folding_targets,
     layout_targets,
     pruning_targets,
@@ -18,21 +20,21 @@ from tests import (
 from tests.helpers import shared_data
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fashion-mnist puts it
+ON_MOBILENET = ("speed", "layouts", "sparse", "pruning", "quantisation", "explorer", "compiling")
+OTHERS = ("cuda", "folding", "exports", "conformance")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `workbench bench`.")
-    parser.add_argument(
-        "--only",
-        choices=["speed", "layouts", "sparse", "pruning", "quantisation", "cuda", "explorer", "compiling", "folding"],
-    )
+    parser.add_argument("--only", choices=[*ON_MOBILENET, *OTHERS])
+    parser.add_argument("--match", default="", help="only the exports or conformance cases with this in their names")
     parser.add_argument("--model", type=Path, help="by default $WORKBENCH_TEST_DATA/imagenet/mobilenetv2.onnx")
     parser.add_argument("--fashion", type=Path, default=FASHION, help="the folder with Fashion-MNIST's .gz files")
     parser.add_argument("--folder", type=Path, help="where up to 9 GB of temporary files go")
     parser.add_argument("--peers", action="store_true", help="also fold with every pipeline and installed optimiser")
     arguments, options = parser.parse_known_args()
     model = arguments.model or ((shared := shared_data("imagenet")) and shared / "mobilenetv2.onnx")
-    if not model and arguments.only not in ("cuda", "folding"):
+    if not model and arguments.only not in OTHERS:
         parser.error("give a MobileNetV2 with --model, set WORKBENCH_TEST_DATA, or use --only=folding")
     parts = {
         "speed": lambda: speed_targets.main(model, options),
@@ -44,6 +46,8 @@ def main():
         "explorer": lambda: explorer_targets.main(model),
         "compiling": lambda: compiling_targets.main(model, arguments.folder),
         "folding": lambda: folding_targets.main(arguments.folder, arguments.peers),
+        "exports": lambda: export_targets.main(arguments.match, arguments.folder),
+        "conformance": lambda: conformance.main(arguments.match),
     }
     missed = sum(run() for name, run in parts.items() if arguments.only in (None, name))
     return 1 if missed else 0
