@@ -25,8 +25,7 @@ from workbench.graph._layers import Layer
 # By the vectors in a plane: the more of them share each weight and offset, the sooner skipping zeros pays.
 # These are roughly where the two kernels crossed on MobileNetV2's layers, with AVX-512 on Zen 5.
 _BREAK_EVEN = ((32, 0.48), (8, 0.58), (1, 0.73), (0, 0.84))
-_WINDOW_BREAK_EVEN = ((8, 0.58), (2, 0.66), (0, 0.86))  # the same on ResNet-50's 3x3 layers, on Zen 4
-_OTHER_WINDOW_BREAK_EVEN = ((2, 0.8), (0, 0.86))  # on Ice Lake, where it is a fifth as fast a weight as the dense one
+_WINDOW_BREAK_EVEN = ((2, 0.66), (0, 0.86))  # the same on ResNet-50's 3x3 layers, on Zen 4 and Ice Lake
 _SHORT_ROW, _SHORT_BREAK_EVEN = 100, 0.9  # a stem or a depthwise layer has too few weights to pay for its frame
 _BLOCK_GAIN = {1: 1.0, 2: 1.3, 4: 1.5}  # blocks cross at so many times the density
 _FEWEST = 0.35  # zeros. Dead channels look like blocks, and a dense model may have nearly that many
@@ -52,10 +51,9 @@ class Cpu:
             return 0
         pointwise = _support.is_matrix_product(layer)
         pixels = Planes.of(_support.shape_of(layer.node.outputs[0]), images if pointwise else 1).pixels
-        windows = _WINDOW_BREAK_EVEN if host_target().cpu.startswith("znver") else _OTHER_WINDOW_BREAK_EVEN
-        steps = _BREAK_EVEN if layer.kind in ("pointwise", "matmul") else windows
+        steps = _BREAK_EVEN if layer.kind in ("pointwise", "matmul") else _WINDOW_BREAK_EVEN
         share = next(share for fewest, share in steps if pixels // self._target.lanes >= fewest)
-        short = steps is windows and math.prod(layer.weight.shape[1:]) < _SHORT_ROW
+        short = steps is _WINDOW_BREAK_EVEN and math.prod(layer.weight.shape[1:]) < _SHORT_ROW
         return _SHORT_BREAK_EVEN if short else max(1 - (1 - share) * _BLOCK_GAIN[block], _FEWEST)
 
     def generate(self, part: Part, plan: Plan) -> Stage:
