@@ -11,6 +11,7 @@ dependencies:
   - llvmlite=0.50
   - matplotlib-base>=3.9
   - ml_dtypes>=0.5.4,!=0.7.0
+  - nbconvert-core>=7.16
   - numpy>=2.0
   - onnx>=1.22
   - onnxruntime>=1.26=*cpu*

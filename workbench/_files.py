@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
 import shutil
 import uuid
@@ -42,7 +43,18 @@ def check_destination(path: Path) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    write_files({path: lambda file: file.write(content)})
+    write_contents({path: content})
+
+
+def write_contents(contents: Mapping[Path, bytes]) -> None:
+    write_files({path: operator.methodcaller("write", content) for path, content in contents.items()})
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        raise WorkbenchError(f"Cannot make the folder '{folder}': {getattr(error, 'strerror', error)}.") from error
 
 
 def write_files(writers: Mapping[Path, Callable[[BinaryIO], object]]) -> None:

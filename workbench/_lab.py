@@ -6,8 +6,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from workbench._errors import WorkbenchError
-from workbench._files import bundled, write_bytes
+from workbench._files import bundled, make_folder, write_bytes
+
+_COPIED = ("*.ipynb", "images/*.png", "measurements/*.json")
 
 
 def notebook_folder(wanted: Path | None) -> Path:
@@ -16,12 +17,9 @@ def notebook_folder(wanted: Path | None) -> Path:
     if wanted is None and source.parent != Path(__file__).parent:
         return source
     folder = (wanted or Path("workbench-notebooks")).absolute()
-    try:
-        (folder / "images").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise WorkbenchError(f"Cannot make the folder '{folder}': {error.strerror}. Choose one with --dir.") from error
-    for file in (*source.glob("*.ipynb"), *source.glob("images/*.png")):
+    for file in (each for pattern in _COPIED for each in source.glob(pattern)):
         if not (copy := folder / file.relative_to(source)).exists():
+            make_folder(copy.parent)
             write_bytes(copy, file.read_bytes())
     return folder
 

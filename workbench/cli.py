@@ -22,6 +22,10 @@ from workbench._files import as_path, check_destination
 from workbench._lab import open_lab
 from workbench.compress._augment import is_pictures
 from workbench.graph._model import Result
+from workbench.publish._figures import FIGURES, measure_figures, redraw_figures
+from workbench.publish._post import write_post
+from workbench.publish._subjects import Subjects
+from workbench.zoo._models import is_named
 
 __all__: list[str] = []
 
@@ -78,21 +82,21 @@ def _quantize(arguments: argparse.Namespace) -> None:
     _finish(wb.quantize(model, calibration=_pictures(model, arguments), **options), arguments)
 
 
-def _pictures(model: wb.Model, arguments: argparse.Namespace) -> wb.zoo.Dataset | None:
+def _pictures(model: wb.Model, arguments: argparse.Namespace, flag: str = "--calibration") -> wb.zoo.Dataset | None:
     """The model tells its input's name, size and layout. Only how pixels are scaled must be stated."""
     given = {name: getattr(arguments, name) for name in ("mean", "std", "resize", "colours", "split")}
     given = {name: value for name, value in given.items() if value is not None}
     if arguments.calibration is None:
         if given:
-            raise wb.WorkbenchError(f"--{min(given)} is for the pictures of --calibration.")
+            raise wb.WorkbenchError(f"--{min(given)} is for the pictures of {flag}.")
         return None
     if not {"mean", "std"} <= given.keys():
-        raise wb.WorkbenchError("--calibration needs --mean and --std, since a wrong guess would cost accuracy unseen.")
+        raise wb.WorkbenchError(f"{flag} needs --mean and --std, since a wrong guess would cost accuracy unseen.")
     (name, x), *others = wb.measure.example_feeds(model, dict(arguments.shape)).items()
     if others or not is_pictures(x) or len(x) != 1:
         raise wb.WorkbenchError(
-            f"--calibration is for a model that takes one picture at a time, and nothing else. '{name}' is {x.shape}. "
-            f"Use wb.{arguments.command} for others."
+            f"{flag} is for a model that takes one picture at a time, and nothing else. '{name}' is {x.shape}. "
+            "For others, give feeds from Python."
         )
     layout, (channels, *size) = ("channels_first", x.shape[1:])
     if channels > 4:
@@ -133,6 +137,32 @@ def _diff(arguments: argparse.Namespace) -> None:
         raise wb.WorkbenchError(found.not_run or "The results differ.")
 
 
+def _figures(arguments: argparse.Namespace) -> None:
+    def pictures_for(source: str, model: wb.Model) -> wb.zoo.Dataset | None:
+        if arguments.calibration and is_named(source):
+            return wb.zoo.pictures(arguments.calibration, split=arguments.split, **wb.zoo.preprocessing(source))
+        return _pictures(model, arguments, "--pictures")
+
+    folder, own = as_path(arguments.folder), arguments.model or arguments.full
+    if arguments.redraw and (own or arguments.calibration):
+        raise wb.WorkbenchError("--redraw measures nothing, so it takes no model, --full or --pictures.")
+    if not own and (arguments.calibration or arguments.shape):
+        raise wb.WorkbenchError("--pictures and --shape are for a model of your own, or for --full.")
+    subjects = Subjects(arguments.full, arguments.model, dict(arguments.shape) or None, pictures_for)
+    only, made = arguments.only, []
+    for name, reason in redraw_figures(folder, only) if arguments.redraw else measure_figures(folder, subjects, only):
+        print(printable(f"{name}: left out. {reason}" if reason else f"{name}: written"), flush=True)
+        made.append(reason is None)
+    # Not every figure suits every model. Otherwise, all that were asked for must be there.
+    if not any(made) or not (all(made) or (own and not only)):
+        raise wb.WorkbenchError(f"{made.count(False)} of {len(made)} figures could not be made.")
+
+
+def _post(arguments: argparse.Namespace) -> None:
+    text, page, *images = write_post(as_path(arguments.folder), arguments.figures and as_path(arguments.figures))
+    print(f"Wrote '{page}', and '{text}' with {len(images)} pictures beside it.")
+
+
 def _option(text: str) -> tuple[str, str, Any]:
     with contextlib.suppress(ValueError, RecursionError):
         if match := re.fullmatch(r"([\w-]+)\.(\w+)=(.+)", text):
@@ -151,9 +181,9 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     return match[1], tuple(int(size) for size in re.findall(r"\d+", match[2]))
 
 
-def _add_picture_options(command: argparse.ArgumentParser, purpose: str) -> None:
-    pictures = command.add_argument_group("calibration")
-    pictures.add_argument("--calibration", metavar="PICTURES", help=f"a folder or a CSV, {purpose}")
+def _add_picture_options(command: argparse.ArgumentParser, purpose: str, flag: str = "--calibration") -> None:
+    pictures = command.add_argument_group(flag.lstrip("-"))
+    pictures.add_argument(flag, dest="calibration", metavar="PICTURES", help=f"a folder or a CSV, {purpose}")
     for name in ("mean", "std"):
         pictures.add_argument(f"--{name}", type=float, nargs="+", help="of values from 0 to 1: one, or one a channel")
     pictures.add_argument("--resize", type=int, help="the short side, before the centre is cropped")
@@ -230,4 +260,20 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--engines", **names, help=f"of: {engines}")
     bench.add_argument("--isa", help="cap our instruction set: avx512, avx2 or baseline")
     bench.add_argument("-o", "--output", help="save the measurement as JSON")
+
+    def publishing(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        sub.add_argument("-o", "--output", dest="folder", required=True, metavar="FOLDER", help="where to write")
+        return sub
+
+    figures = publishing("figures", _figures, "measure and draw every figure, as SVG and PNG beside its data")
+    figures.add_argument("model", nargs="?", help="your own, in place of the bundled ones")
+    figures.add_argument("--full", action="store_true", help="use the large models; MODEL replaces only MobileNetV2")
+    figures.add_argument("--redraw", action="store_true", help="draw from the data in FOLDER, and measure nothing")
+    figures.add_argument("--only", **names, help=f"of: {', '.join(FIGURES)}")
+    _add_picture_options(figures, "with labels, for the figures of accuracy", "--pictures")
+
+    post = publishing("post", _post, "write the blog post, as Markdown and as one HTML page")
+    post.add_argument("--figures", metavar="FOLDER", help="take the numbers from this run of `workbench figures`")
     return parser

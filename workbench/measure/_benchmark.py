@@ -30,6 +30,7 @@ from workbench.runtime._feeds import Feeds, Shapes
 from workbench.runtime._function import Function
 
 Row = dict[str, Any]
+_NEAR_BYTES, _FAR_BYTES = 2**18, 2**24  # for each thread: within a second-level cache, and well beyond one
 _TOGETHER_BYTES = 2**28  # a sweep times as many pruned models together as have this much in weights
 
 
@@ -57,9 +58,11 @@ def benchmark(
             rows = [row | accuracy(opened[row["engine"]], data) for row in rows]
     tables = {"engines": rows}
     if isinstance(ours := opened.get(OURS), Function):
-        from workbench.backends.cpu._peak import peak_multiply_adds
+        from workbench.backends.cpu._peak import peak_bytes, peak_multiply_adds
 
         bench.settings["peak_gflops"] = peak = 2e-9 * peak_multiply_adds(threads, isa)
+        for name, size in {"near": _NEAR_BYTES, "far": max(_FAR_BYTES // threads, _FAR_BYTES // 4)}.items():
+            bench.settings[f"{name}_gb_per_s"] = 1e-9 * peak_bytes(size, threads, isa)
         tables["layers"] = _layers(ours, bench.feeds, peak, seconds / 6)
     return bench.record("benchmark", tables)
 

@@ -131,6 +131,17 @@ _COLUMNS: dict[str, list[Column]] = {
         ("peak_bytes", "Peak memory", lambda r: in_bytes(r["peak_bytes"])),
         ("reason", "Failed", lambda r: r["reason"]),
     ],
+    "activations": [
+        ("name", "Activation", lambda r: r["name"]),
+        ("offset", "Offset", lambda r: f"{r['offset']:,}"),
+        ("bytes", "Bytes", lambda r: f"{r['bytes']:,}"),
+        ("first", "Steps", lambda r: f"{r['first']} - {r['last']}"),
+    ],
+    "masks": [
+        ("name", "Layer", lambda r: r["name"]),
+        ("rows", "Shape", lambda r: f"{r['rows']} x {r['columns']}"),
+        ("zeros", "Zeros", lambda r: f"{r['zeros']:.0%}"),
+    ],
     "skipped": [("engine", "Engine", lambda r: r["engine"]), ("reason", "Why", lambda r: r["reason"])],
 }
 
@@ -145,6 +156,8 @@ def conditions(kind: str, machine: Row, settings: Row) -> str:
         if kind == "prediction":
             return f"{weights}; predicted from shapes, not measured"
         return f"{weights}; {counted(settings['threads'], 'thread')}; {machine['cpu']}"
+    if kind in ("plan", "sticks", "zeros"):
+        return settings["target"] if kind == "plan" else "counted, not timed"
     shapes = ", ".join(f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in settings["shapes"].items())
     if kind == "compiling":
         weights = f"{in_bytes(settings['model_bytes'])} of weights"

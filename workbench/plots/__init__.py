@@ -8,6 +8,7 @@ from workbench.plots._memory_order import memory_order
 from workbench.plots._patterns import sparsity_patterns
 from workbench.plots._pruning import sensitivity, tradeoff
 from workbench.plots._quantisation import fusion, quantisation_error, side_by_side, tiles
+from workbench.plots._roofline import roofline
 from workbench.plots._runtime import compiling, devices, memory_plan
 from workbench.plots._sparse import clouds, density, sparse_format
 from workbench.plots._speed import latency, layers, sweep
@@ -31,6 +32,7 @@ __all__ = [
     "peak_against_size",
     "peak_memory",
     "quantisation_error",
+    "roofline",
     "sensitivity",
     "side_by_side",
     "sparse_format",

@@ -10,10 +10,12 @@ import numpy as np
 from workbench._display import counted, in_bytes
 from workbench._errors import WorkbenchError
 from workbench.constants._constant import Constant, place_of
-from workbench.constants._recipe import Recipe
+from workbench.constants._recipe import Recipe, literal
 from workbench.constants._stickified import Stickified
 from workbench.constants._sticks import PAGE, PAGE_BYTES, STICK
 from workbench.constants._stream import materialize
+from workbench.measure._record import Record
+from workbench.plots._parts import check_kind
 from workbench.plots._style import BLUE, GREY, INK, PALE, SKY, figure, shortened
 
 if TYPE_CHECKING:
@@ -61,10 +63,13 @@ def _draw_corner(axes: Axes, step: Recipe) -> None:
     axes.set(xticks=[], yticks=[], xlim=(-0.5, _CORNER - 0.5), ylim=(_CORNER - 0.5, -0.5), aspect="equal")
 
 
-def stick_layout(data: Stickified) -> Figure:
+def stick_layout(data: Stickified | Record) -> Figure:
     """Which block of the tensor goes to which page, and how much of each page is padding. No value is read."""
     from matplotlib.patches import Rectangle
 
+    if isinstance(data, Record):
+        check_kind(data, "sticks")
+        data = Stickified(literal(0, np.float32).expand(*data.settings["shape"]), data.settings["layout"])
     if not isinstance(data, Stickified):
         raise WorkbenchError(f"Expected the result of wb.stickify, not a {type(data).__name__}.")
     if not data.nbytes:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import io
 from typing import Any
 
 from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
 
-from workbench.plots._style import styled
+from workbench.plots._style import image_of, styled
 
 
 class StyledFigure(Figure):
@@ -17,7 +16,4 @@ class StyledFigure(Figure):
             super().draw(renderer)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, Any]]:
-        """At twice the size that it is shown at, for dense screens."""
-        image = io.BytesIO()
-        self.savefig(image, format="png", dpi=192)
-        return image.getvalue(), {"width": round(96 * self.get_figwidth())}
+        return image_of(self, "png"), {"width": round(96 * self.get_figwidth())}

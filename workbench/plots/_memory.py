@@ -65,8 +65,8 @@ def compile_time(record: Record) -> Figure:
     runs = _runs(record, "pipelines")
     done = sorted((run for run in runs if run["status"] == "done"), key=lambda run: run["seconds"])
     title = f"The fastest is {_name(done[0])}, in {done[0]['seconds']:.1f} s" if done else "No run finished"
-    if done and done[0]["tool"] != "onnxruntime" and done[0].get("speedup"):
-        title += f": {done[0]['speedup']:.1f}x the speed of ONNX Runtime"
+    if done and done[0]["tool"] != "onnxruntime" and (speedup := done[0].get("speedup")):
+        title += f": {speedup:.1f}x the speed of ONNX Runtime" if speedup >= 1.1 else ", about level with ONNX Runtime"
     repeats = record.settings["repeats"]
     legend = f"Bars: median of {repeats} runs. Whiskers: range" if repeats > 1 else "One run each"
     with figure(title, caption(record, legend), 1.5 + 0.42 * len(runs)) as fig:

@@ -27,6 +27,9 @@ _SOURCES = {
     "tradeoff": "wb.measure.compare_models",
     "grid": "wb.measure.sweep_grid",
     "density": "wb.measure.sweep_density",
+    "plan": "memory-plan.json",
+    "sticks": "stick-layout.json",
+    "zeros": "sparsity-patterns.json",
 }
 
 
@@ -36,8 +39,8 @@ def check_kind(record: object, *kinds: str) -> None:
         raise WorkbenchError(f"This figure draws a record from {sources}, not {record!r}.")
 
 
-def caption(record: Record, legend: str) -> str:
-    pictures = f" Accuracy on {count:,} pictures." if (count := record.settings.get("pictures")) else ""
+def caption(record: Record, legend: str, scored: bool = True) -> str:
+    pictures = f" Accuracy on {count:,} pictures." if scored and (count := record.settings.get("pictures")) else ""
     where = conditions(record.kind, record.machine, record.settings)
     return f"{legend}. {record.settings['model']}; {where}.{pictures}"
 

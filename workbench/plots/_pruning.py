@@ -11,12 +11,11 @@ from workbench._errors import WorkbenchError
 from workbench.compress._report import PruneReport
 from workbench.measure._record import Record
 from workbench.plots._parts import caption, check_kind, spread_of
-from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, figure, shortened
+from workbench.plots._style import BLUE, GREY, ORANGE, RED, SERIES, figure, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SERIES = ((INK, "s"), (ORANGE, "^"), (GREEN, "v"), (BLUE, "o"), (PURPLE, "D"), (SKY, "P"), (GREY, "X"))
 _DRAWN = {0.9: (RED, "s"), 0.7: (ORANGE, "^"), 0.5: (BLUE, "o")}
 _MOST_NAMED = 60
 
@@ -62,7 +61,7 @@ def tradeoff(record: Record) -> Figure:
     legend = "On our kernels. Labels: zeros among all weights. Whiskers: quartiles, and the 95% interval"
     with figure(title, caption(record, legend), 4.8) as fig:
         axes, handles = fig.subplots(), list[Any]()
-        for name, (colour, marker) in zip(dict.fromkeys(row["series"] for row in rows), itertools.cycle(_SERIES)):
+        for name, (colour, marker) in zip(dict.fromkeys(row["series"] for row in rows), itertools.cycle(SERIES)):
             own = sorted((row for row in rows if row["series"] == name), key=lambda row: row["zeros"])
             x = spread_of(own, "q1_ms", "median_ms", "q3_ms")
             y = 100 * spread_of(own, "accuracy_low", "accuracy", "accuracy_high")
@@ -71,10 +70,12 @@ def tradeoff(record: Record) -> Figure:
             handles.append(
                 axes.errorbar(x[1], y[1], *whiskers, color=colour, marker=marker, elinewidth=0.7, label=label)
             )
+            shift = (4, -11) if len(handles) % 2 else (-14, 8)  # neighbouring series lie close
             for row, place in zip(own, zip(x[1], y[1], strict=True), strict=True):
                 if row["zeros"] >= 0.1:
-                    axes.annotate(f"{row['zeros']:.0%}", place, (4, -11), textcoords="offset points", size=8)
+                    axes.annotate(f"{row['zeros']:.0%}", place, shift, textcoords="offset points", size=8)
         handles.append(axes.axvline(peer, color=RED, linestyle="--", label="ONNX Runtime, on the first"))
+        axes.margins(y=0.1)
         axes.set(xlabel="Latency (ms)", ylabel="Top-1 accuracy (%)", xlim=(0, None))
         axes.legend(handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2)
         axes.grid(visible=True)

@@ -10,17 +10,18 @@ import numpy as np
 from workbench._display import counted, in_bytes
 from workbench._errors import WorkbenchError, check_choice
 from workbench.measure._record import Record
+from workbench.measure._snapshots import plan_of
 from workbench.measure._summary import WAY_NAMES
 from workbench.plots._parts import bars, caption, check_kind, spread_of
 from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, RED, SKY, figure, shortened
 from workbench.runtime import Device, Function, Provisioner
-from workbench.runtime._bundle import ACTIVATIONS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WAY_COLOURS = {"early": ORANGE, "late": BLUE, "cached": SKY, "onnxruntime": RED}
 _HOLDERS = {True: ("In the arena", SKY, ""), False: ("Allocated by NumPy or ONNX Runtime", ORANGE, "//")}
+_BOX = ("first", "last", "offset", "bytes")
 _USES = {
     "constant_bytes": ("Constants", BLUE, ""),
     "activation_bytes": ("Activations", ORANGE, "//"),
@@ -50,33 +51,34 @@ def compiling(record: Record) -> Figure:
     return fig
 
 
-def memory_plan(function: Function) -> Figure:
+def memory_plan(function: Function | Record) -> Figure:
     """Each activation as a box: its place in memory, against the steps for which it lives."""
     from matplotlib.collections import PatchCollection
     from matplotlib.patches import Patch, Rectangle
 
-    if not isinstance(function, Function):
+    if not isinstance(function, Function | Record):
         raise WorkbenchError(f"This figure draws a compiled function, not a {type(function).__name__}.")
-    bundle = function.bundle
-    if not (symbols := [symbol for symbol in bundle.symbols if symbol.region == ACTIVATIONS]):
+    check_kind(record := plan_of(function) if isinstance(function, Function) else function, "plan")
+    if not (rows := record.tables["activations"]):
         raise WorkbenchError("The function has no activations of a known size to draw.")
-    unit, scale = ("MB", 1e6) if bundle.activation_bytes >= 1e6 else ("kB", 1e3)
+    whole, arena, live = (record.settings[f"{name}_bytes"] for name in ("activation", "arena", "peak_live"))
+    unit, scale = ("MB", 1e6) if whole >= 1e6 else ("kB", 1e3)
     title = (
-        f"{in_bytes(sum(s.size for s in symbols))} of activations fit in {in_bytes(bundle.activation_bytes)}: "
-        f"{bundle.activation_bytes / bundle.peak_live_bytes:.2f}x the most that is live at once"
+        f"{in_bytes(sum(row['bytes'] for row in rows))} of activations fit in {in_bytes(whole)}: "
+        f"{whole / live:.2f}x the most that is live at once"
     )
-    note = f"{bundle.model}; {function.report.target}; {counted(len(symbols), 'activation')}."
-    note += f" Not shown: {counted(len(bundle.unsized), 'value')} of unknown size." * bool(bundle.unsized)
+    note, unsized = caption(record, counted(len(rows), "activation")), record.settings["unsized"]
+    note += f" Not shown: {counted(unsized, 'value')} of unknown size." * bool(unsized)
     with figure(title, note, 4.4) as fig:
         axes, handles = fig.subplots(), []
         for native, (label, colour, hatch) in _HOLDERS.items():
-            own = [s for s in symbols if (s.offset < bundle.arena_bytes) == native]
-            boxes = [Rectangle((s.first, s.offset / scale), s.last - s.first + 1, s.size / scale) for s in own]
+            own = spread_of([row for row in rows if (row["offset"] < arena) == native], *_BOX).T
+            boxes = [Rectangle((first, at / scale), last - first + 1, size / scale) for first, last, at, size in own]
             style: dict[str, Any] = {"facecolor": colour, "edgecolor": INK, "linewidth": 0.4, "hatch": hatch}
             axes.add_collection(PatchCollection(boxes, **style))
-            handles += [Patch(label=label, **style)] * bool(own)
-        peak = axes.axhline(bundle.peak_live_bytes / scale, color=RED, linestyle="--", label="Peak of live bytes")
-        axes.set(xlim=(0, len(bundle.steps)), ylim=(0, 1.04 * bundle.activation_bytes / scale))
+            handles += [Patch(label=label, **style)] * bool(boxes)
+        peak = axes.axhline(live / scale, color=RED, linestyle="--", label="Peak of live bytes")
+        axes.set(xlim=(0, record.settings["steps"]), ylim=(0, 1.04 * whole / scale))
         axes.set(xlabel="Step", ylabel=f"Offset ({unit})")
         axes.locator_params(axis="x", integer=True)
         axes.legend(handles=[*handles, peak], loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2)

@@ -4,6 +4,7 @@ depends on colour alone."""
 from __future__ import annotations
 
 import contextlib
+import io
 import textwrap
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
 INK, GREY, PALE = "#222222", "#666666", "#E4E4E4"
+
+SERIES = ((INK, "s"), (ORANGE, "^"), (GREEN, "v"), (BLUE, "o"), (PURPLE, "D"), (SKY, "P"), (GREY, "X"))
 
 # An engine has the same colour and marker in every figure.
 ENGINE_STYLES = {
@@ -54,6 +57,7 @@ RC: dict[Any, Any] = {
     "grid.color": PALE,
     "xtick.color": INK,
     "ytick.color": INK,
+    "svg.hashsalt": "workbench",  # so that the same data gives the same file
     "legend.frameon": False,
     "legend.fontsize": 9,
 }
@@ -81,6 +85,13 @@ def figure(title: str, caption: str, height: float) -> Iterator[Figure]:
         result.suptitle(_wrapped(title, 80), x=0.01, ha="left", fontsize=12, fontweight="bold")
         result.supxlabel(_wrapped(caption, 130), x=0.01, ha="left", fontsize=8, color=GREY)
         yield result
+
+
+def image_of(drawn: Figure, kind: str) -> bytes:
+    """As "svg" or "png". That has twice the pixels that it is shown with, for dense screens."""
+    with styled():
+        drawn.savefig(image := io.BytesIO(), format=kind, dpi=192, metadata={"Date": None} if kind == "svg" else None)
+    return image.getvalue()
 
 
 def tint(colour: str) -> str:

@@ -12,12 +12,14 @@ import numpy as np
 
 from workbench._errors import WorkbenchError
 from workbench._files import StrPath, as_path
+from workbench.plots._style import image_of
 from workbench.runtime._feeds import Feeds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Writer = Callable[[Path], object]
+_IMAGES = ("svg", "png")
 
 
 def write_folder(folder: StrPath, files: Mapping[str, Writer]) -> Path:
@@ -47,7 +49,7 @@ def text(content: str) -> Writer:
 
 
 def pictures(name: str, figure: Figure) -> dict[str, Writer]:
-    return {f"{name}.{suffix}": lambda path: figure.savefig(path, dpi=192) for suffix in ("svg", "png")}
+    return {f"{name}.{suffix}": lambda path: path.write_bytes(image_of(figure, path.suffix[1:])) for suffix in _IMAGES}
 
 
 def samples(calibration: Sequence[Feeds]) -> Writer:

@@ -1,0 +1,3 @@
+"""What `workbench figures` and `workbench post` write."""
+
+__all__: list[str] = []

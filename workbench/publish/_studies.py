@@ -1,0 +1,107 @@
+"""The measurements behind the figures. Each gives a record."""
+
+from __future__ import annotations
+
+import math
+
+from workbench import measure
+from workbench._dataset import Dataset
+from workbench._errors import WorkbenchError
+from workbench._load import load
+from workbench.compress._prune import prune
+from workbench.compress.quantisation._quantize import quantize
+from workbench.constants._sticks import PAGE_BYTES, Geometry
+from workbench.graph._model import Model
+from workbench.measure._inputs import example_feeds, shapes_of
+from workbench.measure._record import Record
+from workbench.measure._snapshots import plan_of, sticks_of, zeros_of
+from workbench.passes._pipeline import optimize
+from workbench.publish._subjects import Subject, Subjects
+from workbench.runtime._compile import compile_without_constants
+from workbench.zoo._models import NARROW_MODEL, SPARSE_MODEL
+
+_PAGES = 6
+
+
+def pipelines(subjects: Subjects) -> Record:
+    return measure.compare_pipelines(subjects.heavy.model, stickify=True)
+
+
+def peers(subjects: Subjects) -> Record:
+    return measure.compare_pipelines(subjects.heavy.model, peers=None, repeats=1 if subjects.full else 3)
+
+
+def compiling(subjects: Subjects) -> Record:
+    return measure.compare_compiling(subjects.convolutional.model, subjects.convolutional.shapes, repeats=3)
+
+
+def sticks(subjects: Subjects) -> Record:
+    """Of a weight that shows the idea: it has padding, and several pages, but no more than the figure draws."""
+    model = subjects.convolutional.optimised
+    weights = [each.shape for each in model.constants.values() if len(each.shape) > 1 and math.prod(each.shape) > 1]
+    if not (matrices := [Geometry("2D", (shape[0], math.prod(shape[1:]))) for shape in weights]):
+        raise WorkbenchError("The model has no weight matrix.")
+    best = min(matrices, key=lambda each: (not each.padding, abs(each.nbytes // PAGE_BYTES - _PAGES)))
+    return sticks_of(model._label, best.shape, "2D")
+
+
+def plan(subjects: Subjects) -> Record:
+    subject = subjects.convolutional
+    return plan_of(compile_without_constants(subject.model, shapes_of(example_feeds(subject.model, subject.shapes))))
+
+
+def layouts(subjects: Subjects) -> Record:
+    """Ours is first given the form that a converter from TensorFlow would give it."""
+    subject = subjects.convolutional
+    if subjects.source and not subjects.full:
+        return measure.trace_layouts(subject.model, subject.shapes, layout="channels_last")
+    lowered = optimize(subject.model, layout="channels_last", channels_last_inputs=True).model
+    return measure.trace_layouts(optimize(lowered, passes=["standard-operators"]).model, layout="channels_last")
+
+
+def zeros(subjects: Subjects) -> Record:
+    return zeros_of(_sparse(subjects.convolutional))
+
+
+def sweep(subjects: Subjects) -> Record:
+    subject = subjects.convolutional
+    return measure.sweep_sparsity(subject.optimised, shapes=subject.shapes, data=subject.pictures, seconds=2)
+
+
+def layers(subjects: Subjects) -> Record:
+    subject = subjects.convolutional
+    return measure.benchmark(_sparse(subject), subject.shapes, data=subject.pictures, seconds=5)
+
+
+def tradeoff(subjects: Subjects) -> Record:
+    subject = subjects.convolutional
+    pictures, model = _labelled(subject), subject.model
+    refitted = (0.7, 0.85, 0.93) if subject.is_bundled else (0.3, 0.5, 0.7)  # Fashion-MNIST leaves much slack
+    models: dict[str, Model | list[Model]] = {
+        "Dense": model,
+        "Magnitude": [prune(model, share, scope="global").model for share in (0.6, 0.7, 0.85)],
+        "Reconstruction": [prune(model, share, calibration=subject.calibration).model for share in refitted],
+    }
+    if subject.is_bundled:
+        models |= {"Retraining": load(SPARSE_MODEL), "Dense, but narrower": load(NARROW_MODEL)}
+    return measure.compare_models(models, pictures, seconds=8)
+
+
+def bits(subjects: Subjects) -> Record:
+    subject = subjects.transformer
+    pictures, models = _labelled(subject), {"float32": subject.model}
+    forms = {"int8": ("int8", "int8"), "int4 weights": ("int4", "int8"), "int4 throughout": ("int4", "int4")}
+    for name, (weights, activations) in forms.items():
+        result = quantize(subject.model, weights=weights, activations=activations, calibration=subject.calibration)
+        models[name] = result.model
+    return measure.compare_models(models, pictures, seconds=5)
+
+
+def _sparse(subject: Subject) -> Model:
+    return load(SPARSE_MODEL) if subject.is_bundled else prune(subject.optimised, 0.9).model
+
+
+def _labelled(subject: Subject) -> Dataset:
+    if subject.pictures is None:
+        raise WorkbenchError("It needs labelled pictures. Give them with --pictures.")
+    return subject.pictures
