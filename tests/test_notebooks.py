@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 
 import nbformat
 import onnx
@@ -23,6 +24,7 @@ def execute(notebook, folder):
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_runs_from_a_fresh_kernel(path, tmp_path):
     notebook = nbformat.read(path, 4)
+    shutil.copytree(path.parent / "measurements", tmp_path / "measurements")
     if os.environ.get("CI"):  # in a working copy, the reader may well have run it
         assert not any(cell.get("outputs") for cell in notebook.cells), "Commit it without outputs."
     widgets = sum(

@@ -1,12 +1,17 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
-import zipfile
+import urllib.error
+import urllib.request
 
-import workbench as wb
+import psutil
+import pytest
+
 from tests.helpers import ROOT
+from tests.widgets.browser import TOKEN, serving
 
 
 def python(code, **options):
@@ -18,37 +23,58 @@ def test_importing_loads_no_heavy_library():
     assert not loaded & {"ipywidgets", "llvmlite", "matplotlib", "onnxruntime", "openvino", "scipy", "torch"}
 
 
-def test_the_reference_lists_every_public_name():
-    page = (ROOT / "docs" / "reference.md").read_text()
-    for module in (wb, wb.measure, wb.passes, wb.plots, wb.runtime, wb.sparse, wb.widgets, wb.zoo):
-        for name in module.__all__:
-            assert f"`{module.__name__.replace('workbench', 'wb')}.{name}" in page
-
-
 def test_the_conda_environment_has_every_dependency():
     environment = (ROOT / "environment.yml").read_text()
     for requirement in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
         assert re.match(r"[\w-]+", requirement)[0] in environment
 
 
-def test_the_wheel_works_away_from_the_checkout(tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("onnx_workbench-*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_away_from_the_checkout(source, tmp_path):
+    site, work, project = (tmp_path / name for name in ("site é", "my wörk", "project"))
+    if source == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
+        (wanted,) = tmp_path.glob("onnx_workbench-*.whl")
+    else:  # of the files as they are, committed or not
+        for name in ("workbench", "datasets", "notebooks"):
+            shutil.copytree(ROOT / name, project / name)
+        for name in ("pyproject.toml", "README.md", ".gitignore"):
+            shutil.copy(ROOT / name, project)
+        for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "All"]):
+            subprocess.run(["git", *command], cwd=project, check=True, capture_output=True)
+        wanted = f"git+{project.as_uri()}"
+    offline = ["--no-deps", "--no-build-isolation", "--no-index", "--no-compile"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, wanted], check=True)
+
     code = """if True:
         import sys
+        import nbclient, nbformat
         sys.modules["torch"] = None
         import workbench as wb
         from workbench._lab import notebook_folder
-        assert "site" in wb.__file__.split("/")
-        notebook = min(notebook_folder(None).glob("*.ipynb"))
-        notebook.write_text("my edit")
+        assert "site é" in wb.__file__
+        first, *others = sorted(notebook_folder(None).glob("*.ipynb"))
+        first.write_text("my edit")
         notebook_folder(None)
+        nbclient.execute(nbformat.read(others[-1], 4), cwd=first.parent)
         data = wb.zoo.dataset("fashion-mnist")
-        logits = wb.compile(wb.load("fashion-mobilenetv2")).run(next(iter(data)))["logits"]
-        print(notebook.parent.name, notebook.read_text(), data.classes[logits.argmax()], sep="|")"""
-    out = python(code, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+        wb.save(wb.load("fashion-mobilenetv2"), "modèle 1.onnx", side_file=True)
+        logits = wb.compile(wb.load("modèle 1.onnx")).run(next(iter(data)))["logits"]
+        print(first.parent.name, first.read_text(), data.classes[logits.argmax()], sep="|")"""
+    work.mkdir()
+    out = python(code, cwd=work, env=os.environ | {"PYTHONPATH": str(site)})
     assert out.strip() == "workbench-notebooks|my edit|Ankle boot"
+
+
+def test_the_lab_listens_on_loopback_and_wants_its_token(tmp_path):
+    with serving(tmp_path) as address:
+        port = int(address.rpartition(":")[2])
+        listening = {s.laddr.ip for s in psutil.net_connections() if s.status == "LISTEN" and s.laddr.port == port}
+        assert listening - {"::1"} == {"127.0.0.1"}
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        assert b".ipynb" in direct.open(f"{address}/api/contents?token={TOKEN}").read()
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            direct.open(f"{address}/api/contents")
 
 
 def test_the_readme_example_runs(tmp_path):

@@ -14,7 +14,7 @@ from workbench.measure._budget import prune_within
 from workbench.measure._diff import diff
 from workbench.passes._pipeline import optimize
 from workbench.runtime._compile import compile, compile_without_constants
-from workbench.widgets import explore
+from workbench.widgets._opening import explore
 
 __all__ = [
     "Constant",

@@ -16,16 +16,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from workbench.graph._nodes import argument, attributes, constant, is_op, name_of, operand, subgraphs
+from workbench.graph._nodes import BROADCASTING_OPS, argument, attributes, constant, is_op, name_of, operand, subgraphs
 from workbench.graph._shapes import small_constant
 from workbench.graph._sizes import Polynomial, Size, is_natural, quotient, unknown
 
 Sizes = tuple[Size, ...]
 _FOLLOWED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _MOST_ELEMENTS, _END = 64, 2**31 - 1
-_BROADCASTING = (
-    "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Or Pow Sub Sum Where Xor".split()
-)
 _WINDOW_OPS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
 
 
@@ -144,7 +141,7 @@ class Facts:
         """For the operators that ONNX's inference is weak on."""
         source = self.shape(node.inputs[0]) if node.inputs else None
         target = self.content(node.inputs[-1]) if node.inputs else None
-        if is_op(node, *_BROADCASTING) and self._opset >= 7:
+        if is_op(node, *BROADCASTING_OPS) and self._opset >= 7:
             return self._broadcast([self.shape(value) for value in node.inputs])
         if is_op(node, "ConstantOfShape", "Expand") and target is not None and all(map(is_natural, target)):
             return self._broadcast([source, tuple(target)]) if is_op(node, "Expand") else tuple(target)

@@ -13,7 +13,8 @@ from workbench.graph._permutations import IMAGE_RANKS, identity, perm_of, to_fir
 from workbench.graph._portable import SPATIAL_OPS, is_channels_last, is_form_of
 from workbench.graph._shapes import infer_shapes
 from workbench.passes._editor import Editor
-from workbench.passes._motions import Barrier, Loops, motion_of
+from workbench.passes._motion import Barrier, Loops
+from workbench.passes._motions import motion_of
 from workbench.passes._permuting import permuted_shape, transposed
 
 

@@ -12,12 +12,17 @@ from workbench.passes._driver import Declined, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 from workbench.passes._fold_transposes import is_int8_dequantiser
 from workbench.passes._frames import look_through
-from workbench.passes._motions import Barrier, motion_of, move
+from workbench.passes._motion import Barrier, move
+from workbench.passes._motions import motion_of
 from workbench.passes._permuting import become, permute_input, permute_result
 
 
 def to_channels_last(node: ir.Node, editor: Editor) -> Outcome:
-    """Replace Conv, pooling, Resize, Pad and normalisation by channels-last variants between Transposes."""
+    """Replace Conv, pooling, Resize, Pad and normalisation by channels-last variants between Transposes.
+
+    Declines an unknown rank, or one over 5; a second result, such as indices; and from opset 21 an int8 quantiser
+    beside it, since ONNX Runtime would not load the model.
+    """
     if not is_op(node, "Pad", *SPATIAL_OPS):
         return None
     source = required(node, 0)
@@ -65,7 +70,10 @@ def _pad(node: ir.Node, count: int, editor: Editor) -> Outcome:
 
 
 def to_standard_operator(node: ir.Node, editor: Editor) -> Outcome:
-    """Replace our channels-last, flagged and dim-order operators by their definitions in standard ones."""
+    """Replace our channels-last, flagged and dim-order operators by their definitions in standard ones.
+
+    It is left out when a channels-last pass is on.
+    """
     if (definition := definition_of(node)) is None:
         return None
     for position, perm in definition.before.items():

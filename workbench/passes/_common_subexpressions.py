@@ -12,7 +12,12 @@ _COMPARED_BYTES = 128  # constants up to this size are compared by value: axes, 
 
 
 def share_result(node: ir.Node, editor: Editor) -> Outcome:
-    """Compute once what several nodes compute alike."""
+    """Compute once what several nodes compute alike.
+
+    Constants of up to 128 bytes are compared by value.
+
+    Declines random operators.
+    """
     # An operator from another domain may do anything, a function's body included.
     if node.domain or is_op(node, "Constant") or any(subgraphs(node)):
         return None

@@ -51,6 +51,8 @@ def copy_to_permutes(node: ir.Node, editor: Editor) -> Outcome:
     """Replace the dim-order copy of an input or an output by a view, which moves nothing, and a Transpose.
 
     A copy that also casts leaves its Cast.
+
+    Declines ranks other than 3 to 5.
     """
     if not _from_input(node) and not _to_output(node):
         return None

@@ -13,7 +13,10 @@ from workbench.passes._editor import Editor
 def fold_batch_norm(node: ir.Node, editor: Editor) -> Outcome:
     """Fold a batch normalisation into the Conv, Gemm or MatMul before it.
 
-    With s = gain / sqrt(variance + epsilon):  norm(W x + b) = (s W) x + (b - mean) s + shift.
+    With s = gain / sqrt(variance + epsilon): norm(W x + b) = (s W) x + (b - mean) s + shift. That is computed in
+    float64.
+
+    Declines training mode, overflow in float16, and a layer whose output is needed elsewhere.
     """
     if not is_op(node, "BatchNormalization"):
         return None

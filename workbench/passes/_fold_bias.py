@@ -14,6 +14,8 @@ def fold_bias(node: ir.Node, editor: Editor) -> Outcome:
     """Fold the Add of a per-channel constant into the bias of a Conv or Gemm.
 
     A two-dimensional MatMul becomes a Gemm.
+
+    Declines constants along other axes, and a layer whose output is needed elsewhere.
     """
     if not is_op(node, "Add"):
         return None

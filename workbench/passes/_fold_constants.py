@@ -42,9 +42,11 @@ _FREE_BYTES = 64  # a result this small takes less room than the node that compu
 class FoldConstant:
     """Replace what depends only on constants, or on static dimensions, by a constant.
 
-    Declines random operators, quantisation, and folds that would grow the model: by more than `node_growth`
-    bytes each, or `total_growth` together. An operator with no lazy form is evaluated, if its operands and results
-    take at most `evaluated_bytes`. All that is decided from shapes, before anything is computed.
+    An operator with no lazy form is evaluated, if its operands and results take at most `evaluated_bytes`. All is
+    decided from shapes, before anything is computed.
+
+    Declines random operators, quantisation, strings, results of unknown size, and folds that would grow the model: by
+    more than `node_growth` bytes each, or `total_growth` together.
     """
 
     node_growth: int = 64 * 2**10

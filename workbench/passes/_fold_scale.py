@@ -9,7 +9,10 @@ from workbench.passes._editor import Editor
 
 
 def fold_scale(node: ir.Node, editor: Editor) -> Outcome:
-    """Fold the Mul by a per-channel constant into the Conv before it. A frozen batch normalisation is exported so."""
+    """Fold the Mul by a per-channel constant into the Conv before it. A frozen batch normalisation is exported so.
+
+    Declines a shared weight, a Mul that is rounded next, and overflow in float16.
+    """
     if not is_op(node, "Mul"):
         return None
     for side in (0, 1):

@@ -29,7 +29,10 @@ _MOST_PADDING, _FREE_BYTES = 32, 2**20
 
 
 def fold_sticks(node: ir.Node, editor: Editor) -> Outcome:
-    """Turn the Stick of a constant into a stickified constant, and fold element-wise operators on those."""
+    """Turn the Stick of a constant into a stickified constant, and fold element-wise operators on those.
+
+    Declines products, growth, operators on deferred constants, and pages of more than 1 MiB plus 32 times their data.
+    """
     if not is_stick_op(node) or is_stick_op(node, STICKIFIED_CONSTANT):
         return None
     if is_stick_op(node, STICK):

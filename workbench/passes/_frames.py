@@ -17,7 +17,7 @@ import onnx_ir as ir
 from workbench._min_cut import Choices
 from workbench.graph._nodes import dims_of, is_op, required
 from workbench.graph._permutations import Perm, identity, inverse, perm_of, permute
-from workbench.passes._motions import Loops, Motion, frame_for, order_in
+from workbench.passes._motion import Loops, Motion, frame_for, order_in
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,11 @@ from workbench.passes._editor import Editor
 def remove_identity(node: ir.Node, editor: Editor) -> Outcome:
     """Remove nodes that hand their input on unchanged.
 
-    Identity; Dropout at inference; a Cast to the same type; a Transpose that moves no axis; a Pad of nothing;
-    a Concat of one tensor; a Reshape, Flatten or Expand to the same static shape.
+    Identity; Dropout at inference; a Cast to the same type; a Transpose that moves no axis; a Pad of nothing; a Concat
+    of one tensor; a Reshape, Flatten or Expand to the same static shape.
+
+    Declines where an input and an output, or two outputs, would have to share a name, and a Reshape that keeps ONNX
+    Runtime from misreading a weight's groups.
     """
     source = operand(node, 0)
     if node.domain or source is None or not _changes_nothing(node, source):

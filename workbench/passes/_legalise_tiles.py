@@ -22,7 +22,10 @@ Amounts = Mapping[int, int]  # of padding at the high end, by axis from the last
 
 @dataclass(frozen=True)
 class LegaliseTiles:
-    """Pad each float16 or quantised product to a multiple of a tensor-core tile, and slice its result back."""
+    """Pad each float16 or quantised product to a multiple of a tensor-core tile, and slice its result back.
+
+    Declines more than `limit` times the work, sizes that are not static, and opsets before 13.
+    """
 
     limit: float = LIMIT
     tiles: Tiles | None = None

@@ -27,7 +27,11 @@ _BY_RANK = {1: "1D", 2: "2D", 3: "3DS", 4: "4D"}
 
 
 def lower_to_sticks(node: ir.Node, editor: Editor) -> Outcome:
-    """Put Stick and Unstick round MatMul, Gemm, Conv and element-wise operators."""
+    """Put Stick and Unstick round MatMul, Gemm, Conv and element-wise operators.
+
+    Declines other types than float32, an unknown rank or one over 4, convolutions that are not 2-D, subgraphs, and
+    opsets before 7.
+    """
     if not is_op(node, *STANDARD_OPS.values()):
         return None
     result, count = node.outputs[0], stickified_inputs(node.op_type, len(node.inputs))
@@ -122,7 +126,10 @@ def _once(
 
 
 def cancel_sticks(node: ir.Node, editor: Editor) -> Outcome:
-    """Remove an Unstick that is followed by a Stick to the same layout."""
+    """Remove an Unstick that is followed by a Stick to the same layout.
+
+    Declines a change of layout.
+    """
     if not is_stick_op(node, STICK) or (before := _unsticked_layout(plain := required(node, 0))) is None:
         return None
     if before != (layout := layout_of(node.outputs[0])):

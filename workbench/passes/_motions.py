@@ -1,89 +1,42 @@
-"""How each operator follows when its axes are put in another order.
-
-An operator is a nest of loops, and each axis of an operand or a result belongs to one loop. Several may share one, as
-when a Reshape splits an axis. A *frame* is an order of the loops, and so orders the axes of all those values.
-"""
+"""The motion of each operator that a Transpose can pass."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from workbench.constants._elementwise import PLAIN_TYPES
-from workbench.graph._nodes import Dims, argument, constant, dims_of, operand, required, static_shape
-from workbench.graph._permutations import Perm, identity, inverse, permute
+from workbench.graph._nodes import (
+    BROADCASTING_OPS,
+    UNARY_OPS,
+    Dims,
+    argument,
+    constant,
+    dims_of,
+    operand,
+    required,
+    static_shape,
+)
+from workbench.graph._permutations import Perm, identity, inverse
 from workbench.graph._portable import SPATIAL_OPS, is_channels_last
 from workbench.graph._resize import resized_axes
 from workbench.passes._editor import Editor
+from workbench.passes._motion import Adjust, Barrier, Loops, Motion
 from workbench.passes._permuting import (
     become,
     become_reshape,
     permute_argument,
-    permute_input,
-    permute_result,
     set_argument,
-    unsqueezed,
 )
 
-Loops = tuple[int, ...]  # for each axis of a value, its loop
-Adjust = Callable[[Perm, Editor], object]
-
-UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast CastLike Ceil Celu Clip Cos Cosh DynamicQuantizeLinear
-Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu
-Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu""".split()
-BROADCASTING = """Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual
-Max Mean Min Mod Mul Or Pow PRelu Sub Sum Where Xor""".split()
 _REDUCTIONS = [f"Reduce{kind}" for kind in "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()]
 _SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")
 _DEFAULT_AXIS = {"Concat": 0, "LpNormalization": -1, "Split": 0, "TopK": -1} | dict.fromkeys(_SOFTMAXES, -1)
 _ANY_SIZE = 2**61 - 1  # a prime, which stands for a size that is not static
-
-
-class Barrier(Exception):
-    """Why no Transpose moves through a node."""
-
-
-@dataclass(frozen=True)
-class Motion:
-    inputs: Mapping[int, Loops]  # by position. The others, such as a Clip's bounds, stay as they are
-    results: Sequence[Loops]
-    adjust: Adjust = lambda *_: None  # mends the node's attributes and its other inputs for a frame
-    allows: Callable[[Perm], bool] = lambda _: True
-    limit: str = ""  # what `allows` asks for, in words
-    broadcasts: bool = False
-
-    @property
-    def loops(self) -> int:
-        return 1 + max((loop for loops in (*self.inputs.values(), *self.results) for loop in loops), default=-1)
-
-
-def order_in(frame: Perm, loops: Loops) -> Perm:
-    """The order that a frame gives to a value's axes."""
-    return tuple(sorted(range(len(loops)), key=lambda axis: frame.index(loops[axis])))
-
-
-def frame_for(order: Perm, loops: Loops, frame: Perm) -> Perm:
-    """The frame nearest to `frame` that gives a value this order, as far as any does."""
-    wanted = iter(dict.fromkeys(permute(loops, order)))
-    return tuple(next(wanted) if loop in loops else loop for loop in frame)
-
-
-def move(node: ir.Node, motion: Motion, frame: Perm, editor: Editor) -> None:
-    """Make the node work in `frame`, between Transposes that keep the graph's meaning."""
-    for position, loops in motion.inputs.items():
-        permute_input(node, position, order_in(frame, loops), editor)
-        if motion.broadcasts:  # it aligns the last axes, so gaps after the first need axes of size 1
-            reach = frame[min(map(frame.index, loops)) :]
-            if gaps := [axis for axis, loop in enumerate(reach) if loop not in loops]:
-                editor.set_input(node, position, unsqueezed(node, required(node, position), gaps, editor))
-    for value, loops in zip(node.outputs, motion.results, strict=False):
-        if value.name:
-            permute_result(value, order_in(frame, loops), editor)
-    motion.adjust(frame, editor)
 
 
 def motion_of(node: ir.Node, opset: int) -> Motion:
@@ -351,8 +304,8 @@ def _resize(node: ir.Node, opset: int) -> Motion:
 
 
 _MOTIONS: dict[str, Callable[[ir.Node, int], Motion]] = {
-    **dict.fromkeys(UNARY, _unary),
-    **dict.fromkeys(BROADCASTING, _broadcasting),
+    **dict.fromkeys(UNARY_OPS, _unary),
+    **dict.fromkeys(BROADCASTING_OPS, _broadcasting),
     **dict.fromkeys(_DEFAULT_AXIS, _along_an_axis),
     **dict.fromkeys(_SOFTMAXES, _softmax),
     **dict.fromkeys([*_REDUCTIONS, "ArgMax", "ArgMin"], _reduction),

@@ -18,7 +18,8 @@ from workbench.passes._fold_constants import fold_constants
 from workbench.passes._fold_transposes import TakesFlags, is_flag, takes_any_flags, takes_gemm_flags
 from workbench.passes._frames import End, Frames, Search
 from workbench.passes._merge_transposes import merge_transposes
-from workbench.passes._motions import Barrier, Motion, motion_of, move
+from workbench.passes._motion import Barrier, Motion, move
+from workbench.passes._motions import motion_of
 from workbench.passes._products import transpose_product
 from workbench.passes._why_transposed import Explainer
 
@@ -34,7 +35,10 @@ IsView = Callable[[ir.Value, Perm, ir.Node | None], bool]  # of a tensor, its pe
 class MoveTransposes:
     """Move Transposes up and down through the operators that allow it, to where they move the fewest bytes.
 
-    One that a product's flags can take over counts as free, as does one that `is_view` for a backend.
+    Those that then meet are merged. One that a product's flags can take over counts as free, as does one that is only a
+    view for a backend.
+
+    Declines every Transpose that stays, with the barriers on both sides.
     """
 
     takes_flags: TakesFlags = takes_gemm_flags

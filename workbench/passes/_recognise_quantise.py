@@ -18,6 +18,8 @@ def recognise_quantise(node: ir.Node, editor: Editor) -> Outcome:
 
     That operator divides. So a Mul stays, before a scale of 1, unless its factor is a power of two: any other would
     round a few values the other way. Bounds inside the type's range stay as a Clip of the integers.
+
+    Declines bounds that are not constants of the type.
     """
     if not is_op(node, "Cast") or (dtype := ir.DataType(node.attributes["to"].value)) not in BYTES:
         return None

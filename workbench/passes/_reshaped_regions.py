@@ -6,11 +6,10 @@ import math
 
 import onnx_ir as ir
 
-from workbench.graph._nodes import constant, count_uses, is_op, required
+from workbench.graph._nodes import BROADCASTING_OPS, UNARY_OPS, constant, count_uses, is_op, required
 from workbench.graph._symbolic import Facts
 from workbench.passes._editor import Editor
 from workbench.passes._identities import is_in_groups_of_bytes
-from workbench.passes._motions import BROADCASTING, UNARY
 
 RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _MOST_NODES = 32
@@ -36,7 +35,7 @@ def cancel_across(last: ir.Node, facts: Facts, editor: Editor) -> bool:
             if is_in_groups_of_bytes(source):
                 return False
             entries.append((reader, index, node))
-        elif not is_op(node, *UNARY, *BROADCASTING) or len(node.outputs) > 1:
+        elif not is_op(node, *UNARY_OPS, *BROADCASTING_OPS) or len(node.outputs) > 1:
             return False
         elif node not in region:
             region[node] = None

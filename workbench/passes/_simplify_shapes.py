@@ -25,7 +25,9 @@ _MOST_JOINED = 16  # so that a long chain of Concats takes linear time
 def simplify_shapes(node: ir.Node, editor: Editor) -> Outcome:
     """Follow symbolic sizes, so that each is computed once, a Reshape's target is a constant, and reshapes merge.
 
-    It takes inputs whose sizes have one name to be equally large, and tensors that are reshaped not to be empty.
+    Reshapes also cancel across element-wise work, nested Concats merge, and an integer or a mask that changes nothing
+    goes. It takes sizes that have one name to be equal, and tensors that are reshaped not to be empty. It works on the
+    main graph, from opset 7 on.
     """
     if node.graph is not editor.model.graph or editor.opset < 7 or (facts := _facts(editor)) is None:
         return None

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from workbench.graph._nodes import constant, describe_type, dims_of, is_op, required
 from workbench.graph._permutations import as_reshape, perm_of
 from workbench.passes._fold_transposes import is_flag, takes_any_flags, takes_gemm_flags
-from workbench.passes._motions import Barrier, Motion
+from workbench.passes._motion import Barrier, Motion
 
 Step = ir.Value | str  # the next value to look at, or what ends the walk
 

@@ -16,4 +16,5 @@ class StyledFigure(Figure):
             super().draw(renderer)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, Any]]:
-        return image_of(self, "png"), {"width": round(96 * self.get_figwidth())}
+        alt = " ".join(self.get_suptitle().split())
+        return image_of(self, "png"), {"width": round(96 * self.get_figwidth()), "alt": alt}

@@ -39,6 +39,9 @@ def write_post(folder: Path, figures: Path | None = None) -> list[Path]:
     text, extracted = MarkdownExporter(exclude_input=True).from_notebook_node(notebook, resources)
     body, _ = HTMLExporter(template_name="basic", **prose_only).from_notebook_node(notebook)
 
+    shown = (output.get("metadata", {}) for cell in notebook.cells for output in cell.get("outputs", ()))
+    alts = (re.sub(r"[^\w ,.:;%'-]", "", each["image/png"]["alt"]) for each in shown if "image/png" in each)
+    text = re.sub(r"!\[png]", lambda _: f"![{next(alts)}]", text)  # nbconvert gives each the same
     title = notebook.cells[0].source.partition("\n")[0].lstrip("# ")
     contents = {
         "post.md": re.sub(r"\n\s*\n", "\n\n", text).strip().encode() + b"\n",
@@ -63,7 +66,9 @@ def _executed(measurements: Path) -> Any:
         for file in files:
             shutil.copyfile(file, copies / file.name)
         try:
-            NotebookClient(notebook, resources={"metadata": {"path": scratch}}).execute()
+            NotebookClient(
+                notebook, extra_arguments=["--log-level=ERROR"], resources={"metadata": {"path": scratch}}
+            ).execute()
         except CellExecutionError as error:
             raise WorkbenchError(
                 f"The post is about the bundled models, and '{measurements}' lacks some of their figures. "

@@ -73,4 +73,4 @@ class Subjects:
         """For memory. Ours have GPT-2's shape and random weights."""
         if self.source and not self.full:
             return self.convolutional
-        return Subject(zoo.gpt2() if self.full else zoo.gpt2(8, 768, vocabulary=4000))
+        return Subject(zoo.gpt2() if self.full else zoo.gpt2(6, 768, vocabulary=4000))

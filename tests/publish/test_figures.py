@@ -1,0 +1,147 @@
+import json
+import re
+import shutil
+from unittest import mock
+from xml.etree import ElementTree
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import workbench as wb
+from tests.helpers import HOSTILE, ROOT, contents, noise, parse, small_network
+from workbench.cli import main
+from workbench.publish._figures import FIGURES
+
+SAVED = ROOT / "notebooks" / "measurements"
+
+
+def figures(*arguments):
+    return main(["figures", *map(str, arguments)])
+
+
+@pytest.fixture
+def own(tmp_path):
+    onnx.save(small_network(), tmp_path / "mine.onnx")
+    return tmp_path / "mine.onnx"
+
+
+def test_all_are_drawn_again_from_saved_data(tmp_path):
+    shutil.copytree(SAVED, folder := tmp_path / "my fïgures")
+    with mock.patch("workbench.measure._timing._repeat", None), mock.patch("subprocess.Popen", None):
+        assert figures("-o", folder, "--redraw") == 0
+    before = contents(folder)
+    assert set(before) == {f"{name}.{kind}" for name in FIGURES for kind in ("json", "png", "svg")}
+    for name in FIGURES:
+        assert before[f"{name}.json"] == (SAVED / f"{name}.json").read_bytes()
+        assert ElementTree.fromstring(before[f"{name}.svg"]).tag.endswith("svg")
+        assert Image.open(folder / f"{name}.png").width == 1536
+    assert figures("-o", folder, "--redraw", "--only", "roofline") == 0
+    assert contents(folder) == before
+
+
+def test_a_model_of_ones_own_with_its_pictures(own, tmp_path):
+    rng = np.random.default_rng(0)
+    for index in range(10):
+        (label := tmp_path / "pictures" / f"class {index % 5}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(12, 12, 3), dtype=np.uint8)).save(label / f"{index}.png")
+    pictures = ["--pictures", tmp_path / "pictures", "--mean", 0.5, "--std", 0.5]
+
+    def briefly(call):
+        return lambda *given, **options: call(*given, **options | dict.fromkeys(options.keys() & {"repeats"}, 1))
+
+    with (
+        mock.patch("workbench.measure._benchmark.check_seconds", return_value=0.01),
+        mock.patch("workbench.measure._tradeoff.check_seconds", return_value=0.01),
+        mock.patch.multiple(
+            wb.measure,
+            **{name: briefly(getattr(wb.measure, name)) for name in ("compare_pipelines", "compare_compiling")},
+        ),
+    ):
+        assert figures(own, "-o", tmp_path / "out", *pictures) == 0
+    records = {name: wb.measure.Record.load(tmp_path / "out" / f"{name}.json") for name in FIGURES}
+    assert all(record.settings["model"] == "mine.onnx" and record.machine["cpu"] for record in records.values())
+    assert records["accuracy-against-latency"].settings["pictures"] == 5
+    assert records["roofline"].settings["near_gb_per_s"] > 0 < records["roofline"].settings["far_gb_per_s"]
+
+
+def test_one_that_does_not_suit_leaves_the_others(own, tmp_path, capsys):
+    assert figures(own, "-o", tmp_path / "out", "--only", "int8-and-int4,memory-plan") == 1
+    assert "int8-and-int4: left out. It needs labelled pictures" in capsys.readouterr().out
+    assert set(contents(tmp_path / "out")) == {"memory-plan.json", "memory-plan.png", "memory-plan.svg"}
+
+
+def test_the_bundled_subjects(tmp_path):
+    names = ["sparsity-patterns", "transposes", "memory-plan", "stick-layout"]
+    assert figures("-o", tmp_path, "--only", ",".join(names)) == 0
+    for name in names[:2]:  # these do not depend on the machine
+        new, old = (wb.measure.Record.load(folder / f"{name}.json") for folder in (tmp_path, SAVED))
+        assert new.tables == old.tables
+
+
+def test_a_saved_mask_is_the_models(tmp_path):
+    text = "g (float[1,3] x) => (float[1,2] y) { a = MatMul(x, u)  b = MatMul(a, v)  y = MatMul(b, w) }"
+    proto = parse(text, u=noise(3, 4), v=noise(4, 5), w=noise(5, 2))
+    proto.graph.node[1].name = HOSTILE
+    onnx.save(proto, tmp_path / "m.onnx")
+    assert figures(tmp_path / "m.onnx", "-o", tmp_path, "--only", "sparsity-patterns") == 0
+    (row,) = wb.measure.Record.load(tmp_path / "sparsity-patterns.json").tables["masks"]
+    assert (row["name"], row["rows"], row["columns"], row["zeros"]) == (HOSTILE, 5, 4, 0.9)
+    assert (len(row["corner"].split()), row["corner"].count("1")) == (5, 2)
+    assert not [each for each in ElementTree.parse(tmp_path / "sparsity-patterns.svg").iter() if "script" in each.tag]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--redraw"], "has no data of figures"),
+        (["--redraw", "--full"], "measures nothing"),
+        (["--only", "rooflin"], "Did you mean 'roofline'"),
+        (["missing.onnx"], "does not exist"),
+        (["--pictures", "x"], "a model of your own"),
+    ],
+)
+def test_bad_arguments(arguments, cause, tmp_path, capsys):
+    assert figures("-o", tmp_path / "out", *arguments) == 1
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_damaged_data(tmp_path, capsys):
+    data = json.loads((SAVED / "memory-plan.json").read_text())
+    del data["settings"]["steps"]
+    (tmp_path / "memory-plan.json").write_text(json.dumps(data))
+    shutil.copy(SAVED / "transposes.json", tmp_path / "roofline.json")
+    assert figures("-o", tmp_path, "--redraw") == 1
+    out = capsys.readouterr().out
+    assert re.search("roofline: left out.*draws a record from.*\nmemory-plan: left out.*damaged.*steps", out)
+
+
+def test_the_post_has_the_saved_numbers_and_needs_nothing_else(tmp_path):
+    shutil.copytree(SAVED, folder := tmp_path / "figures")
+    record = wb.measure.Record.load(path := folder / "accuracy-against-latency.json")
+    next(row for row in record.tables["models"] if row["series"] == "Retraining")["speedup"] = 77.7
+    record.machine["cpu"] = HOSTILE
+    record.save(path)
+    assert main(["post", "-o", str(tmp_path / "post"), "--figures", str(folder)]) == 0
+
+    text, page = ((tmp_path / "post" / name).read_text(encoding="utf-8") for name in ("post.md", "post.html"))
+    for each in (text, page):
+        assert "77.7x the speed of ONNX Runtime" in each
+        assert "Where we lose" in each
+        assert "wb.plots" not in each
+        assert "<script" not in each
+    pictures = re.findall(r"!\[.*?\]\((.+?)\)", text)
+    assert set(contents(tmp_path / "post")) == {"post.md", "post.html", *pictures}
+    assert [source[:14] for source in re.findall(r'src="(.+?)"', page)] == ["data:image/png"] * len(pictures)
+    assert "<link" not in page
+    assert "![From 106 Transposes" in text
+    assert 'alt="From 106 Transposes' in page
+
+
+def test_the_post_says_what_is_missing(tmp_path, capsys):
+    shutil.copy(SAVED / "latency.json", tmp_path)
+    assert main(["post", "-o", str(tmp_path / "post"), "--figures", str(tmp_path)]) == 1
+    assert "accuracy-against-latency" in capsys.readouterr().err
+    assert not (tmp_path / "post").exists()

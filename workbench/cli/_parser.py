@@ -1,0 +1,132 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import workbench as wb
+from workbench.cli import _commands
+from workbench.publish._figures import FIGURES
+
+
+def _option(text: str) -> tuple[str, str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if match := re.fullmatch(r"([\w-]+)\.(\w+)=(.+)", text):
+            return match[1], match[2], json.loads(match[3])
+    raise argparse.ArgumentTypeError(f"{text!r} is not like legalise-tiles.limit=8")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    match = re.fullmatch(r"(.+)=\s*[(\[]?\s*(\d+(?:\s*[x,]\s*\d+)*)\s*[)\]]?", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like image=1x3x224x224")
+    return match[1], tuple(int(size) for size in re.findall(r"\d+", match[2]))
+
+
+def _add_picture_options(command: argparse.ArgumentParser, purpose: str, flag: str = "--calibration") -> None:
+    pictures = command.add_argument_group(flag.lstrip("-"))
+    pictures.add_argument(flag, dest="calibration", metavar="PICTURES", help=f"a folder or a CSV, {purpose}")
+    for name in ("mean", "std"):
+        pictures.add_argument(f"--{name}", type=float, nargs="+", help="of values from 0 to 1: one, or one a channel")
+    pictures.add_argument("--resize", type=int, help="the short side, before the centre is cropped")
+    pictures.add_argument("--colours", help="RGB, BGR or grey")
+    pictures.add_argument("--split", help="only the CSV's rows with this in their column 'split'")
+    pictures.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="workbench", description="A workbench for ML-compiler research.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    names: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
+
+    def command(name: str, run: Any, summary: str, writes_model: bool) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        sub.add_argument("model", help=f"an ONNX file, or one of: {', '.join(wb.zoo.models())}")
+        sub.add_argument("--json", action="store_true", help="print the report as JSON")
+        if writes_model:
+            sub.add_argument("-o", "--output", required=True, help="the ONNX file to write")
+            sub.add_argument("--side-file", action="store_true", help="put the weights in OUTPUT.data")
+            sub.add_argument("--sparse-weights", action="store_true", help="store mostly zero weights compressed")
+        return sub
+
+    summary = "open JupyterLab on the notebooks; other options go to JupyterLab"
+    lab = commands.add_parser("lab", help=summary, description=summary, allow_abbrev=False)
+    lab.add_argument("--dir", type=Path, help="copy the notebooks to this folder, and work there")
+
+    optimize = command("optimize", _commands.optimize, "run graph passes", writes_model=True)
+    passes = ", ".join(wb.passes.available(optional=True))
+    optimize.add_argument("--passes", **names, help=f"run only these, of: {passes}")
+    optimize.add_argument("--disable", **names, help="leave these out")
+    optimize.add_argument("--option", type=_option, action="append", default=[], metavar="PASS.NAME=VALUE")
+    optimize.add_argument("--layout", help="channels_last lowers to channels-last operators")
+    inputs = optimize.add_mutually_exclusive_group()
+    inputs.add_argument("--channels-last-inputs", action="store_true", help="make the image inputs N, H, W, C")
+    inputs.add_argument("--channels-last-input", action="append", metavar="NAME", help="the same for this input")
+    optimize.add_argument("--constants", default="lazy", help="lazy (the default), deferred or eager")
+    optimize.add_argument("--stickify", action="store_true", help="lower to the NNPA accelerator's storage format")
+
+    prune = command(
+        "prune", _commands.prune, "set weights to zero, by magnitude or by reconstruction", writes_model=True
+    )
+    prune.add_argument("--sparsity", type=float, help="the share of zeros, from 0 to 1")
+    prune.add_argument("--pattern", default="unstructured", help="unstructured, 2x1, 4x1, or N:M such as 2:4")
+    prune.add_argument("--scope", help="layer, size, global or speed")
+    _add_picture_options(prune, "to refit each layer on")
+    prune.add_argument("--layers", **names, help="node names, or pointwise, depthwise, convolution, matmul, all")
+    prune.add_argument(
+        "--rescale-rows", action=argparse.BooleanOptionalAction, help="rank each weight within its output channel"
+    )
+
+    quantize = command("quantize", _commands.quantize, "quantise matrix products to int8 or int4", writes_model=True)
+    quantize.add_argument("--weights", default="int8", help="int8 (the default) or int4")
+    quantize.add_argument("--activations", default="int8", help="int8 (the default), int4 or float")
+    quantize.add_argument("--scales", help="of the weights: tensor, channel (the default) or group")
+    quantize.add_argument("--group-size", type=int, help="the inputs that share a scale, by default 128")
+    quantize.add_argument(
+        "--dynamic", action=argparse.BooleanOptionalAction, help="scale all activations at run time, or none"
+    )
+    quantize.add_argument("--no-smooth", dest="smooth", action="store_false", help="leave loud channels as they are")
+    quantize.add_argument("--layers", **names, help="node names, or matmul, pointwise, attention, all")
+    _add_picture_options(quantize, "to choose scales and rounding on")
+
+    diff = command(
+        "diff", _commands.diff, "compare two models' nodes and results; fail if the results differ", writes_model=False
+    )
+    diff.add_argument("other", help="the second model")
+    diff.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
+
+    bench = command("bench", _commands.bench, "time a model beside ONNX Runtime and OpenVINO", writes_model=False)
+    bench.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
+    bench.add_argument("--threads", type=int, default=1)
+    bench.add_argument("--seconds", type=float, default=3.0, help="how long to time for")
+    engines = "workbench, channels_first, channels_last, onnxruntime, openvino, numpy, scipy"
+    bench.add_argument("--engines", **names, help=f"of: {engines}")
+    bench.add_argument("--isa", help="cap our instruction set: avx512, avx2 or baseline")
+    bench.add_argument("-o", "--output", help="save the measurement as JSON")
+
+    def publishing(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        sub.add_argument("-o", "--output", dest="folder", required=True, metavar="FOLDER", help="where to write")
+        return sub
+
+    figures = publishing("figures", _commands.figures, "measure and draw every figure, as SVG and PNG beside its data")
+    figures.add_argument("model", nargs="?", help="your own, in place of the bundled ones")
+    figures.add_argument("--full", action="store_true", help="use the large models; MODEL replaces only MobileNetV2")
+    figures.add_argument("--redraw", action="store_true", help="draw from the data in FOLDER, and measure nothing")
+    figures.add_argument("--only", **names, help=f"of: {', '.join(FIGURES)}")
+    _add_picture_options(figures, "with labels, for the figures of accuracy", "--pictures")
+
+    post = publishing("post", _commands.post, "write the blog post, as Markdown and as one HTML page")
+    post.add_argument("--figures", metavar="FOLDER", help="take the numbers from this run of `workbench figures`")
+    return parser
