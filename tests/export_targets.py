@@ -59,7 +59,8 @@ def simplifying(pattern, within):
         with scratch_folder(within) as folder:
             found, fallbacks = faults(export, path, folder / "out.onnx")
             growth = file_bytes(folder / "out.onnx") / file_bytes(path)
-        runs = wb.measure.compare_pipelines(path, ["lazy"], peers=PEERS, folder=within).tables["runs"]
+        repeats = 5 if file_bytes(path) < 30e6 else 1  # on a small file the tools are close
+        runs = wb.measure.compare_pipelines(path, ["lazy"], peers=PEERS, repeats=repeats, folder=within).tables["runs"]
         cells = []
         for key, scale, digits in (("nodes", 1, 0), ("seconds", 1, 1), ("peak_bytes", 1e6, 0)):
             ours, *theirs = (None if run["reason"] else run[key] for run in runs)

@@ -15,6 +15,7 @@ from workbench.backends.cpu._jit import assembly
 from workbench.backends.cpu._target import AARCH64
 from workbench.backends.cpu.tensor._lower import Lowering
 from workbench.backends.cpu.tensor._view import View
+from workbench.graph._shapes import infer_shapes
 
 ISAS = ["avx512", "avx2", "baseline"]
 TYPES = {"float32": "float", "bool": "bool"}
@@ -236,6 +237,7 @@ def test_bias_gelu_and_residual_go_in_the_epilogue():
 def test_a_products_code_compiles_for_aarch64():
     feeds = {"a": np.ones((5, 40), np.int8), "b": np.ones((40, 9), np.uint8)}
     model = wb.optimize(wb.load(graph("p = MatMulInteger(a, b) f = Cast<to=1>(p) y = Softmax(f)", feeds))).model.to_ir()
+    infer_shapes(model)
     lowering = Lowering(AARCH64)
     for node in model.graph:
         lowering.add(node)

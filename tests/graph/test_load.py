@@ -109,6 +109,21 @@ def test_a_damaged_byte_is_refused_or_harmless(tmp_path, case, data):
     assert len(wb.optimize(model).model.to_onnx().graph.output) == len(model.to_onnx().graph.output)
 
 
+def test_a_functions_input_that_is_not_text(tmp_path):
+    proto = wb.load(DATA / "cases" / "local-function-two-calls.onnxtxt").to_onnx()
+    proto.functions[0].input[0] = "damaged"
+    (tmp_path / "m.onnx").write_bytes(proto.SerializeToString().replace(b"damaged", b"damage\x80"))
+    with pytest.raises(wb.WorkbenchError):
+        wb.load(tmp_path / "m.onnx")
+
+
+def test_a_branch_that_is_no_graph():
+    proto = wb.load(DATA / "cases" / "if-branches-use-outer-constants.onnxtxt").to_onnx()
+    next(node for node in proto.graph.node if node.op_type == "If").attribute[0].type = onnx.AttributeProto.FLOAT
+    with pytest.raises(wb.WorkbenchError, match="_branch' has the wrong type"):
+        wb.load(proto)
+
+
 def test_a_weight_with_too_little_data():
     proto = small_network()
     proto.graph.initializer[1].raw_data = b"1234"

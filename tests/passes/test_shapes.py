@@ -44,8 +44,8 @@ def simplified(body, rank=3):
             ["Shape", "Reshape", "Softmax", "Reshape"],
         ),
         ("c = Concat<axis=1>(x, x) d = Concat<axis=1>(x, c) y = Concat<axis=2>(d, d)", 3, ["Concat", "Concat"]),
-        ("c = Cast<to=7>(x) a = Add(i0, c) m = Div(a, i1) y = Cast<to=1>(m)", 3, ["Cast", "Cast"]),
-        ("c = Cast<to=7>(x) a = Mul(c, i0) m = Add(a, i1) y = Cast<to=1>(m)", 3, ["Cast", "Mul", "Add", "Cast"]),
+        ("e = Expand(x, s) c = Cast<to=7>(e) a = Add(i0, c) m = Div(a, i1) y = Cast<to=1>(m)", 3, ["Cast", "Cast"]),
+        ("e = Expand(x, s) c = Cast<to=7>(e) a = Mul(c, i0) y = Cast<to=1>(a)", 3, ["Cast", "Mul", "Cast"]),
         ("q = Equal(s, m1) w = Where(q, i1, s) e = Expand(x, w) y = Abs(e)", 3, ["Abs"]),
     ],
 )

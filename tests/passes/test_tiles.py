@@ -6,6 +6,7 @@ import pytest
 
 import workbench as wb
 from tests.helpers import assert_same, dims, noise, op_types, optimized, parse, reference, refusals
+from workbench.graph._shapes import infer_shapes
 
 BYTES_AND_HALVES = ["float16", "int8"]
 
@@ -45,7 +46,8 @@ def product(dtype, m, k, n):
 
 
 def inner_shapes(model):
-    graph = model.to_ir().graph
+    infer_shapes(copy := model.to_ir())
+    graph = copy.graph
     (node,) = (node for node in graph if node.op_type.startswith(("MatMul", "Gemm")))
     return [tuple(value.shape[-2:]) for value in node.inputs[:2]]
 

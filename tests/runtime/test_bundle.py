@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import math
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -105,4 +106,7 @@ def test_mobilenets_arena_is_within_a_tenth_of_its_live_bytes(imagenet, threads)
     born = {node.output[0]: step for step, node in enumerate(graph.node)}
     convolutions = [step for step, node in enumerate(graph.node) if node.op_type == "Conv"]
     peak = max(sum(n for name, n in size.items() if born[name] <= step <= last[name]) for step in convolutions)
-    assert peak <= wb.compile_without_constants(wb.load(proto), threads=threads).bundle.arena_bytes <= 1.1 * peak
+    with mock.patch("workbench.backends.cpu._lower.in_bands", side_effect=lambda operations, _: operations):
+        assert peak <= wb.compile_without_constants(wb.load(proto), threads=threads).bundle.arena_bytes <= 1.1 * peak
+    in_bands = wb.compile_without_constants(wb.load(proto), threads=threads).bundle
+    assert in_bands.arena_bytes <= min(1.1 * in_bands.peak_live_bytes, 0.6 * peak)

@@ -25,7 +25,7 @@ def check_proto_limits(model: onnx.ModelProto) -> None:
     def nodes_of(graph: Any) -> Iterable[onnx.NodeProto]:
         _check_count(len(graph.node))
         for value in (*graph.input, *graph.output, *graph.value_info):
-            if not isinstance(value, str):  # a function's inputs and outputs are only names
+            if isinstance(value, onnx.ValueInfoProto):  # a function's inputs and outputs are only names
                 _check_rank(value.name, len(value.type.tensor_type.shape.dim))
         for tensor in getattr(graph, "initializer", ()):
             _check_rank(tensor.name, len(tensor.dims))

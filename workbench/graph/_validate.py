@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
@@ -36,13 +37,22 @@ def check_proto(model: onnx.ModelProto) -> None:
             for attribute in node.attribute:
                 if attribute.HasField("t"):
                     _check_tensor(attribute.t)
-            # The checker would look for side files, and for the outer values of subgraphs, and find neither.
-            whole = not any(a.HasField("g") or a.graphs or a.t.data_location for a in node.attribute)
-            if whole and not node.domain and onnx.defs.has(node.op_type, opsets.get("", 0)):
+            if not node.domain and onnx.defs.has(node.op_type, opsets.get("", 0)):
                 try:
-                    onnx.checker.check_node(node, context)
+                    _check_node(node, context)
                 except (onnx.checker.ValidationError, UnicodeError) as error:
                     raise WorkbenchError(f"the {node.op_type} node '{node.name}' is invalid: {error}") from error
+
+
+def _check_node(node: onnx.NodeProto, context: Any) -> None:
+    # The checker would look for side files, and for the outer values of subgraphs, and find neither.
+    if not any(each.HasField("g") or each.graphs or each.t.data_location for each in node.attribute):
+        return onnx.checker.check_node(node, context)
+    known = onnx.defs.get_schema(node.op_type, context.opset_imports[""]).attributes
+    for each in node.attribute:
+        if each.name in known and each.type != int(known[each.name].type):
+            raise onnx.checker.ValidationError(f"its attribute '{each.name}' has the wrong type.")
+    return None
 
 
 def check_text(model: onnx.ModelProto) -> None:

@@ -62,7 +62,9 @@ def simplify_shapes(node: ir.Node, editor: Editor) -> Outcome:
 
 def _facts(editor: Editor) -> Facts | None:
     if "facts" not in editor.seen:
-        worthwhile = any(is_op(node, "Expand", "Shape", "Size", "Slice", *RESHAPING[1:]) for node in editor.model.graph)
+        worthwhile = any(
+            is_op(node, "Concat", "Expand", "Shape", "Size", "Slice", *RESHAPING[1:]) for node in editor.model.graph
+        )
         editor.seen["facts"] = Facts(editor.opset) if worthwhile else None
     return editor.seen["facts"]
 
