@@ -7,7 +7,7 @@ import onnx
 
 import workbench as wb
 from tests import exports
-from tests.helpers import noise, parse, print_targets, reference, spread
+from tests.helpers import noise, opsets, parse, print_targets, reference, spread
 from workbench.measure._inputs import shapes_of
 from workbench.measure._launch import scratch_folder
 from workbench.measure._quality import checker
@@ -23,8 +23,7 @@ def file_bytes(path):
 def interface(path):
     proto = onnx.load(path, load_external_data=False)
     inputs = [value for value in proto.graph.input if value.name not in {t.name for t in proto.graph.initializer}]
-    opsets = {each.domain: each.version for each in proto.opset_import}
-    return [(value.name, value.type) for value in (*inputs, *proto.graph.output)], opsets
+    return [(value.name, value.type) for value in (*inputs, *proto.graph.output)], opsets(proto)
 
 
 def domains(path):

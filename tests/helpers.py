@@ -78,6 +78,10 @@ def op_types(model):
     return [node.op_type for node in model.to_onnx().graph.node]
 
 
+def opsets(proto):
+    return [(each.domain, each.version) for each in proto.opset_import]
+
+
 def weights_of(model):
     return {tensor.name: numpy_helper.to_array(tensor) for tensor in model.to_onnx().graph.initializer}
 
@@ -89,7 +93,7 @@ def optimized(proto, feeds=None, **options):
     onnx.checker.check_model(after, full_check=True)
     assert list(after.graph.input) == list(proto.graph.input)
     assert list(after.graph.output) == list(proto.graph.output)
-    assert list(after.opset_import) == list(proto.opset_import)
+    assert opsets(after) == opsets(proto)
     feeds = feeds_for(proto) if feeds is None else feeds
     assert_same(reference(after, feeds), reference(proto, feeds))
     return result

@@ -5,7 +5,18 @@ import onnx
 import pytest
 
 import workbench as wb
-from tests.helpers import DATA, assert_same, feeds_for, noise, op_types, reference, refusals, session, weights_of
+from tests.helpers import (
+    DATA,
+    assert_same,
+    feeds_for,
+    noise,
+    op_types,
+    opsets,
+    reference,
+    refusals,
+    session,
+    weights_of,
+)
 
 CASES = {path.stem: path for path in sorted((DATA / "cases").glob("*.onnx*"))}
 
@@ -42,7 +53,7 @@ def test_optimized_model_is_equivalent(name, passes, tmp_path):
     after = onnx.load(tmp_path / "out.onnx")
 
     onnx.checker.check_model(after, full_check=True)
-    assert list(after.opset_import) == list(before.opset_import)
+    assert opsets(after) == opsets(before)
     assert list(after.graph.input) == list(before.graph.input)
     assert list(after.graph.output) == list(before.graph.output)
     for feeds in both_signs(before):

@@ -6,7 +6,19 @@ import pytest
 
 import workbench as wb
 from tests.converted import converted, resnet, unet
-from tests.helpers import DATA, assert_same, dims, feeds_for, noise, op_types, parse, reference, refusals, small_network
+from tests.helpers import (
+    DATA,
+    assert_same,
+    dims,
+    feeds_for,
+    noise,
+    op_types,
+    opsets,
+    parse,
+    reference,
+    refusals,
+    small_network,
+)
 
 CUBE = "float[3,3,3,3]"
 STEPS = ["contiguous-inside", "copies-to-permutes", "channels-last-operators", "merge-transposes"]
@@ -122,7 +134,7 @@ def test_skipping_dim_order_leaves_a_plain_model():
     model = wb.load(convolution(4)).with_dim_order({"x": "channels_last"})
     skipped = wb.optimize(wb.optimize(model, passes=STEPS[:1]).model, passes=["skip-dim-order", "identities"]).model
     assert (op_types(skipped), skipped.dim_orders) == (["Conv"], {})
-    assert list(skipped.to_onnx().opset_import) == list(convolution(4).opset_import)
+    assert opsets(skipped.to_onnx()) == opsets(convolution(4))
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_all_are_drawn_again_from_saved_data(tmp_path):
 def test_a_model_of_ones_own_with_its_pictures(own, tmp_path):
     rng = np.random.default_rng(0)
     for index in range(10):
-        (label := tmp_path / "pictures" / f"class {index % 5}").mkdir(parents=True, exist_ok=True)
+        (label := tmp_path / "pictures" / f"{index % 4}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.integers(256, size=(12, 12, 3), dtype=np.uint8)).save(label / f"{index}.png")
     pictures = ["--pictures", tmp_path / "pictures", "--mean", 0.5, "--std", 0.5]
 

@@ -21,6 +21,9 @@ def serialize(model: ir.Model) -> onnx.ModelProto:
     kept = [info for info in infos if info.name not in weights or info.doc_string or info.metadata_props]
     del infos[:]
     infos.extend(kept)
+    for opset in proto.opset_import:
+        if not opset.domain:  # it is the default
+            opset.ClearField("domain")
     return proto
 
 

@@ -11,10 +11,12 @@ from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError
 from workbench._load import load
 from workbench.graph._model import Model
+from workbench.graph._nodes import dims_of
 from workbench.passes._pipeline import optimize
 from workbench.runtime._feeds import Shapes
 from workbench.zoo._hub import MOBILENET, VIT
 from workbench.zoo._models import FASHION_MODEL, SMALL_VIT
+from workbench.zoo._pictures import MOST_CLASSES
 
 _MOST_CALIBRATING, _MOST_SCORED = 60, 1000  # pictures
 
@@ -39,6 +41,10 @@ class Subject:
             return cls(model, shapes)
         if len(labels_of(pictures)) < 2:
             raise WorkbenchError("It takes at least two pictures: one to calibrate on, and one to score.")
+        scores = (dims_of(model._ir.graph.outputs[0]) or (None,))[-1] or 0
+        numbers = tuple(map(str, range(min(scores, MOST_CLASSES))))
+        if tuple(pictures.classes) == numbers[: len(pictures.classes)]:  # the highest need not be among the labels
+            pictures = Dataset(pictures.pictures, pictures.labels, numbers, pictures._to_feed)
         count = min(_MOST_CALIBRATING, len(pictures) // 2)
         return cls(model, shapes, pictures[count:][:_MOST_SCORED], pictures[:count])
 

@@ -18,7 +18,7 @@ from workbench.graph._permutations import CHANNELS_FIRST
 from workbench.zoo._labels import Entry, read_labels
 from workbench.zoo._preprocessing import SUFFIXES, Preprocessing, opened
 
-_MOST_CLASSES = 10**6
+MOST_CLASSES = 10**6
 _NUMBER = re.compile(r"[-+]?[0-9]{1,18}(?:[.,][0-9]{0,20})?(?:[eE][-+]?[0-9]{1,2})?")
 
 
@@ -100,11 +100,11 @@ def _numbered(entries: list[Entry], classes: int | Sequence[str] | None) -> tupl
     texts = [_plain(entry.label) for entry in entries]
     numbers = list(map(_whole_number, texts))
     if isinstance(classes, str) or not (classes is None or np.iterable(classes)):
-        names = tuple(map(str, range(check_count("classes", classes, _MOST_CLASSES))))
+        names = tuple(map(str, range(check_count("classes", classes, MOST_CLASSES))))
     elif classes is not None:
         names = tuple(_plain(str(name)) for name in classes)
     elif None not in numbers:
-        names = tuple(map(str, range(min(max(n or 0 for n in numbers) + 1, _MOST_CLASSES))))
+        names = tuple(map(str, range(min(max(n or 0 for n in numbers) + 1, MOST_CLASSES))))
     else:
         names = _names_in(texts, entries, numbers)
     places, labels = {name: place for place, name in enumerate(names)}, []
