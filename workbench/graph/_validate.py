@@ -50,7 +50,7 @@ def _check_node(node: onnx.NodeProto, context: Any) -> None:
         return onnx.checker.check_node(node, context)
     known = onnx.defs.get_schema(node.op_type, context.opset_imports[""]).attributes
     for each in node.attribute:
-        if each.name in known and each.type != known[each.name].type.value:
+        if each.name in known and each.type != int(known[each.name].type):  # type: ignore[call-overload]
             raise onnx.checker.ValidationError(f"its attribute '{each.name}' has the wrong type.")
     return None
 
