@@ -76,10 +76,11 @@ def layers(subjects: Subjects) -> Record:
 def tradeoff(subjects: Subjects) -> Record:
     subject = subjects.convolutional
     pictures, model = _labelled(subject), subject.model
-    refitted = (0.7, 0.9) if subject.is_bundled else (0.5, 0.7)  # Fashion-MNIST leaves much slack
+    # Fashion-MNIST leaves far more slack than most tasks do.
+    plain, refitted = ((0.6, 0.7, 0.85), (0.7, 0.9)) if subject.is_bundled else ((0.3, 0.5, 0.7), (0.5, 0.7))
     models: dict[str, Model | list[Model]] = {
         "Dense": model,
-        "Magnitude": [prune(model, share, scope="global").model for share in (0.6, 0.7, 0.85)],
+        "Magnitude": [prune(model, share, scope="global").model for share in plain],
         "Reconstruction": [prune(model, share, calibration=subject.calibration).model for share in refitted],
     }
     if subject.is_bundled:
