@@ -12,13 +12,14 @@ from workbench.passes._identities import is_in_groups_of_bytes
 from workbench.passes._permuting import become_reshape
 from workbench.passes._reshaped_regions import RESHAPING, cancel_across
 
+# The number that changes nothing, and the operands that it may be.
 _NEUTRAL = {
     "And": (1, (0, 1)),
     "Or": (0, (0, 1)),
     "Add": (0, (0, 1)),
     "Mul": (1, (0, 1)),
     "Div": (1, (1,)),
-}  # and where
+}
 _MOST_JOINED = 16  # so that a long chain of Concats takes linear time
 
 

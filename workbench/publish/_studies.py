@@ -36,7 +36,7 @@ def compiling(subjects: Subjects) -> Record:
 
 
 def sticks(subjects: Subjects) -> Record:
-    """Of a weight that shows the idea: it has padding, and several pages, but no more than the figure draws."""
+    """Of a weight that shows the idea: it has padding, and about as many pages as suit the figure."""
     model = subjects.convolutional.optimised
     weights = [each.shape for each in model.constants.values() if len(each.shape) > 1 and math.prod(each.shape) > 1]
     if not (matrices := [Geometry("2D", (shape[0], math.prod(shape[1:]))) for shape in weights]):
