@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -85,8 +86,13 @@ class Engine:
 
 
 def result_shape(what: str, op_type: str, operands: list[Any], wanted: Shape = ()) -> Shape:
+    return _checked_shape(what, op_type, *[each.shape for each in operands], wanted)
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_shape(what: str, op_type: str, *shapes: Shape) -> Shape:
     try:
-        shape = SPARSE_OPS[op_type].shape(*(each.shape for each in operands), wanted)
+        shape = SPARSE_OPS[op_type].shape(*shapes)
     except ValueError as error:
         raise WorkbenchError(f"Cannot run {what}: {error}.") from error
     if max(matrix_shape(shape)) > MOST or (SPARSE_OPS[op_type].result == DENSE and math.prod(shape) > 2**34):

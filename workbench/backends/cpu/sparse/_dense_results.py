@@ -7,6 +7,7 @@ from workbench.backends.cpu._layout import LINE
 from workbench.backends.cpu.sparse._routine import routine
 
 _PANEL_FLOATS, _WIDEST = 2**13, 7  # about a first-level cache, and the vectors in a tile
+_STRIP_FLOATS = 2**16  # with little reuse, longer runs matter more than a nearer cache
 _PAIRS = 4  # that share each load of a tap's weights
 
 
@@ -50,7 +51,7 @@ def multiply(
     together = next(count for count in (4, 2, 1) if r % count == 0)
     lanes, span, starts = _tiling(b, n, min(_WIDEST, (b.target.registers - 3) // together))
     floats = len(starts) * lanes
-    tiles = max(1, min(_PANEL_FLOATS // (floats * max(k, 1)), -(-n // span)))
+    tiles = max(1, min((_PANEL_FLOATS if packs else _STRIP_FLOATS) // (floats * max(k, 1)), -(-n // span)))
     panel = panel.aligned()
     for first in b.range(0, n, tiles * span):
         last = b.min(first + tiles * span, n)

@@ -16,6 +16,10 @@ from workbench.backends.cpu._builder import Builder, Int, Ptr
 from workbench.backends.cpu._objects import link
 from workbench.backends.cpu._target import Target
 
+# In NumPy's ABI an array object starts with the address of its data. Generated code reads it there, since
+# `ctypes.data` on each operand would take as long as a small product.
+_DATA_FIELD = object.__basicsize__
+
 
 @dataclass(frozen=True)
 class _Unit:
@@ -31,7 +35,8 @@ class _Unit:
 
     def module(self) -> ir.Module:
         b = Builder(module := ir.Module(self.name), self.name, self.target, self.parameters)
-        self.emit(b, *b.arguments, **dict(self.static))
+        arguments = [each.pointer() if isinstance(each, Ptr) else each for each in b.arguments]
+        self.emit(b, *arguments, **dict(self.static))
         b.finish()
         return module
 
@@ -49,6 +54,6 @@ def routine(emit: Callable[..., None]) -> Callable[..., None]:
 
     def call(target: Target, *arguments: np.ndarray | int, **static: Any) -> None:
         function, _library = linked(target, tuple(static.items()))  # it must outlive the call
-        function(*[each.ctypes.data if isinstance(each, np.ndarray) else each for each in arguments])
+        function(*[id(each) + _DATA_FIELD if isinstance(each, np.ndarray) else each for each in arguments])
 
     return call
