@@ -58,6 +58,8 @@ def main(arguments: list[str]) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"The workbench needs Python 3.11 or later. This is {sys.version.split()[0]}.")
     set_up(command)
+    # pip does this for what it copies. With PYTHONDONTWRITEBYTECODE, each new process would parse all the source again.
+    python("-m", "compileall", "-q", "workbench")
     if command == "lab":
         python("-m", "workbench", "lab", *options)
     elif command == "bench":

@@ -127,3 +127,8 @@ def test_an_error_has_no_traceback(folder):
     assert done.returncode == 1
     assert done.stderr.startswith("workbench: error:")
     assert len(done.stderr.splitlines()) == 1
+
+
+def test_lab_names_the_way_out_of_a_folder_that_cannot_be_made(capsys):
+    assert main(["lab", "--dir", "net.onnx"]) == 1
+    assert "Choose another folder with --dir" in capsys.readouterr().err

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from workbench._errors import WorkbenchError
 from workbench._files import bundled, make_folder, write_bytes
 
 _COPIED = ("*.ipynb", "images/*.png", "measurements/*.json")
@@ -17,10 +18,13 @@ def notebook_folder(wanted: Path | None) -> Path:
     if wanted is None and source.parent != Path(__file__).parent:
         return source
     folder = (wanted or Path("workbench-notebooks")).absolute()
-    for file in (each for pattern in _COPIED for each in source.glob(pattern)):
-        if not (copy := folder / file.relative_to(source)).exists():
-            make_folder(copy.parent)
-            write_bytes(copy, file.read_bytes())
+    try:
+        for file in (each for pattern in _COPIED for each in source.glob(pattern)):
+            if not os.path.exists(copy := folder / file.relative_to(source)):
+                make_folder(copy.parent)
+                write_bytes(copy, file.read_bytes())
+    except WorkbenchError as error:
+        raise WorkbenchError(f"{error} Choose another folder with --dir.") from error
     return folder
 
 

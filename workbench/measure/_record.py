@@ -36,7 +36,7 @@ class Record(Displayed):
         return Table(table, header, [[row.get(key) for key in header] for row in self.tables[table]]).csv()
 
     def save(self, path: StrPath) -> None:
-        write_bytes(as_path(path), f"{self.to_json()}\n".encode())
+        write_bytes(as_path(path), self._as_file())
 
     @classmethod
     def load(cls, path: StrPath) -> Record:
@@ -64,6 +64,9 @@ class Record(Displayed):
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise WorkbenchError(f"The measurement '{path}' is damaged: {error} is missing or wrong.") from error
         return record
+
+    def _as_file(self) -> bytes:
+        return f"{self.to_json()}\n".encode()
 
     def _headline(self) -> str:
         return headline(self.kind, self.machine, self.settings)

@@ -63,7 +63,7 @@ def _attempt(folder: Path, name: str, record_for: Callable[[str], Record], with_
     except WorkbenchError as error:
         return name, str(error)
     contents = {kind: image_of(figure, kind) for kind in ("svg", "png")}
-    contents |= {"json": f"{record.to_json()}\n".encode()} if with_data else {}
+    contents |= {"json": record._as_file()} if with_data else {}
     write_contents({folder / f"{name}.{kind}": own for kind, own in contents.items()})
     return name, None
 

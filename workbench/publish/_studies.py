@@ -12,13 +12,13 @@ from workbench.compress._prune import prune
 from workbench.compress.quantisation._quantize import quantize
 from workbench.constants._sticks import PAGE_BYTES, Geometry
 from workbench.graph._model import Model
-from workbench.measure._inputs import example_feeds, shapes_of
+from workbench.measure._inputs import usual_shapes
 from workbench.measure._record import Record
 from workbench.measure._snapshots import plan_of, sticks_of, zeros_of
 from workbench.passes._pipeline import optimize
 from workbench.publish._subjects import Subject, Subjects
 from workbench.runtime._compile import compile_without_constants
-from workbench.zoo._models import NARROW_MODEL, SPARSE_MODEL
+from workbench.zoo._models import NARROW_MODEL
 
 _PAGES = 6
 
@@ -47,7 +47,7 @@ def sticks(subjects: Subjects) -> Record:
 
 def plan(subjects: Subjects) -> Record:
     subject = subjects.convolutional
-    return plan_of(compile_without_constants(subject.model, shapes_of(example_feeds(subject.model, subject.shapes))))
+    return plan_of(compile_without_constants(subject.model, usual_shapes(subject.model._ir.graph, subject.shapes)))
 
 
 def layouts(subjects: Subjects) -> Record:
@@ -60,7 +60,7 @@ def layouts(subjects: Subjects) -> Record:
 
 
 def zeros(subjects: Subjects) -> Record:
-    return zeros_of(_sparse(subjects.convolutional))
+    return zeros_of(subjects.convolutional.sparse)
 
 
 def sweep(subjects: Subjects) -> Record:
@@ -70,7 +70,7 @@ def sweep(subjects: Subjects) -> Record:
 
 def layers(subjects: Subjects) -> Record:
     subject = subjects.convolutional
-    return measure.benchmark(_sparse(subject), subject.shapes, data=subject.pictures, seconds=5)
+    return measure.benchmark(subject.sparse, subject.shapes, data=subject.pictures, seconds=5)
 
 
 def tradeoff(subjects: Subjects) -> Record:
@@ -84,7 +84,7 @@ def tradeoff(subjects: Subjects) -> Record:
         "Reconstruction": [prune(model, share, calibration=subject.calibration).model for share in refitted],
     }
     if subject.is_bundled:
-        models |= {"Retraining": load(SPARSE_MODEL), "Dense, but narrower": load(NARROW_MODEL)}
+        models |= {"Retraining": subject.sparse, "Dense, but narrower": load(NARROW_MODEL)}
     return measure.compare_models(models, pictures, seconds=8)
 
 
@@ -96,10 +96,6 @@ def bits(subjects: Subjects) -> Record:
         result = quantize(subject.model, weights=weights, activations=activations, calibration=subject.calibration)
         models[name] = result.model
     return measure.compare_models(models, pictures, seconds=5)
-
-
-def _sparse(subject: Subject) -> Model:
-    return load(SPARSE_MODEL) if subject.is_bundled else prune(subject.optimised, 0.9).model
 
 
 def _labelled(subject: Subject) -> Dataset:

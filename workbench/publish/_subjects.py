@@ -10,12 +10,13 @@ from workbench import zoo
 from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError
 from workbench._load import load
+from workbench.compress._prune import prune
 from workbench.graph._model import Model
 from workbench.graph._nodes import dims_of
 from workbench.passes._pipeline import optimize
 from workbench.runtime._feeds import Shapes
 from workbench.zoo._hub import MOBILENET, VIT
-from workbench.zoo._models import FASHION_MODEL, SMALL_VIT
+from workbench.zoo._models import FASHION_MODEL, SMALL_VIT, SPARSE_MODEL
 from workbench.zoo._pictures import MOST_CLASSES
 
 _MOST_CALIBRATING, _MOST_SCORED = 60, 1000  # pictures
@@ -51,6 +52,10 @@ class Subject:
     @functools.cached_property
     def optimised(self) -> Model:
         return optimize(self.model).model
+
+    @functools.cached_property
+    def sparse(self) -> Model:
+        return load(SPARSE_MODEL) if self.is_bundled else prune(self.optimised, 0.9).model
 
 
 @dataclass(frozen=True)
