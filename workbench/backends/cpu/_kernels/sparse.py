@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Weighted
 
 _ROW = 3  # words that describe a row, before its biases: its first entry, its end, the offset of its output plane
 _TILE_BYTES = 32 * 2**10
+_SLAB_BYTES, _SPILL = 28 * 2**10, 2
 
 
 @dataclass(frozen=True)
@@ -46,21 +47,31 @@ class Sparse(Weighted):
     def rows(self) -> int:
         return self.result.channels // self.block
 
+    @property
+    def slabs(self) -> int:
+        """Of columns. The table has every row once for each, and the sums wait in the result between them."""
+        return 1
+
+    @property
+    def runs(self) -> int:
+        return self.rows * self.slabs
+
     def words(self, nonzero: int) -> int:
-        entries = -(-nonzero // self.block) + (self.chains - 1) * self.rows
-        return (_ROW + self.block) * self.rows + (1 + self.block) * entries
+        entries = -(-nonzero // self.block) + (self.chains - 1) * self.runs
+        return (_ROW + self.block) * self.runs + (1 + self.block) * entries
 
     def pack(self, matrix: np.ndarray, bias: np.ndarray) -> np.ndarray:
         blocks, offsets = matrix.reshape(self.rows, self.block, -1), self.offsets()
         used = matrix != 0 if self.block == 1 else (blocks != 0).any(1)
         row, column = np.divmod(np.flatnonzero(used), self.columns)
-        counts = np.bincount(row, minlength=self.rows)
+        counts = np.bincount(row * self.slabs + column * self.slabs // self.columns, minlength=self.runs)
         lengths = counts + -counts % self.chains
 
         # Rows of equal length go together, so that the end of the inner loop is predictable.
         parts = 1 if self.splits_pixels else self.threads
-        bounds = [self.rows * part // parts for part in range(parts + 1)]
-        order = np.concatenate([a + np.argsort(lengths[a:z], kind="stable") for a, z in itertools.pairwise(bounds)])
+        own, slab = np.divmod(np.arange(self.runs), self.slabs)
+        thread = np.searchsorted(self.rows * np.arange(parts) // parts, own, "right")
+        order = np.lexsort((lengths, thread, slab))
         ends = np.empty_like(lengths)
         ends[order] = np.cumsum(lengths[order])
         starts = ends - lengths
@@ -69,8 +80,8 @@ class Sparse(Weighted):
         places = np.arange(len(row)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
         entries[places, 0] = offsets[row * len(offsets) // self.rows, column]
         entries[places, 1:] = blocks[row, :, column].view(np.int32)
-        planes = np.arange(self.rows) * self.block * self.result.channel_step
-        rows = np.column_stack([starts, ends, planes, bias.view(np.int32).reshape(self.rows, -1)])
+        planes = own * self.block * self.result.channel_step
+        rows = np.column_stack([starts, ends, planes, bias.view(np.int32).reshape(self.rows, -1)[own]])
         return np.concatenate([rows[order].astype(np.int32).ravel(), entries.ravel()]).view(np.float32)
 
     def unpack(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -80,23 +91,29 @@ class Sparse(Weighted):
         columns = order[np.searchsorted(offsets, entries[real, 0], sorter=order)] % self.columns
         blocks = np.zeros((self.rows, self.block, self.columns), np.float32)
         blocks[np.repeat(own, rows[:, 1] - rows[:, 0])[real], :, columns] = weights[real]
-        return blocks.reshape(-1, self.columns), rows[np.argsort(own), _ROW:].view(np.float32).ravel()
+        return blocks.reshape(-1, self.columns), rows[np.argsort(own[: self.rows]), _ROW:].view(np.float32).ravel()
 
     def multiply_adds(self, packed: np.ndarray) -> int:
         return int(np.count_nonzero(self._tables(packed)[1][:, 1:])) * self.result.pixels
 
     def _tables(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows, entries = np.split(packed.view(np.int32), [(_ROW + self.block) * self.rows])
-        return rows.reshape(self.rows, -1), entries.reshape(-1, 1 + self.block)
+        rows, entries = np.split(packed.view(np.int32), [(_ROW + self.block) * self.runs])
+        return rows.reshape(self.runs, -1), entries.reshape(-1, 1 + self.block)
 
-    def sums(self, call: Call, corner: Index, width: int) -> Iterator[tuple[Int, list[Vec]]]:
+    def sums(self, call: Call, corner: Index, width: int, slab: Index = 0) -> Iterator[tuple[Int, list[Vec]]]:
         """For each output channel, the offset of its plane, and its sums for the tile at this corner of the source."""
         b, lanes, block = call.b, self.lanes, self.block
-        source, entries = call.source + corner, call.constants + (_ROW + block) * self.rows
+        source, entries = call.source + corner, call.constants + (_ROW + block) * self.runs
         for index in b.range(*self.share(call, self.rows, not self.splits_pixels)):
-            row = call.constants + index * (_ROW + block)
+            row = call.constants + (index + slab * self.rows) * (_ROW + block)
             initial = [[(row + _ROW + c).splat(lanes) for c in range(block)], [b.zeros(lanes)] * block][: self.chains]
             chains = [[[Var(value) for value in values] for _ in range(width)] for values in initial]
+            planes = [(row + 2).integer() + c * self.result.channel_step for c in range(block)]
+            if isinstance(slab, Int):
+                with b.when(slab > 0):
+                    for v, totals in enumerate(chains[0]):
+                        for total, plane in zip(totals, planes, strict=True):
+                            total.set((call.result + plane + corner + v * lanes).load(lanes))
             for e in b.range(row.integer(), (row + 1).integer(), self.chains):
                 for turn, tile in enumerate(chains):
                     entry = entries + e * (1 + block) + turn * (1 + block)
@@ -105,9 +122,9 @@ class Sparse(Weighted):
                         vector = (x + v * lanes).load(lanes)
                         for total, weight in zip(totals, weights, strict=True):
                             total.add_product(weight, vector)
-            for c in range(block):
+            for c, plane in enumerate(planes):
                 parts = ([tile[v][c].get() for tile in chains] for v in range(width))
-                yield (row + 2).integer() + c * self.result.channel_step, [sum(rest, first) for first, *rest in parts]
+                yield plane, [sum(rest, first) for first, *rest in parts]
 
 
 @dataclass(frozen=True)
@@ -123,6 +140,12 @@ class SparsePointwise(Sparse):
         if self.splits_pixels:
             tiles += -tiles % self.threads
         return -(-self.vectors // tiles)
+
+    @property
+    def slabs(self) -> int:
+        """Where even a narrow tile is far larger than that cache, it takes some of the input planes at a time."""
+        needed = 4 * self.lanes * self.width * self.columns / _SLAB_BYTES
+        return math.ceil(needed) if needed > _SPILL else 1
 
     @property
     def columns(self) -> int:
@@ -142,7 +165,13 @@ class SparsePointwise(Sparse):
                 self._tile(call, whole * self.width * self.lanes, rest)
 
     def _tile(self, call: Call, pixel: Index, width: int) -> None:
-        epilogue = Epilogue(self, call, self.lanes)
-        for plane, totals in self.sums(call, pixel, width):
-            for v, total in enumerate(totals):
-                epilogue.store(total, plane + pixel + v * self.lanes)
+        b, epilogue, last = call.b, Epilogue(self, call, self.lanes), self.slabs - 1
+        for slab in b.range(0, self.slabs) if last else [0]:
+            for plane, totals in self.sums(call, pixel, width, slab):
+                places = [plane + pixel + v * self.lanes for v in range(width)]
+                with b.when(b.integer(slab) < last):
+                    for total, place in zip(totals, places, strict=True):
+                        (call.result + place).store(total)
+                with b.when(b.integer(slab) >= last):
+                    for total, place in zip(totals, places, strict=True):
+                        epilogue.store(total, place)
