@@ -66,6 +66,26 @@ def test_pointwise(x, channels, zeros, sparse, epilogue, options):
 
 
 @given(
+    st.sampled_from([(1, 1201, 7, 7), (2, 900, 3, 5), (1, 777, 28, 29), (1, 3700, 2, 2)]),
+    st.integers(1, 5),
+    st.sampled_from([1, 2, 4]),
+    st.sampled_from([0.5, 0.999]),
+    st.sampled_from(EPILOGUES),
+    options,
+)
+@settings(max_examples=40)
+def test_deep_sparse_layers_go_in_slabs(x, rows, block, zeros, epilogue, options):
+    mask = np.repeat(noise(rows, x[1], 1, 1, zeros=zeros) != 0, block, 0)
+    w, b = np.where(mask, noise(*mask.shape, seed=2) / 30, 0), noise(len(mask))
+    fn = check("Conv(x, w, b)", x, options | {"sparse": True}, epilogue, interpret=False, w=w, b=b)
+    (kernel,) = (op.kernel for op in fn._code.stages[0].operations if op.weights)
+    assume(kernel.slabs > 1)
+    packed = kernel.pack(matrix := w[:, :, 0, 0], b)
+    np.testing.assert_equal(kernel.unpack(packed), (matrix, b))
+    assert len(packed) <= kernel.words(np.count_nonzero(w))
+
+
+@given(
     st.tuples(st.integers(1, 4), st.integers(2, 9), sides, sides),
     st.sampled_from([(3, 1), (5, 1), (3, 2), (2, 1), (7, 1)]),
     st.integers(1, 2),

@@ -14,7 +14,7 @@ from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Weighted
 
 _ROW = 3  # words that describe a row, before its biases: its first entry, its end, the offset of its output plane
 _TILE_BYTES = 32 * 2**10
-_SLAB_BYTES, _SPILL = 28 * 2**10, 2
+_SLAB_BYTES = 28 * 2**10  # of a first-level cache of 32 KiB, through which the entries and the sums pass too
 
 
 @dataclass(frozen=True)
@@ -143,9 +143,9 @@ class SparsePointwise(Sparse):
 
     @property
     def slabs(self) -> int:
-        """Where even a narrow tile is far larger than that cache, it takes some of the input planes at a time."""
+        """Where even a narrow tile is far larger than the first-level cache, it takes some input planes at a time."""
         needed = 4 * self.lanes * self.width * self.columns / _SLAB_BYTES
-        return math.ceil(needed) if needed > _SPILL else 1
+        return math.ceil(needed) if needed > 2 else 1
 
     @property
     def columns(self) -> int:
