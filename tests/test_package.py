@@ -1,8 +1,12 @@
+import contextlib
+import http.client
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import tomllib
 import urllib.error
 import urllib.request
@@ -75,6 +79,25 @@ def test_the_lab_listens_on_loopback_and_wants_its_token(tmp_path):
         assert b".ipynb" in direct.open(f"{address}/api/contents?token={TOKEN}").read()
         with pytest.raises(urllib.error.HTTPError, match="403"):
             direct.open(f"{address}/api/contents")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=lambda each: each.name)
+def test_the_lab_stops_while_a_page_is_still_asking_for_files(stop, tmp_path):
+    answered = threading.Event()
+
+    def keep_asking(host):
+        connection = http.client.HTTPConnection(host, timeout=60)
+        with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
+            while True:
+                connection.request("GET", f"/api/contents?token={TOKEN}")
+                if b".ipynb" in connection.getresponse().read():
+                    answered.set()
+
+    with serving(tmp_path, stop) as address:  # which checks that the server ends, with status 0
+        for _ in range(3):
+            threading.Thread(target=keep_asking, args=[address.removeprefix("http://")], daemon=True).start()
+        assert answered.wait(60)
+    assert not list(tmp_path.glob("RUNTIME/jpserver-*"))  # it has tidied up
 
 
 def test_the_readme_example_runs(tmp_path):

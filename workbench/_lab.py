@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import os
+import signal
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from workbench._errors import WorkbenchError
 from workbench._files import bundled, make_folder, write_bytes
 
+if TYPE_CHECKING:
+    from tornado.httpserver import HTTPServer
+
 _COPIED = ("*.ipynb", "images/*.png", "measurements/*.json")
+_GRACE = 2.0  # seconds that a request has to finish, once the server has stopped
 
 
 def notebook_folder(wanted: Path | None) -> Path:
@@ -30,9 +38,28 @@ def notebook_folder(wanted: Path | None) -> Path:
 
 def open_lab(wanted: Path | None, options: Sequence[str]) -> None:
     """JupyterLab keeps its own defaults: loopback only, behind a token."""
+    from jupyter_server.serverapp import ServerApp
     from jupyterlab.labapp import LabApp
 
     folder = notebook_folder(wanted)
     first = min(notebook.name for notebook in bundled("notebooks").glob("*.ipynb"))
     as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []  # as in a container
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        # Jupyter takes Ctrl-C over only on a terminal. Elsewhere it would be raised inside a running request.
+        signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))
     LabApp.launch_instance([f"--notebook-dir={folder}", f"--LabApp.default_url=/lab/tree/{first}", *as_root, *options])
+    if hasattr(app := ServerApp.instance(), "http_server"):  # some options make it do something other than serve
+        app.io_loop.run_sync(lambda: _finish_requests(app.http_server))
+
+
+async def _finish_requests(server: HTTPServer) -> None:
+    """Jupyter stops its event loop even in the middle of a request, such as an open tab's for the list of files.
+
+    AnyIO's threads end only with the task that started them, so Python would wait for that one for ever.
+    """
+    server.stop()
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(server.close_all_connections(), _GRACE)
+    with contextlib.suppress(TimeoutError):  # which cancels those that are left
+        requests = asyncio.all_tasks() - {asyncio.current_task()}
+        await asyncio.wait_for(asyncio.gather(*requests, return_exceptions=True), _GRACE)

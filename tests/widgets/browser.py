@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 TOKEN = "for-this-test"
+PATIENCE = 120_000  # milliseconds
 
 
 def chromium():
@@ -20,7 +22,7 @@ def chromium():
 
 
 @contextlib.contextmanager
-def serving(folder):
+def serving(folder, stop=signal.SIGTERM):
     """Its notebooks are in `folder / "my notebooks"`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -28,9 +30,13 @@ def serving(folder):
     offline = ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     offline += ["--LabApp.extension_manager=readonly", "--ServerApp.log_level=WARN"]
     command = [sys.executable, "-m", "workbench", "lab", "--dir", folder / "my notebooks", "--no-browser"]
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     server = subprocess.Popen(
-        [*command, f"--port={port}", *offline], env=os.environ | private | {"JUPYTER_TOKEN": TOKEN}
+        [*command, f"--port={port}", *offline],
+        env=os.environ | private | {"JUPYTER_TOKEN": TOKEN},
+        stdin=subprocess.DEVNULL,
     )
+    signal.signal(signal.SIGINT, previous)
     try:
         for _ in range(600):
             assert server.poll() is None
@@ -40,18 +46,21 @@ def serving(folder):
             time.sleep(0.1)
         yield f"http://127.0.0.1:{port}"
     finally:
-        server.terminate()
-        server.wait(60)
+        server.send_signal(stop)
+        try:
+            assert server.wait(60) == 0
+        finally:
+            server.kill()
 
 
 @contextlib.contextmanager
 def browsing(height=5000):
-    expect.set_options(timeout=int(os.environ.get("TO", 120_000)))
+    expect.set_options(timeout=PATIENCE)
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium()).new_page(
             viewport={"width": 1560, "height": height}
         )
-        page.set_default_timeout(int(os.environ.get("TO", 120_000)))
+        page.set_default_timeout(PATIENCE)
         yield page
 
 
