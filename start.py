@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import signal
 import subprocess
 import sys
 import venv
@@ -27,11 +28,13 @@ NEEDS = {
 
 def python(*arguments: str) -> None:
     process = subprocess.Popen([str(PYTHON), *arguments], cwd=ROOT)
+    previous = signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # or `kill` would leave it running
     while process.returncode is None:
         try:
             process.wait()
         except KeyboardInterrupt:  # the child got it too, and JupyterLab asks before it stops
             continue
+    signal.signal(signal.SIGTERM, previous)
     if process.returncode:
         sys.exit(process.returncode)
 

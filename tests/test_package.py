@@ -100,6 +100,28 @@ def test_the_lab_stops_while_a_page_is_still_asking_for_files(stop, tmp_path):
     assert not list(tmp_path.glob("RUNTIME/jpserver-*"))  # it has tidied up
 
 
+def test_killing_the_launcher_stops_what_it_started():
+    server = """
+import signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+print("serving", flush=True)
+time.sleep(60)
+"""
+    # It says so once it waits, by when it must be ready for the signal.
+    launcher = f"""
+import subprocess, sys, start
+wait = subprocess.Popen.wait
+subprocess.Popen.wait = lambda self: print("waiting", flush=True) or wait(self)
+start.PYTHON = sys.executable
+start.python("-c", {server!r})
+"""
+    with subprocess.Popen([sys.executable, "-c", launcher], cwd=ROOT, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.stdout.readline()
+        process.terminate()
+        assert process.wait(60) == 7
+
+
 def test_the_readme_example_runs(tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert "our kernels" in python(example, cwd=tmp_path)
