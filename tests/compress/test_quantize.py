@@ -208,6 +208,18 @@ def test_onnx_runtime_multiplies_it_in_integers(tmp_path):
     assert "MatMulIntegerToFloat" in [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
 
 
+@pytest.mark.parametrize("scales", ["tensor", "channel"])
+def test_the_form_for_hosts_without_vnni_is_the_same_model(scales):
+    def quantised(saturates):
+        with mock.patch("workbench.compress.quantisation._rewrite._signed_weights_saturate", return_value=saturates):
+            return wb.quantize(wb.load(attention()), calibration=SAMPLES, scales=scales)
+
+    signed, unsigned, feeds = quantised(False), quantised(True), {"x": noise(3, 6, 64, seed=9)}
+    assert "w.zero" in weights_of(unsigned.model).keys() - weights_of(signed.model).keys()
+    np.testing.assert_array_equal(reference(unsigned.model, feeds)["y"], reference(signed.model, feeds)["y"])
+    assert checked(unsigned, attention(), feeds) < 0.04
+
+
 def test_choosing_layers_and_quantising_again():
     first = wb.quantize(wb.load(attention()), layers=["q", "attention"], calibration=SAMPLES)
     assert list(first.report.stayed_float) == ["k", "y"]

@@ -17,12 +17,21 @@ from workbench.passes._editor import Editor
 from workbench.passes._permuting import set_argument
 
 Quantised = tuple[ir.Value, ir.Value | None]  # the operand, and a scale that the product's result still needs
+_MIDDLE = 128  # of uint8
+
+
+def _signed_weights_saturate() -> bool:
+    """Without VNNI, ONNX Runtime adds pairs of uint8 by int8 products in 16 bits. With uint8 weights it is exact."""
+    from workbench.backends.cpu._target import host_target  # loads LLVM
+
+    host = host_target()
+    return host.is_x86 and not host.has_vnni
 
 
 class Rewriter:
     def __init__(self, model: ir.Model) -> None:
         self._editor = Editor(model)
-        self._weights: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value]] = {}
+        self._weights: dict[tuple[ir.Value, int], tuple[ir.Value, ...]] = {}
         self._shared: dict[tuple[ir.Value, int], Quantised] = {}
 
     def put_weight(self, site: Site, weight: Rounded) -> None:
@@ -39,7 +48,12 @@ class Rewriter:
             scales, attributes = weight.scales.reshape(-1 if grid.per_channel else ()), {"axis": channels}
         if (key := (required(node, 1), channels)) not in self._weights:  # layers that share a weight round it alike
             numbers = self._constant(node, f"{name}.quantised", laid_out(weight.numbers), grid.dtype)
-            self._weights[key] = numbers, self._constant(node, f"{name}.scale", scales)
+            scale = self._constant(node, f"{name}.scale", scales)
+            if grid.dtype == ir.DataType.INT8 and not grid.group and _signed_weights_saturate():
+                zero = self._constant(node, f"{name}.zero", np.full(scales.shape, _MIDDLE), ir.DataType.UINT8)
+                self._weights[key] = self._unsigned(node, numbers), scale, zero
+            else:
+                self._weights[key] = numbers, scale
         result = self._add(node, f"{name}.dequantised", "DequantizeLinear", self._weights[key], **attributes)
         if grid.group and grid.dtype == ir.DataType.INT8:
             # Without this Reshape, ONNX Runtime's optimiser takes the groups for channels, and gives a wrong result.
@@ -60,6 +74,13 @@ class Rewriter:
             scales += [scale] if scale else []
         if scales:
             self._rescale(site, scales)
+
+    def _unsigned(self, node: ir.Node, numbers: ir.Value) -> ir.Value:
+        """Runtimes fold these nodes, and the stored weights stay symmetric, with their zeros."""
+        wide = self._add(node, f"{numbers.name}.wide", "Cast", [numbers], to=int(ir.DataType.INT32))
+        middle = self._constant(node, f"{numbers.name}.middle", _MIDDLE, ir.DataType.INT32)
+        lifted = self._add(node, f"{numbers.name}.lifted", "Add", [wide, middle])
+        return self._add(node, f"{numbers.name}.unsigned", "Cast", [lifted], to=int(ir.DataType.UINT8))
 
     def _spread_bias(self, node: ir.Node) -> None:
         """Given static shapes and a bias of one axis, ONNX Runtime makes a float Gemm, and no integer product."""
