@@ -72,15 +72,17 @@ def test_a_device_that_is_too_small_reads_no_weight():
         Device("d", 1000).add("f", wb.compile_without_constants(model), model)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_functions_that_share_weights_hold_them_once(backend):
+@pytest.mark.parametrize(("backend", "isa"), [("cpu", None), ("cpu", "avx2"), ("interpreter", None)])
+def test_functions_that_share_weights_hold_them_once(backend, isa):
     first, second = wb.load(chain(0)), edited(chain(0), w5=noise(64, 64, seed=99))
-    fn = wb.compile_without_constants(first, backend=backend)
+    fn = wb.compile_without_constants(first, backend=backend, isa=isa)
+    layer = fn.bundle.constant_bytes / 6
+    assert 4 * 64 * 64 <= layer < 4 * 64 * 72  # padded to whole tiles, whose size depends on the instruction set
     device = Device("d", 1.3 * fn.bundle.total_bytes, backend=backend)
     device.add("first", fn, first)
-    device.add("second", wb.compile_without_constants(second, backend=backend), second)
-    assert device.functions["second"].constant_bytes == pytest.approx(4 * 64 * 64, rel=0.02)
-    assert device.functions["second"].shared_bytes == pytest.approx(5 * 4 * 64 * 64, rel=0.03)
+    device.add("second", wb.compile_without_constants(second, backend=backend, isa=isa), second)
+    assert device.functions["second"].constant_bytes == pytest.approx(layer, rel=0.01)
+    assert device.functions["second"].shared_bytes == pytest.approx(5 * layer, rel=0.01)
     addresses = {raw.ctypes.data for each in device._residents.values() for raw in each.instance.constants.values()}
     assert len(addresses) == len(fn._code.bundle.packings) + 1
     device.evict("first")
