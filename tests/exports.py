@@ -1,7 +1,6 @@
 """Real exports, made from the hub's weights by both of PyTorch's exporters, or downloaded as they are."""
 
 import functools
-import importlib.util
 import re
 import shutil
 from collections.abc import Callable
@@ -21,15 +20,12 @@ class Export:
     name: str
     make: Callable  # writes the model at a path
     feeds: Callable = field(repr=False)  # for a small size (0) or another (1)
-    needs: str = "transformers"
     tolerance: float = 0  # beyond the usual
 
     def path(self):
-        """Kept in the cache. None if it is not there, and a package that making it needs is missing."""
+        """Kept in the cache."""
         folder = cache_root() / "exports" / re.sub(r"\W+", "-", self.name).lower()
         if not folder.is_dir():
-            if not importlib.util.find_spec(self.needs):
-                return None
             (staged := folder.with_suffix(".part")).mkdir(parents=True, exist_ok=True)
             self.make(staged / "model.onnx")
             staged.rename(folder)
@@ -123,16 +119,12 @@ EXPORTS = [
     Export("Whisper-tiny, dynamo", functools.partial(_exported, "openai/whisper-tiny", True), _speech),
     # ONNX Runtime's own optimisations change its waveform by 1e-4.
     Export("Piper voice", functools.partial(_downloaded, "rhasspy/piper-voices", PIPER), _phonemes, tolerance=1e-3),
-    *_both("DETR", "facebook/detr-resnet-50", _scenes, needs="timm"),
+    *_both("DETR", "facebook/detr-resnet-50", _scenes),
 ]
 
 
 def found(pattern=""):
     """Each export whose name matches, with its path."""
     for export in EXPORTS:
-        if not re.search(pattern, export.name):
-            continue
-        if path := export.path():
-            yield export, path
-        else:
-            print(f"{export.name} is left out: exporting it needs {export.needs}.")
+        if re.search(pattern, export.name):
+            yield export, export.path()

@@ -1,4 +1,5 @@
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -152,6 +153,14 @@ def test_an_unknown_operator_is_named():
     proto.opset_import.append(onnx.helper.make_opsetid("mine", 1))
     with pytest.raises(wb.WorkbenchError, match="Magic"):
         wb.compile(wb.load(proto))
+
+
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+def test_cuda_does_not_advise_an_extra_that_cannot_help(system, monkeypatch):
+    model = wb.load(small_network())
+    monkeypatch.setattr("workbench.runtime._code.sys", SimpleNamespace(platform=system))
+    with pytest.raises(wb.WorkbenchError, match=r"Linux alone.*backend='cpu'"):
+        wb.compile(model, backend="cuda")
 
 
 def test_a_symbol_holds_for_all_inputs():

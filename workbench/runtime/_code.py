@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 from collections.abc import Callable
 
 from workbench._errors import WorkbenchError, check_choice, check_count, missing_extra
@@ -45,6 +46,8 @@ class Settings:
 
             self.engine = Cpu(self.threads, isa, layout)
         elif backend == "cuda":
+            if sys.platform != "linux":
+                raise WorkbenchError("backend='cuda' needs Triton, which is made for Linux alone. Use backend='cpu'.")
             if not all(map(importlib.util.find_spec, ("torch", "triton"))):
                 raise missing_extra("an NVIDIA GPU, PyTorch and Triton", "cuda")
             from workbench.backends.cuda._backend import Cuda

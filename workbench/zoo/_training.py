@@ -28,7 +28,7 @@ def train(
     network: torch.nn.Module, pictures: np.ndarray, labels: np.ndarray, schedule: Schedule, checkpoint: Path
 ) -> None:
     """AdamW on a one-cycle schedule. Each epoch is saved to `checkpoint`, and a second call resumes from there."""
-    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]  # typed from 2.14
     groups = [
         {"params": [p for p in network.parameters() if p.ndim > 1], "weight_decay": schedule.weight_decay},
         {"params": [p for p in network.parameters() if p.ndim == 1], "weight_decay": 0.0},
