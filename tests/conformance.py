@@ -4,7 +4,6 @@ import argparse
 import collections
 import concurrent.futures
 import functools
-import multiprocessing
 import os
 import sys
 import traceback
@@ -19,7 +18,7 @@ from tqdm import tqdm
 import workbench as wb
 from tests.helpers import ROOT, reference
 
-WAYS = ("optimize", "fold", "cpu", "interpreter", "cuda")
+WAYS = ("optimize", "fold", "cpu", "interpreter", *["cuda"] * (sys.platform == "linux"))  # Triton is for Linux alone
 OURS, LEFT, REFUSED, UNCHECKED, WRONG, CRASHED = "ours", "left", "refused", "unchecked", "WRONG", "CRASHED"
 PAGE = ROOT / "docs" / "operators.md"
 
@@ -203,16 +202,14 @@ def page(results):
 def main(pattern=""):
     os.environ.setdefault("TRITON_INTERPRET", "0" if os.path.exists("/dev/nvidiactl") else "1")
     names = [name for name in cases() if pattern in name]
-    with concurrent.futures.ProcessPoolExecutor(
-        int(os.environ.get("JOBS", 0)) or None, mp_context=multiprocessing.get_context("fork")
-    ) as pool:
+    with concurrent.futures.ProcessPoolExecutor(int(os.environ.get("JOBS", 0)) or None) as pool:
         found = tqdm(pool.map(verdicts, names, chunksize=4), "Conformance", len(names), unit=" cases")
         results = dict(zip(names, found, strict=True))
     failed = {
         name: bad for name, own in results.items() if (bad := {w: v for w, v in own.items() if v in (WRONG, CRASHED)})
     }
     print(*(f"{name}: {bad}" for name, bad in failed.items()), f"{len(failed)} of {len(names)} cases failed.", sep="\n")
-    if not pattern:
+    if not pattern and "cuda" in WAYS:
         PAGE.write_text(page(results))
     return len(failed)
 

@@ -61,7 +61,8 @@ def use_function(path):
 
 
 def main(kind, first, count):
-    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    if sys.platform == "linux":  # the only system whose limit covers mapped memory
+        resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     warnings.simplefilter("ignore")
     outcomes = {"opened": 0, "refused": 0}
     with tempfile.TemporaryDirectory() as folder:

@@ -55,6 +55,7 @@ def test_optimize_in_place_with_sticks(capsys):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.posix
 def test_a_signal_during_a_save_leaves_the_old_output(folder, stop):
     wb.save(wb.zoo.gpt2(8, 1024, vocabulary=8), "big.onnx")
     before = sorted(os.listdir()), (folder / "net.onnx").read_bytes()

@@ -7,6 +7,7 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.parametrize(("kind", "count"), [("onnx", 600), ("onnxtxt", 600), ("wbf", 300)])
+@pytest.mark.posix
 def test_a_mutated_file_opens_or_gets_a_clear_error(kind, count):
     command = [sys.executable, "-m", "tests.fuzzing", kind, "0", str(count)]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, errors="replace")

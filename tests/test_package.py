@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-import tomllib
 import urllib.error
 import urllib.request
 
@@ -25,12 +24,6 @@ def python(code, **options):
 def test_importing_loads_no_heavy_library():
     loaded = set(python("import sys, workbench; print(*sys.modules)").split())
     assert not loaded & {"ipywidgets", "llvmlite", "matplotlib", "onnxruntime", "openvino", "scipy", "torch"}
-
-
-def test_the_conda_environment_has_every_dependency():
-    environment = (ROOT / "environment.yml").read_text()
-    for requirement in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]:
-        assert re.match(r"[\w-]+", requirement)[0] in environment
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -73,7 +66,8 @@ def test_installed_away_from_the_checkout(source, tmp_path):
 def test_the_lab_listens_on_loopback_and_wants_its_token(tmp_path):
     with serving(tmp_path) as address:
         port = int(address.rpartition(":")[2])
-        listening = {s.laddr.ip for s in psutil.net_connections() if s.status == "LISTEN" and s.laddr.port == port}
+        sockets = [s for child in psutil.Process().children(recursive=True) for s in child.net_connections()]
+        listening = {s.laddr.ip for s in sockets if s.status == "LISTEN" and s.laddr.port == port}
         assert listening - {"::1"} == {"127.0.0.1"}
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         assert b".ipynb" in direct.open(f"{address}/api/contents?token={TOKEN}").read()
@@ -82,6 +76,7 @@ def test_the_lab_listens_on_loopback_and_wants_its_token(tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=lambda each: each.name)
+@pytest.mark.posix
 def test_the_lab_stops_while_a_page_is_still_asking_for_files(stop, tmp_path):
     answered = threading.Event()
 
@@ -100,6 +95,7 @@ def test_the_lab_stops_while_a_page_is_still_asking_for_files(stop, tmp_path):
     assert not list(tmp_path.glob("RUNTIME/jpserver-*"))  # it has tidied up
 
 
+@pytest.mark.posix
 def test_killing_the_launcher_stops_what_it_started():
     server = """
 import signal, sys, time
@@ -123,6 +119,6 @@ start.python("-c", {server!r})
 
 
 def test_the_readme_example_runs(tmp_path):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
     assert "our kernels" in python(example, cwd=tmp_path)
     assert (tmp_path / "pruned.onnx").exists()

@@ -1,5 +1,6 @@
 import ctypes
 import mmap
+import os
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ def guarded(size, at_end=True):
     """Bytes between two pages that crash the process when touched, flush with one of them."""
     pages = -(-size // mmap.PAGESIZE) + 2
     block = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
-    for page in (0, pages - 1):
+    for page in (0, pages - 1) if os.name == "posix" else ():  # Windows has no mprotect, and goes unguarded
         address = ctypes.c_void_p(block.ctypes.data + page * mmap.PAGESIZE)
         assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
     inside = block[mmap.PAGESIZE : -mmap.PAGESIZE]

@@ -68,17 +68,21 @@ def test_the_version_covers_every_kernel(monkeypatch, tmp_path):
     assert _objects.compiler_version() != _objects._IMPORTED_VERSION
 
 
+@pytest.mark.posix
 def test_a_damaged_entry_is_rebuilt(cache):
     built()
     empty, cut, flipped, swapped, open_to_all, intact, *_ = entries(cache)
     empty.write_bytes(b"")
     cut.write_bytes(cut.read_bytes()[:-1])
-    flipped.write_bytes(flipped.read_bytes().replace(b"ELF", b"ELG"))
+    code = bytearray(flipped.read_bytes())
+    code[len(code) // 2] ^= 1
+    flipped.write_bytes(code)
     swapped.write_bytes(intact.read_bytes())
     open_to_all.chmod(0o666)
     assert [built(), built()] == [5, 0]
 
 
+@pytest.mark.posix
 def test_it_is_private(cache):
     built()
     assert {path.stat().st_mode & 0o077 for path in (cache.folder, *entries(cache))} == {0}

@@ -155,6 +155,7 @@ def test_short_side_file(split):
 
 
 @pytest.mark.parametrize("how", ["parent", "absolute", "link"])
+@pytest.mark.posix
 def test_a_side_file_outside_the_folder_is_refused(split, how):
     outside = split.with_suffix(".data").rename(split.parent.parent / "outside.data")
     split.with_suffix(".data").symlink_to(outside)
@@ -163,6 +164,7 @@ def test_a_side_file_outside_the_folder_is_refused(split, how):
         wb.load(split)
 
 
+@pytest.mark.posix
 def test_links_as_in_the_hugging_face_cache(split, tmp_path):
     (snapshot := tmp_path / "snapshot").mkdir()
     for index, file in enumerate((split, split.with_suffix(".data"))):

@@ -106,6 +106,7 @@ def test_bad_names(tmp_path, name, cause):
     assert not contents(tmp_path)
 
 
+@pytest.mark.posix
 def test_permissions_are_kept(tmp_path):
     (tmp_path / "m.onnx").touch(0o600)
     wb.save(model(), tmp_path / "m.onnx")

@@ -1,7 +1,6 @@
 """Weights stay on disk from loading to saving."""
 
 import os
-import resource
 import signal
 import threading
 import time
@@ -89,7 +88,10 @@ def old_output(tmp_path):
 
 
 @pytest.mark.parametrize("side_file", [False, True])
+@pytest.mark.posix
 def test_a_write_that_the_system_refuses_halfway(tmp_path, old_output, side_file):
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
     try:
@@ -100,6 +102,7 @@ def test_a_write_that_the_system_refuses_halfway(tmp_path, old_output, side_file
     assert contents(tmp_path) == old_output
 
 
+@pytest.mark.posix
 def test_ctrl_c_halfway_stops_the_threads_and_leaves_nothing(tmp_path, old_output, monkeypatch):
     copies, copy, threads = [], _stream._copy, threading.active_count()
 

@@ -118,6 +118,7 @@ def test_helpers_end_with_their_function():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.posix
 def test_a_forked_child_runs_without_the_helpers():
     function = wb.compile(wb.load(small_network()), {"x": SHAPE}, threads=2)
     expected = function.run({"x": X})

@@ -48,7 +48,7 @@ def serving(folder, stop=signal.SIGTERM):
     finally:
         server.send_signal(stop)
         try:
-            assert server.wait(60) == 0
+            assert server.wait(60) == 0 or os.name == "nt"  # where SIGTERM cannot be caught
         finally:
             server.kill()
 

@@ -63,6 +63,7 @@ def test_preprocessing(tmp_path):
     np.testing.assert_allclose(feeds["x"], expected.transpose(2, 0, 1)[None].astype("f"), atol=1e-6, strict=True)
 
 
+@pytest.mark.posix
 def test_a_plain_folder_has_no_labels_and_stray_files_are_left(tmp_path):
     write(tmp_path, "b.png", "a.JPG", ".ipynb_checkpoints/a.png", "__MACOSX/a.png")
     for name in ("Thumbs.db", "notes.txt", "._a.JPG"):
