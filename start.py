@@ -1,7 +1,7 @@
 """Sets the workbench up in .venv, with nothing but Python, and then:
 
 python start.py [lab] [OPTIONS]   opens JupyterLab on the notebooks
-python start.py quick [OPTIONS]   runs the linters, and the tests that are not marked slow
+python start.py quick [OPTIONS]   runs the linters and the fast tests, with a tenth of the random cases
 python start.py test [OPTIONS]    runs the linters and all the tests; options go to pytest
 python start.py bench [OPTIONS]   measures the targets, and checks large models and all of ONNX's test cases
 """
@@ -91,7 +91,7 @@ def main(arguments: list[str]) -> None:
     elif command == "bench":
         python("-m", "tests.targets", *options)
     elif command == "quick":
-        test("-m", "not slow", *options)
+        test("-m", "not slow", "--hypothesis-profile=quick", *options)
     else:
         test(*options)
 

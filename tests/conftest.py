@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -7,14 +8,22 @@ if not os.path.exists("/dev/nvidiactl"):  # without a GPU, the CUDA kernels run 
 from unittest import mock
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 
 import workbench as wb
 from tests.helpers import shared_data
+from tests.tiers import FULL
 from workbench.passes._registry import BY_NAME
 
-settings.register_profile("quick", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
-settings.load_profile("quick")
+settings.register_profile("full", FULL)
+settings.register_profile("quick", FULL, max_examples=10)
+settings.load_profile("full")
+
+
+def pytest_collection_finish():
+    """Otherwise up to a quarter of the time goes on looking for garbage in PyTorch's modules and in live graphs."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

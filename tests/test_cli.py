@@ -54,6 +54,7 @@ def test_optimize_in_place_with_sticks(capsys):
     assert os.path.exists("net.onnx.data")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.posix
 def test_a_signal_during_a_save_leaves_the_old_output(folder, stop):
@@ -87,6 +88,7 @@ def test_prune_in_place(capsys):
     assert (weights_of(wb.load("net.onnx"))["w1"] == 0).mean() == 0.5
 
 
+@pytest.mark.slow
 def test_bench(capsys):
     assert (
         main(["bench", "net.onnx", "--shape", "x=2x3x12x12", "--threads", "2", "--seconds", "0.1", "-o", "m.json"]) == 0
@@ -130,6 +132,7 @@ def test_an_error_has_no_traceback(folder):
     assert len(done.stderr.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_lab_names_the_way_out_of_a_folder_that_cannot_be_made(capsys):
     assert main(["lab", "--dir", "net.onnx"]) == 1
     assert "Choose another folder with --dir" in capsys.readouterr().err

@@ -3,8 +3,11 @@
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from tests import conformance
+
+pytestmark = pytest.mark.slow
 
 
 def test_every_tenth_case():

@@ -35,6 +35,7 @@ class Flow(Stack):
         return x
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("make", "options", "has"),

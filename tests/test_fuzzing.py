@@ -5,6 +5,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("kind", "count"), [("onnx", 600), ("onnxtxt", 600), ("wbf", 300)])
 @pytest.mark.posix

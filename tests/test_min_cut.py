@@ -3,6 +3,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.tiers import portion
 from workbench._min_cut import Choices
 
 KEYS = range(6)
@@ -11,7 +12,7 @@ charges = st.tuples(st.integers(0, 9) | st.integers(0, 2**70), groups, groups)
 
 
 @given(st.lists(charges, max_size=14))
-@settings(max_examples=300)
+@settings(max_examples=portion(300))
 def test_it_finds_the_smallest_of_the_cheapest_sets(charges):
     def cost(taken):
         return sum(

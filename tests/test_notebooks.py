@@ -9,6 +9,8 @@ from nbclient import NotebookClient
 
 from tests.helpers import ROOT, noise, parse
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 

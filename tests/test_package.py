@@ -26,6 +26,7 @@ def test_importing_loads_no_heavy_library():
     assert not loaded & {"ipywidgets", "llvmlite", "matplotlib", "onnxruntime", "openvino", "scipy", "torch"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_away_from_the_checkout(source, tmp_path):
     site, work, project = (tmp_path / name for name in ("site é", "my wörk", "project"))
@@ -63,6 +64,7 @@ def test_installed_away_from_the_checkout(source, tmp_path):
     assert out.strip() == "workbench-notebooks|my edit|Ankle boot"
 
 
+@pytest.mark.slow
 def test_the_lab_listens_on_loopback_and_wants_its_token(tmp_path):
     with serving(tmp_path) as address:
         port = int(address.rpartition(":")[2])
@@ -75,6 +77,7 @@ def test_the_lab_listens_on_loopback_and_wants_its_token(tmp_path):
             direct.open(f"{address}/api/contents")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=lambda each: each.name)
 @pytest.mark.posix
 def test_the_lab_stops_while_a_page_is_still_asking_for_files(stop, tmp_path):
@@ -118,6 +121,7 @@ start.python("-c", {server!r})
         assert process.wait(60) == 7
 
 
+@pytest.mark.slow
 def test_the_readme_example_runs(tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
     assert "our kernels" in python(example, cwd=tmp_path)

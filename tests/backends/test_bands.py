@@ -30,6 +30,7 @@ def convolution(window, group=1):
     return f"Conv<group={group}, strides=[{stride},{stride}], pads=[{dims([before, before, after, after])}]>"
 
 
+@pytest.mark.slow
 def test_any_block():
     banded = []
 

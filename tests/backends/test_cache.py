@@ -121,6 +121,7 @@ def test_the_limit_drops_what_was_used_longest_ago(cache, monkeypatch):
     assert [path.name for path in entries(cache)] == ["mine.txt"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("megabytes", ["256", "0.02"])
 def test_processes_share_it(cache, megabytes):
     def start():

@@ -38,6 +38,7 @@ def test_mobilenet(fashion, shape, sparsity, options):
     assert_same(fn.run(feeds), reference(model, feeds), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sparsity", "threads", "isa"), [(0, 1, None), (0, 2, "avx2"), (0.8, 2, None), (0.9, 1, "avx2")]
 )
@@ -50,6 +51,7 @@ def test_imagenet_mobilenet(imagenet, sparsity, threads, isa):
     assert_same(fn.run(feeds), reference(model, feeds), 1e-4)
 
 
+@pytest.mark.slow
 def test_tiny_pictures(fashion):
     proto = wb.optimize(resizable(fashion)).model.to_onnx()
     for node in proto.graph.node:
@@ -142,6 +144,7 @@ def test_a_weight_that_is_also_an_output(backend):
     assert_same(fn.run(feeds_for(proto)), reference(proto, feeds_for(proto)))
 
 
+@pytest.mark.slow
 def test_a_huge_batch_needs_only_a_small_arena(fashion):
     fn = wb.compile(fashion, {"image": (20_000, 3, 64, 64)})
     assert fn.fallback_nodes == []

@@ -71,6 +71,7 @@ def test_nibbles_are_packed_in_onnxs_order():
     assert packed(column).numpy().tobytes().hex(" ") == "21 43 65 87"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"group_size": 64}, {"weights": "int4", "dynamic": True}])
 def test_a_quantised_transformer_takes_its_constants_late(options, tmp_path):
     data, dense = wb.zoo.dataset("fashion-mnist", "calibration")[:4], wb.load("fashion-vit")
@@ -117,6 +118,7 @@ def test_without_a_gpu(monkeypatch):
         wb.compile(wb.load(small_network()), backend="cuda")
 
 
+@pytest.mark.slow
 def test_the_ptx_holds_integer_tensor_core_instructions(tmp_path):
     """In a process of its own, since one that interprets kernels cannot compile them."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
@@ -129,6 +131,7 @@ def test_the_ptx_holds_integer_tensor_core_instructions(tmp_path):
         assert all(each.startswith(("mma.sync", "wgmma.mma_async")) and ".s32.s8.s8" in each for each in instructions)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_and_checks_its_results():
     from tests import cuda_targets
 

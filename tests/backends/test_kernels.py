@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.backends.conftest import guarded_copy
 from tests.helpers import assert_same, dims, noise, parse, reference, small_network
+from tests.tiers import portion
 from workbench.backends.cpu import _jit, _target, _team
 
 ISAS = ["avx512", "avx2", "baseline"]
@@ -59,7 +60,7 @@ def check(layer, x, options, epilogue=EPILOGUES[0], before="", interpret=True, *
     st.sampled_from(EPILOGUES),
     options,
 )
-@settings(max_examples=200)
+@settings(max_examples=portion(200))
 def test_pointwise(x, channels, zeros, sparse, epilogue, options):
     weights = {"w": noise(channels, x[1], 1, 1, zeros=zeros), "b": noise(channels)}
     check("Conv(x, w, b)", x, options | {"sparse": sparse}, epilogue, **weights)
@@ -73,7 +74,7 @@ def test_pointwise(x, channels, zeros, sparse, epilogue, options):
     st.sampled_from(EPILOGUES),
     options,
 )
-@settings(max_examples=40)
+@settings(max_examples=portion(40))
 def test_deep_sparse_layers_go_in_slabs(x, rows, block, zeros, epilogue, options):
     mask = np.repeat(noise(rows, x[1], 1, 1, zeros=zeros) != 0, block, 0)
     w, b = np.where(mask, noise(*mask.shape, seed=2) / 30, 0), noise(len(mask))
@@ -93,7 +94,7 @@ def test_deep_sparse_layers_go_in_slabs(x, rows, block, zeros, epilogue, options
     st.sampled_from(EPILOGUES),
     options,
 )
-@settings(max_examples=200)
+@settings(max_examples=portion(200))
 def test_depthwise(x, window, stride, padding, epilogue, options):
     size, dilation = window
     pad = size // 2 * dilation
@@ -103,7 +104,7 @@ def test_depthwise(x, window, stride, padding, epilogue, options):
 
 
 @given(st.data(), st.integers(1, 2), st.integers(1, 3), st.sampled_from(EPILOGUES), options)
-@settings(max_examples=200)
+@settings(max_examples=portion(200))
 def test_any_convolution(data, rank, groups, epilogue, options):
     def each(strategy):
         return [data.draw(strategy) for _ in range(rank)]
@@ -130,7 +131,7 @@ def test_any_convolution(data, rank, groups, epilogue, options):
     st.sampled_from(EPILOGUES),
     options,
 )
-@settings(max_examples=80)
+@settings(max_examples=portion(80))
 def test_matrix_product(sizes, layer, sparse, epilogue, options):
     batch, depth, channels = sizes
     weight = noise(depth, channels, zeros=0.5)
@@ -153,13 +154,13 @@ def test_matrix_product(sizes, layer, sparse, epilogue, options):
     st.sampled_from(EPILOGUES),
     options,
 )
-@settings(max_examples=80)
+@settings(max_examples=portion(80))
 def test_kernels_without_weights(x, layer, epilogue, options):
     check(layer.format(*x), x, options, epilogue, rows=[0, 0, -1])
 
 
 @given(st.data(), st.integers(1, 2), st.sampled_from([1, 2, 4]), st.sampled_from([0.5, 0.9, 1]), options)
-@settings(max_examples=200)
+@settings(max_examples=portion(200))
 def test_any_sparse_convolution(data, rank, block, zeros, options):
     def each(*choices):
         return [data.draw(st.sampled_from(choices)) for _ in range(rank)]
@@ -180,7 +181,7 @@ def test_any_sparse_convolution(data, rank, block, zeros, options):
 
 
 @given(st.data(), st.integers(1, 2), st.sampled_from(EPILOGUES), options)
-@settings(max_examples=120)
+@settings(max_examples=portion(120))
 def test_pooling(data, rank, epilogue, options):
     def each(strategy):
         return [data.draw(strategy) for _ in range(rank)]
@@ -196,7 +197,7 @@ def test_pooling(data, rank, epilogue, options):
 
 
 @given(st.data(), st.integers(1, 2), st.sampled_from(EPILOGUES), options)
-@settings(max_examples=80)
+@settings(max_examples=portion(80))
 def test_transposed_convolution(data, rank, epilogue, options):
     def each(strategy):
         return [data.draw(strategy) for _ in range(rank)]
@@ -218,14 +219,14 @@ def test_transposed_convolution(data, rank, epilogue, options):
     st.sampled_from(EPILOGUES),
     options,
 )
-@settings(max_examples=80)
+@settings(max_examples=portion(80))
 def test_resize(x, factors, coordinates, mode, epilogue, options):
     layer = f'Resize<{mode}, coordinate_transformation_mode="{coordinates}">(x, , scales)'
     check(layer, x, options, epilogue, interpret=False, scales=np.float32([1, 1, *factors]))
 
 
 @given(st.tuples(st.integers(1, 3), st.integers(1, 37), sides, sides), st.integers(1, 37), options)
-@settings(max_examples=60)
+@settings(max_examples=portion(60))
 def test_concat(x, channels, options):
     check(
         "Concat<axis=1>(x, c, x)", x, options, before="c = Conv(x, w)", interpret=False, w=noise(channels, x[1], 1, 1)
@@ -256,6 +257,7 @@ def test_the_cap_holds(isa, widest):
     assert all(kernel.target.lanes <= {"ymm": 8, "xmm": 4}[widest] for kernel in kernels)
 
 
+@pytest.mark.slow
 def test_the_same_kernels_compile_for_aarch64():
     """Compiled only: nothing here can run it."""
     model, arm = wb.load(small_network()), _target.AARCH64

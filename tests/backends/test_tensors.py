@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.backends.conftest import guarded_copy
 from tests.helpers import assert_same, dims, noise, parse, reference
+from tests.tiers import portion
 from workbench.backends.cpu._jit import assembly
 from workbench.backends.cpu._target import AARCH64
 from workbench.backends.cpu.tensor._lower import Lowering
@@ -61,7 +62,7 @@ def factored(rng, count):
     return (*shape, count)
 
 
-@settings(max_examples=300)
+@settings(max_examples=portion(300))
 @given(st.integers(0, 10**6))
 def test_a_view_names_the_elements_that_numpy_does(seed):
     rng = np.random.default_rng(seed)
@@ -323,7 +324,7 @@ def random_step(rng, values, weights):
     ][rng.choice(13, p=np.array([2, 4, 2, 4, 4, 3, 2, 3, 1, 1, 1, 1, 1]) / 29)]()
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(portion(80)))
 def test_random_graphs(seed):
     rng = np.random.default_rng(seed)
     feeds = {"x": noise(*factored(rng, rng.choice([96, 180, 576])))}

@@ -99,6 +99,7 @@ def test_bad_options(options, cause):
         wb.prune(wb.load(small_network()), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side_file", [False, True])
 def test_compressed_weights_are_smaller_and_standard(fashion, side_file, tmp_path):
     model, feeds = wb.prune(wb.optimize(fashion).model, 0.9).model, {"image": noise(1, 3, 64, 64)}

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import assert_same, noise, parse, reference, small_network, weights_of
+from tests.tiers import portion
 
 PRODUCT = "g (float[1,K] x) => (float[1,M] y) { y = MatMul(x, w) }"
 
@@ -31,7 +32,7 @@ def test_weights_are_held_in_scipy_sparse():
 
 
 @given(st.floats(0, 1), st.integers(1, 12), st.integers(1, 12), st.booleans(), st.sampled_from(["layer", "global"]))
-@settings(max_examples=60)
+@settings(max_examples=portion(60))
 def test_exactly_the_smallest_go(sparsity, rows, columns, ties, scope):
     before = noise(rows, columns)
     before = np.sign(before) if ties else before

@@ -286,6 +286,7 @@ def test_the_command(tmp_path, capsys):
     assert "Unknown width" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weights", "loss"), [("int8", 0.01), ("int4", 0.02)])
 def test_the_bundled_transformer_keeps_its_accuracy(weights, loss):
     model, data = wb.load("fashion-vit"), wb.zoo.dataset("fashion-mnist")
@@ -295,6 +296,7 @@ def test_the_bundled_transformer_keeps_its_accuracy(weights, loss):
     assert after["accuracy"] >= before["accuracy"] - loss
 
 
+@pytest.mark.slow
 def test_dynamic_scales_do_not_join_the_whole_network_into_one_search():
     from workbench.passes._frames import Search
 
@@ -311,6 +313,7 @@ def test_other_weights_are_collected_without_compiling():
     assert_same(fn.run(feeds), reference(second, feeds))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fashion-vit", "fashion-mobilenetv2"])
 @pytest.mark.parametrize("form", ["dynamic", "static"])
 def test_models_that_onnx_runtime_quantised(name, form, tmp_path):

@@ -56,6 +56,7 @@ def refitted(fashion):
     return wb.prune(fashion, 0.8, calibration=wb.zoo.dataset("fashion-mnist", "calibration")[:60])
 
 
+@pytest.mark.slow
 def test_the_bundled_model_keeps_its_accuracy_where_magnitude_loses_it(fashion, refitted):
     data = wb.zoo.dataset("fashion-mnist")[:300]
     models = {"dense": fashion, "magnitude": wb.prune(fashion, 0.8, scope="global").model, "refitted": refitted.model}
@@ -67,6 +68,7 @@ def test_the_bundled_model_keeps_its_accuracy_where_magnitude_loses_it(fashion, 
     assert list(refitted.model.to_onnx().graph.output) == list(fashion.to_onnx().graph.output)
 
 
+@pytest.mark.slow
 def test_the_sensitivity_is_drawn(refitted):
     drifts, zeros = wb.plots.sensitivity(refitted.report).axes
     layers = refitted.report.layers
@@ -154,6 +156,7 @@ def test_the_budget_takes_the_fastest_within_it(monkeypatch, budget, fastest, ch
     assert report.candidates[0].agreement == 1 > report.candidates[1].agreement > report.candidates[2].agreement
 
 
+@pytest.mark.slow
 def test_a_budget_of_accuracy(fashion):
     calibration, validation = wb.zoo.dataset("fashion-mnist", "calibration")[:8], wb.zoo.dataset("fashion-mnist")[:100]
     result = wb.prune_within(fashion, calibration, validation, accuracy_loss=0.2, layers=["head"], tries=1)

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import workbench as wb
 from tests.helpers import noise, reference, saved, tiny_chunks, weights_of
+from tests.tiers import portion
 from workbench.constants._elementwise import INEXACT
 from workbench.constants._pool import Pool
 from workbench.passes._driver import run_passes
@@ -147,7 +148,7 @@ def folded(model, pipeline):
     return wb.load(copy)
 
 
-@settings(max_examples=150)
+@settings(max_examples=portion(150))
 @given(chains([*EXACT, "inexact", "inexact"]), st.sampled_from([128, 512, 4096]), st.booleans())
 def test_lazy_in_pieces_writes_the_bytes_of_eager_in_one(proto, tile, side_file):
     with tempfile.TemporaryDirectory() as name:
@@ -157,7 +158,7 @@ def test_lazy_in_pieces_writes_the_bytes_of_eager_in_one(proto, tile, side_file)
             assert saved(folded(wb.load(source), "lazy"), Path(name, "lazy"), side_file=side_file) == eager
 
 
-@settings(max_examples=150)
+@settings(max_examples=portion(150))
 @given(chains(EXACT))
 def test_folded_equals_executed(proto):
     (expected,) = reference(proto, {}).values()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import HOSTILE, allocating_less_than, noise, parse, reference, tiny_chunks, weights_of
+from tests.tiers import portion
 from workbench.constants import _file
 
 Type = ir.DataType
@@ -65,7 +66,7 @@ def test_bad_arguments(expression, cause):
         expression(wb.lazy(noise(2, 3)))
 
 
-@settings(max_examples=300)
+@settings(max_examples=portion(300))
 @given(st.data(), st.lists(st.integers(1, 5), max_size=5))
 def test_any_box_of_any_reshape(data, factors):
     def shape():

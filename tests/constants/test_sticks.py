@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import allocating_less_than, noise, shared_data, tiny_chunks
+from tests.tiers import portion
 
 RANKS = {"1D": 1, "2D": 2, "2DS": 2, "3D": 3, "3DS": 3, "4D": 4, "NHWC": 4, "NCHW": 4, "HWCK": 4}
 LARGEST = 8_573_157_376
@@ -93,7 +94,7 @@ def test_every_code_decodes_by_the_formula_and_encodes_back():
     np.testing.assert_array_equal(codes(values, "2D"), every)
 
 
-@settings(max_examples=40)
+@settings(max_examples=portion(40))
 @given(st.sampled_from(list(RANKS)), st.permutations([1, 2, 35, 67]), st.sampled_from([2**13, 2**15]))
 def test_pages_come_in_order_and_unstickify(layout, sizes, tile):
     array = noise(*sizes[: RANKS[layout]])

@@ -67,6 +67,7 @@ def test_text_that_would_overflow_the_parsers_stack(opening, tmp_path):
         wb.load(tmp_path / "m.onnxtxt")
 
 
+@pytest.mark.slow
 def test_a_long_chain_needs_no_recursion():
     """Of activations, of Transposes, and of constants."""
     steps = " ".join(f"t{n} = Transpose(v{n}) c{n + 1} = Neg(c{n}) v{n + 1} = Add(t{n}, c{n + 1})" for n in range(1200))

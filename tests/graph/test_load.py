@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 import workbench as wb
 from tests.helpers import DATA, HOSTILE, assert_same, noise, op_types, parse, reference, small_network, weights_of
+from tests.tiers import portion
 
 X = {"x": noise(1, 3, 12, 12)}
 
@@ -96,7 +97,7 @@ def test_malformed_graph(body, cause):
 
 
 @given(st.sampled_from(["fp16-conv-bn", "if-branches-use-outer-constants", "local-function-two-calls"]), st.data())
-@settings(max_examples=300)
+@settings(max_examples=portion(300))
 def test_a_damaged_byte_is_refused_or_harmless(tmp_path, case, data):
     damaged = bytearray(wb.load(DATA / "cases" / f"{case}.onnxtxt").to_onnx().SerializeToString())
     damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.sampled_from([0, 1, 7, 128, 255]))

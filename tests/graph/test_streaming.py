@@ -54,6 +54,7 @@ def test_every_tensor_can_go_to_the_side_file_and_back(tmp_path):
     assert saved(wb.load(tmp_path / "aside" / "m.onnx"), tmp_path / "a") == saved(wb.load(everywhere()), tmp_path / "b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side_file", [False, True])
 @pytest.mark.parametrize("stickify", [False, True])
 def test_memory_does_not_follow_the_size(tmp_path, side_file, stickify):

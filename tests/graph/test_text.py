@@ -51,6 +51,7 @@ def test_the_cases_read_back(path, tmp_path):
     assert reparsed(model, tmp_path, elide_above=None).to_text(None) == model.to_text(None)
 
 
+@pytest.mark.slow
 def test_large_constants_are_elided_unread(tmp_path):
     model = wb.zoo.mistral(layers=2)
     with allocating_less_than(5e6):

@@ -3,6 +3,8 @@ import pytest
 import workbench as wb
 from tests.helpers import parse, small_network
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def record():

@@ -8,6 +8,7 @@ import pytest
 import workbench as wb
 from tests.helpers import HOSTILE, assert_same, feeds_for, noise, parse, reference
 from tests.passes.random_graphs import RandomGraph
+from tests.tiers import portion
 from workbench.cli import main
 from workbench.measure._fault import after
 from workbench.passes._pipeline import choose_passes
@@ -73,7 +74,7 @@ def test_the_command(tmp_path, capsys):
     assert "\x1b" not in text
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(portion(12)))
 def test_the_graph_is_right_after_every_rewrite(seed):
     proto = RandomGraph(seed, spatial=True).model()
     source, passes = wb.load(proto), choose_passes(None, None, False, "channels_last")
@@ -83,6 +84,7 @@ def test_the_graph_is_right_after_every_rewrite(seed):
     assert not result.report.rewrites or wb.diff(last, result.model).nodes == ()
 
 
+@pytest.mark.slow
 def test_the_first_wrong_rewrite_is_found(fashion):
     @wb.passes.define("slip")
     def slip(node, edit):

@@ -18,6 +18,7 @@ def sweep(grid, model=None, **options):
     return record, record.tables["configurations"]
 
 
+@pytest.mark.slow
 def test_rows_failures_and_resuming(tmp_path):
     grid, made, make = {"sparsity": [0, 0.5, 7], "weights": "int8"}, [], Study.make
 
@@ -83,6 +84,7 @@ def test_a_killed_kernel_leaves_no_files():
     measurer.close()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_sweep_ends_when_the_workers_have_gone(tmp_path, monkeypatch):
     distributed = pytest.importorskip("distributed")
@@ -104,6 +106,7 @@ def test_a_formula_is_exported_as_text():
     assert text.split() == ["label,error", "'=1+1,-1", "'", "@a,-1", "'-fold-bias,-1", "<script>,-1"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_on_a_dask_cluster_no_timing_shares_its_host(tmp_path):
     distributed = pytest.importorskip("distributed")

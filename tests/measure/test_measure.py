@@ -13,6 +13,7 @@ ALL = ["workbench", "onnxruntime", "openvino", "numpy", "scipy", "channels_first
 SAMPLES = sorted((DATA / "records").glob("*.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not _engines.has_openvino(), reason="OpenVINO is not installed")
 def test_benchmark():
     model = wb.prune(wb.load(small_network()), 0.75).model
@@ -58,6 +59,7 @@ def test_compare(got, agrees):
     assert _quality.compare({"y": np.float32(got)}, {"y": np.float32([1, -1000])})["agrees"] is agrees
 
 
+@pytest.mark.slow
 def test_sweep_scores_accuracy(fashion):
     data = wb.zoo.dataset("fashion-mnist")[:50]
     record = wb.measure.sweep_sparsity(fashion, [0, 0.9], engines=["workbench"], data=data, seconds=0.01)

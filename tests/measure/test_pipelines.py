@@ -27,6 +27,7 @@ def measured():
     return wb.measure.compare_pipelines(sized(3), stickify=True)
 
 
+@pytest.mark.slow
 def test_each_run_has_its_curve_and_its_passes(measured, tmp_path):
     record = measured
     eager, lazy = runs(record)["eager"], runs(record)["lazy"]
@@ -43,6 +44,7 @@ def test_each_run_has_its_curve_and_its_passes(measured, tmp_path):
     assert wb.measure.Record.load(tmp_path / "r.json") == record
 
 
+@pytest.mark.slow
 def test_the_simulator_counts_the_pool_as_a_real_run_does(measured):
     def pool(record):
         return [
@@ -54,6 +56,7 @@ def test_the_simulator_counts_the_pool_as_a_real_run_does(measured):
     assert runs(predicted)["eager"]["peak_bytes"] == pytest.approx(runs(measured)["eager"]["peak_bytes"], rel=0.3)
 
 
+@pytest.mark.slow
 def test_the_simulator_needs_only_shapes(tmp_path):
     (tmp_path / "m.onnxtxt").write_text(wb.zoo.mistral(layers=4).to_text())
     with allocating_less_than(30e6):
@@ -64,6 +67,7 @@ def test_the_simulator_needs_only_shapes(tmp_path):
     assert "predicted from shapes, not measured" in str(record)
 
 
+@pytest.mark.slow
 def test_the_peers(tmp_path):
     wb.save(wb.zoo.gpt2(1, 64, vocabulary=64), tmp_path / "m.onnx")
     peers = ["onnxruntime", "onnxsim", "onnxslim", "onnxscript"]
@@ -76,6 +80,7 @@ def test_the_peers(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
 
 
+@pytest.mark.slow
 def test_a_missing_peer(monkeypatch):
     for name in ("onnxsim", "onnxslim", "onnxscript"):
         monkeypatch.setitem(sys.modules, name, None)
@@ -87,6 +92,7 @@ def test_a_missing_peer(monkeypatch):
     assert len(record.tables["skipped"]) == 3
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_is_a_row(tmp_path):
     proto = parse("g (float[2] x) => (float[2] y) { y = my.Op(x) }")
     proto.opset_import.add(domain="my", version=1)
@@ -104,6 +110,7 @@ def new_children():
     return lambda: set(psutil.Process().children()) - earlier
 
 
+@pytest.mark.slow
 def test_a_run_past_the_limit_is_stopped(new_children):
     record = wb.measure.compare_pipelines(sized(6), ["eager", "lazy"], memory_limit=260e6)
     assert [run["status"] for run in record.tables["runs"]] == ["stopped", "done"]

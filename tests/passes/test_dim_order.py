@@ -225,6 +225,7 @@ def test_a_files_own_definitions_are_not_trusted():
     assert_same(reference(wb.load(saved), feeds), reference(proto, feeds))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mobilenet", "resnet", "unet"])
 def test_converted_networks_lose_their_transposes(name, fashion, tmp_path):
     make = {"mobilenet": fashion.to_onnx, "resnet": lambda: resnet(32, 8), "unet": lambda: unet(16, 8)}

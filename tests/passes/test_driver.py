@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import HOSTILE, assert_same, noise, op_types, optimized, parse, reference, small_network
+from tests.tiers import portion
 
 PASSES = list(wb.passes.available())
 NODES = [
@@ -38,13 +39,13 @@ def graphs(draw):
 
 
 @given(graphs(), st.lists(st.sampled_from(PASSES), unique=True))
-@settings(max_examples=150)
+@settings(max_examples=portion(150))
 def test_any_passes_in_any_order_keep_the_result(proto, passes):
     optimized(proto, passes=passes)
 
 
 @given(graphs(), st.sampled_from(["cpu", "interpreter"]))
-@settings(max_examples=150)
+@settings(max_examples=portion(150))
 def test_any_graph_compiles_to_the_same_result(proto, backend):
     feeds = {"x": noise(2, 3, 3, 3)}
     assert_same(wb.compile(wb.load(proto), backend=backend).run(feeds), reference(proto, feeds), 1e-4)

@@ -8,6 +8,7 @@ import pytest
 import workbench as wb
 from tests.helpers import assert_same, feeds_for, reference
 from tests.passes.random_graphs import RandomGraph, as_onnxruntime_leaves_it, bytes_transposed
+from tests.tiers import portion
 
 LAYOUT_PASSES = ["contiguous-inside", "copies-to-permutes", "channels-last-operators", "batched-matmul-flags"]
 
@@ -22,7 +23,8 @@ def checked(proto, model, **options):
 
 
 def batches(count, size=25):
-    return pytest.mark.parametrize("seeds", [range(start, start + size) for start in range(0, count, size)], ids=str)
+    seeds = range(portion(count))
+    return pytest.mark.parametrize("seeds", [seeds[start : start + size] for start in seeds[::size]], ids=str)
 
 
 @batches(400)

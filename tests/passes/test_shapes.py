@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import assert_same, noise, op_types, optimized, parse, reference
+from tests.tiers import portion
 
 SIZES = "s = Shape(x) n = Slice(s, i0, i1) t = Slice(s, i1, i2)"
 NUMBERS = {"i0": [0], "i1": [1], "i2": [2], "i3": [3], "i6": [6], "m1": [-1], "m9": [-99], "end": [2**62]}
@@ -58,7 +59,7 @@ def test_a_size_is_computed_once():
     assert simplified(body).count("Shape") == 1
 
 
-@settings(max_examples=150)
+@settings(max_examples=portion(150))
 @given(st.integers(0, 10**6))
 def test_random_shape_computations(seed):
     rng, scalars, lines = np.random.default_rng(seed), ["n", "t", "i1", "i2", "i3"], []

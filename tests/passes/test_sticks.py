@@ -132,6 +132,7 @@ def test_folding_goes_on_among_sticks_except_when_deferred():
     assert_same(run(results["deferred"].model, feeds), run(results["lazy"].model, feeds), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side_file", [False, True])
 def test_what_each_pipeline_writes(tmp_path, side_file):
     model, feeds = wb.zoo.gpt2(2, 64, vocabulary=100), {"tokens": np.arange(5)[None]}

@@ -118,6 +118,7 @@ def test_the_inner_axis_is_padded_with_the_zero_point():
     assert op_types(result.model) == ["Pad", "MatMulInteger", "Slice"]
 
 
+@pytest.mark.slow
 def test_a_quantised_transformer_keeps_its_answers():
     data = wb.zoo.dataset("fashion-mnist", "calibration")[:4]
     model = wb.quantize(wb.load("fashion-vit"), weights="int4", group_size=64, calibration=data).model

@@ -180,6 +180,7 @@ def test_an_invalid_perm_is_an_error_that_names_the_node(perm, use):
         use(wb.load(proto))
 
 
+@pytest.mark.slow
 def test_a_deep_chain_needs_no_recursion():
     chain = "  ".join(f"v{i + 1} = Tanh(v{i})" for i in range(3000))
     proto = parse(f"g ({CUBE} x) => ({CUBE} y) {{ v0 = {FIRST}(x)  {chain}  y = {LAST}(v3000) }}")
@@ -232,6 +233,7 @@ def test_onnxruntimes_optimiser_loads_int8_graphs(layer, channels, opset):
     assert_same({"y": y}, reference(proto, feeds))
 
 
+@pytest.mark.slow
 def test_the_search_grows_with_the_graph_where_nothing_helps(monkeypatch):
     offers, attempt = [], Search._try
     monkeypatch.setattr(Search, "_try", lambda self, proposal: offers.append(len(proposal)) or attempt(self, proposal))

@@ -17,6 +17,7 @@ def test_the_chain_shows_each_steps_values():
     np.testing.assert_array_equal(panels[-1].images[0].get_array(), 2 * array.T[:8, :8])
 
 
+@pytest.mark.slow
 def test_a_long_chain_on_a_large_constant_reads_only_corners():
     constant = wb.zoo.mistral(layers=1).constants["embedding"]
     for _ in range(30):

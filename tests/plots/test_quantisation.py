@@ -32,6 +32,7 @@ def test_errors_and_kernels(calibration):
     assert (shown.count("MatMul"), shown.count("Softmax")) == (5, 1)
 
 
+@pytest.mark.slow
 def test_side_by_side():
     model = wb.load("fashion-vit")
     record = wb.measure.compare_models(

@@ -22,6 +22,7 @@ def test_a_format_shows_its_three_arrays(array):
     assert texts[16:] == [text for part in parts for text in part]
 
 
+@pytest.mark.slow
 def test_a_density_sweep_checks_and_sizes_each_format():
     rows = wb.measure.sweep_density((8, 50, 20), [0.1, 1], seconds=0.01).tables["formats"]
     assert all(row["agrees"] and row["median_ms"] > 0 for row in rows)

@@ -14,6 +14,8 @@ from tests.helpers import HOSTILE, ROOT, contents, noise, parse, small_network
 from workbench.cli import main
 from workbench.publish._figures import FIGURES
 
+pytestmark = pytest.mark.slow
+
 SAVED = ROOT / "notebooks" / "measurements"
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import DATA, assert_same, contents, noise, parse, reference
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, mixed
+from tests.tiers import portion
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,7 @@ def test_round_trip(network, sparse, backend, tmp_path):
         check(loaded.run, network(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threads", "isa"), [(1, "baseline"), (3, "avx2")])
 def test_the_file_does_not_depend_on_the_processor(fashion, threads, isa, tmp_path):
     model, feeds = wb.prune(fashion, 0.9).model, {"image": noise(1, 3, 64, 64)}
@@ -156,7 +158,7 @@ def test_a_damaged_constant_is_named(sample, tmp_path):
 
 
 @given(st.data())
-@settings(max_examples=150)
+@settings(max_examples=portion(150))
 def test_a_flipped_bit_is_noticed_or_harmless(sample, tmp_path, data):
     content = bytearray(sample.read_bytes())
     in_headers = st.integers(0, 50) | st.integers(len(content) - 900, len(content) - 1)
@@ -170,7 +172,7 @@ def test_a_flipped_bit_is_noticed_or_harmless(sample, tmp_path, data):
 
 
 @given(st.data())
-@settings(max_examples=150)
+@settings(max_examples=portion(150))
 def test_any_edit_of_the_manifest_gives_a_function_or_our_error(sample, tmp_path, data):
     def change(inside):
         while True:

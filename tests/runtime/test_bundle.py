@@ -94,6 +94,7 @@ def test_the_view_is_read_only_and_escaped():
     assert "&lt;script&gt;" in bundle._repr_html_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 2])
 def test_mobilenets_arena_is_within_a_tenth_of_its_live_bytes(imagenet, threads):
     """The live bytes come from ONNX's shapes. A Conv that ends in a Clip writes only the Clip's result."""

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import allocating_less_than, assert_same, feeds_for, noise, parse, reference, small_network
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, failing_at, mixed
+from tests.tiers import portion
 from workbench.backends.cpu import _jit
 from workbench.constants import _general
 from workbench.constants._storage import Noise
@@ -58,6 +59,7 @@ def test_folding_needs_no_values(name):
     assert wb.compile_without_constants(wb.load(network(0))).fallback_nodes == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_no_weight_of_gpt2_large_is_read(backend):
     model = wb.zoo.gpt2()
@@ -149,7 +151,7 @@ def test_bad_plans(plan, cause):
 
 
 @given(st.sampled_from(BACKENDS), st.lists(st.sampled_from([0, 0.3, 0.8, 0.97, 1]), min_size=1, max_size=3))
-@settings(max_examples=20)
+@settings(max_examples=portion(20))
 def test_forced_sparse_kernels_take_any_mask(backend, shares):
     fn = wb.compile_without_constants(wb.load(block(0)), backend=backend, sparse=True, threads=2)
     for seed, zeros in enumerate(shares):

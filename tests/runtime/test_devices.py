@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import HOSTILE, assert_same, feeds_for, noise, parse, reference
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, failing_at, mixed
+from tests.tiers import portion
 from workbench.runtime import Device, Provisioner, _splitting
 
 
@@ -55,6 +56,7 @@ def test_the_budget_counts_activations_to_the_byte(backend):
     assert device.free == 0
 
 
+@pytest.mark.slow
 def test_what_is_counted_is_what_is_allocated(fashion):
     fn, device = wb.compile_without_constants(fashion, {"image": (8, 3, 64, 64)}), Device("d", 1e9)
     tracemalloc.start()
@@ -171,7 +173,7 @@ def test_split_functions_share_too():
 
 
 @given(st.sampled_from([*NETWORKS, chain]), st.sampled_from(BACKENDS), st.lists(st.floats(0.4, 0.99), min_size=4))
-@settings(max_examples=80)
+@settings(max_examples=portion(80))
 def test_any_devices_give_the_result_or_stay_empty(network, backend, shares):
     model = wb.load(network(1))
     whole = wb.compile_without_constants(model, backend=backend).bundle.total_bytes
@@ -204,6 +206,7 @@ def test_no_cut_goes_through_a_value_that_cannot_cross():
         provisioner(25e3, 25e3).add("f", wb.load(parse(text, u=noise(64, 64), v=noise(64, 64, seed=1))))
 
 
+@pytest.mark.slow
 def test_mobilenet_and_a_transformer_over_small_devices(fashion):
     gpt2, tokens = wb.zoo.gpt2(4, 128, vocabulary=500), {"tokens": np.arange(10).reshape(2, 5)}
     for model, feeds, memory in ((fashion, {"image": noise(1, 3, 64, 64)}, 3.5e6), (gpt2, tokens, 1.5e6)):
@@ -261,6 +264,7 @@ def test_names_are_escaped():
         assert "<script>" not in shown._repr_html_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", [None, "avx2", "baseline"])
 def test_every_batch_size_shares_dense_weights(fashion, isa):
     device = Device("d", 1e9)

@@ -96,6 +96,7 @@ def test_compiling_from_several_threads():
         list(pool.map(run, range(11, 15)))
 
 
+@pytest.mark.slow
 def test_threads_change_no_bit(fashion):
     feeds, model = {"image": noise(8, 3, 64, 64)}, wb.prune(fashion, 0.8).model
     function = wb.compile(model, {"image": (8, 3, 64, 64)}, threads=5)

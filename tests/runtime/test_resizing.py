@@ -31,6 +31,7 @@ def test_a_table_that_was_cut_to_one_length_serves_for_others(backend):
             assert_same(fn.run(feeds), reference(positional(seed), feeds))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fashion-mobilenetv2", "fashion-mobilenetv2-sparse", "fashion-vit"])
 def test_another_batch(name):
     model, feeds = wb.load(name), {"image": noise(3, 3, 64, 64)}

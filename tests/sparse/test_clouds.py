@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import allocating_less_than, dims, noise, parse, reference
+from tests.tiers import portion
 
 S = wb.sparse
 
@@ -25,7 +26,7 @@ def test_sparseconvnets_example():
 
 
 @given(st.data(), st.integers(1, 3), st.booleans(), st.sampled_from([0, 3, 40]), st.sampled_from([1, 5, 32, 70]))
-@settings(max_examples=50)
+@settings(max_examples=portion(50))
 def test_convolution_is_the_dense_one_at_active_sites(backend, data, rank, submanifold, count, outputs):
     def each(low, high):
         return np.array([data.draw(st.integers(low, high)) for _ in range(rank)])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import allocating_less_than, noise
+from tests.tiers import portion
 from workbench.backends.cpu.sparse import _engine
 
 sizes, zeros = st.integers(0, 9) | st.sampled_from([17, 70, 300]), st.sampled_from([0, 0.5, 0.95, 1])
@@ -27,7 +28,7 @@ def assert_sparse(got, expected, pattern):
 
 
 @given(sizes, sizes, breadths, zeros, st.sampled_from([None, (1, 1), (2, 1), (4, 2), (3, 3), (8, 1)]))
-@settings(max_examples=50)
+@settings(max_examples=portion(50))
 def test_products_with_a_dense_result(backend, m, k, n, zeros, block):
     m, k = np.multiply((m, k), block or 1).tolist()
     w, x, rows, columns = noise(m, k, zeros=zeros), noise(k, n), noise(m), noise(n, seed=1)
@@ -39,7 +40,7 @@ def test_products_with_a_dense_result(backend, m, k, n, zeros, block):
 
 
 @given(st.lists(st.integers(0, 6), min_size=2, max_size=4), zeros, st.data())
-@settings(max_examples=50)
+@settings(max_examples=portion(50))
 def test_operators_on_one_array(backend, shape, zeros, data):
     x, axis = noise(*shape, zeros=zeros), data.draw(st.integers(-len(shape), len(shape)))
     a, matrix = wb.sparse.csr(x), x.reshape(int(np.prod(shape[:axis])), int(np.prod(shape[axis:])))
@@ -54,7 +55,7 @@ def test_operators_on_one_array(backend, shape, zeros, data):
 
 
 @given(st.sampled_from(list(COMBINED)), sizes, sizes, sizes, zeros, zeros)
-@settings(max_examples=80)
+@settings(max_examples=portion(80))
 def test_sparse_results(backend, name, m, k, n, zeros_a, zeros_b):
     x, y = noise(m, k, zeros=zeros_a), noise(*((k, n) if name == "matmul" else (m, k)), zeros=zeros_b, seed=1)
     (a, b), (values, pattern) = map(wb.sparse.csr, (x, y)), COMBINED[name]

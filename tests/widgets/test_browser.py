@@ -8,6 +8,8 @@ from playwright.sync_api import expect
 
 from tests.widgets.browser import keep_picture, run_all
 
+pytestmark = pytest.mark.slow
+
 
 def keep_pictures(page, *names):
     for index, name in enumerate(names):

@@ -31,6 +31,7 @@ def explore():
         each.close()
 
 
+@pytest.mark.slow
 def test_pins_have_every_measurement(explore):
     explorer = explore(wb.load(small_network()))
     explorer.pin()
@@ -49,6 +50,7 @@ def test_pins_have_every_measurement(explore):
     assert 3e7 < first["peak_bytes"] < 1e9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_what_is_exported_reproduces_the_model(explore, calibrated, tmp_path, monkeypatch):
     samples = [{"x": noise(2, 3, 12, 12)}] if calibrated else None
@@ -71,6 +73,7 @@ def test_what_is_exported_reproduces_the_model(explore, calibrated, tmp_path, mo
         explorer.export(folder)
 
 
+@pytest.mark.slow
 def test_a_pass_is_followed_as_it_is_defined_again(explore, tmp_path, monkeypatch):
     @wb.passes.define("mine")
     def broken(node, edit):
@@ -94,6 +97,7 @@ def send(explorer, kind, **more):
     explorer._hear(None, json.loads(json.dumps({"kind": kind, **more})), None)
 
 
+@pytest.mark.slow
 def test_an_export_outlives_a_click_and_needs_nothing_outside_its_folder(explore, tmp_path, monkeypatch):
     @define("bare")
     def bare(node, edit, *, axes=(1,)):
@@ -113,6 +117,7 @@ def test_an_export_outlives_a_click_and_needs_nothing_outside_its_folder(explore
     assert runpy.run_path("reproduce.py")["model"].to_onnx() == explorer.model.to_onnx()
 
 
+@pytest.mark.slow
 def test_code_follows_the_backend_and_a_cancelled_row_says_so(explore):
     explorer = explore(wb.load(small_network()), backend="interpreter")
     assert explorer.model
@@ -168,6 +173,7 @@ def test_a_model_that_cannot_run_still_opens(explore):
     assert "Cannot make up a value" in row["reason"]
 
 
+@pytest.mark.slow
 def test_the_last_choice_wins_and_nothing_is_kept_of_the_others(explore):
     explorer, models = explore(wb.load(small_network())), []
     for tenths in range(1, 8):
@@ -181,6 +187,7 @@ def test_the_last_choice_wins_and_nothing_is_kept_of_the_others(explore):
     assert [each() for each in models] == [None] * 7
 
 
+@pytest.mark.slow
 def test_a_measuring_process_that_dies_is_replaced_and_closing_ends_it(explore):
     explorer = explore(wb.load(small_network()))
     explorer.wait()

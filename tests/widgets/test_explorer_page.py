@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 from tests.helpers import parse
 from tests.widgets.browser import keep_picture, menu, open_cells, run_cell, visit
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["<script>alert(1)</script>", "$x^$", "=1+1"]
 
 

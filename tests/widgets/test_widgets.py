@@ -1,4 +1,5 @@
 import ipywidgets
+import pytest
 
 import workbench as wb
 from tests.helpers import HOSTILE, op_types, parse, small_network
@@ -29,6 +30,7 @@ def test_a_checkbox_switches_its_pass():
     assert "3 -&gt; 3 nodes" in shown(panel)
 
 
+@pytest.mark.slow
 def test_the_slider_prunes():
     panel = wb.widgets.pruning_slider(wb.load(small_network()), 0.75)
     assert "75% of the 384 weights" in shown(panel)

@@ -68,6 +68,7 @@ def tiny_transformer(**options):
     return transformers.ViTForImageClassification(config).eval()
 
 
+@pytest.mark.slow
 def test_the_transformer_is_the_one_that_transformers_computes(hub):
     torch, network, image = pytest.importorskip("torch"), tiny_transformer(), noise(2, 3, 48, 48)
     network.save_pretrained(hub)
@@ -82,6 +83,7 @@ def test_the_transformer_is_the_one_that_transformers_computes(hub):
         wb.load(VIT)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_a_transformer_from_the_newer_exporter_is_all_native(attention, tmp_path):
@@ -95,6 +97,7 @@ def test_a_transformer_from_the_newer_exporter_is_all_native(attention, tmp_path
     assert sum("float32" in kernel.kind for kernel in quantised.report.fused) == 1  # the patches' embedding
 
 
+@pytest.mark.slow
 def test_mobilenet_on_random_weights_and_exported_once(hub, monkeypatch):
     """The real architecture, with the preprocessing that its repository states."""
     transformers, torch, name = (
@@ -126,6 +129,7 @@ def test_mobilenet_on_random_weights_and_exported_once(hub, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_gpt2_and_its_tokenizer_at_any_length(hub):
     transformers, torch, tokenizers = map(pytest.importorskip, ("transformers", "torch", "tokenizers"))
     config = transformers.GPT2Config(

@@ -169,6 +169,7 @@ def test_deep_pictures(tmp_path):
         pixels(write(tmp_path, "0.tif", picture=Image.new("I", (4, 4), 7)))
 
 
+@pytest.mark.slow
 def test_the_imagenet_pictures_score_as_published(imagenet):
     options = {"size": 224, "resize": 256, "mean": 0.5, "std": 0.5, "classes": 1000}
     data = wb.zoo.pictures(imagenet / "labels.csv", split="evaluation", **options)

@@ -15,6 +15,7 @@ def torch():
     return pytest.importorskip("torch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["", "-sparse", "-narrow"])
 def test_the_bundled_models_are_accurate(suffix):
     fashion = wb.load(f"fashion-mobilenetv2{suffix}")
@@ -80,6 +81,7 @@ def test_preprocessing_is_bilinear(torch):
     np.testing.assert_allclose(preprocess(pictures), expected.expand(3, 3, 64, 64), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_export_computes_what_the_network_does(torch):
     from workbench.zoo._export import export
     from workbench.zoo._mobilenet import MobileNetV2
@@ -103,6 +105,7 @@ def write_idx(tmp_path, count):
             (tmp_path / f"{split}-{kind}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["-sparse", "-narrow"])
 def test_the_recipe_makes_the_bundled_graph(torch, suffix, tmp_path):
     write_idx(tmp_path, 128)
@@ -112,6 +115,7 @@ def test_the_recipe_makes_the_bundled_graph(torch, suffix, tmp_path):
     assert {n: c.shape for n, c in made.constants.items()} == {n: c.shape for n, c in bundled.constants.items()}
 
 
+@pytest.mark.slow
 def test_an_interrupted_training_resumes_to_the_same_model(torch, tmp_path, monkeypatch):
     from workbench.zoo import _training
 
