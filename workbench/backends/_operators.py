@@ -59,9 +59,9 @@ def batch_norm(
     return ((x.swapaxes(1, -1) - mean) * (gain / np.sqrt(var + epsilon)) + shift).swapaxes(1, -1)
 
 
-def reduce_mean(x: Array, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Array:
+def reduce_mean(x: Array, axes: Any = None, *, keepdims: Any = 1, noop_with_empty_axes: int = 0) -> Array:
     everything = () if noop_with_empty_axes else None
-    return x.mean(everything if axes is None or len(axes) == 0 else tuple(axes), keepdims=bool(keepdims))
+    return x.mean(everything if axes is None or len(axes) == 0 else tuple(axes), keepdims=keepdims != 0)
 
 
 def average_pool(x: Array, *, kernel_shape: tuple[int, ...], **window: Any) -> Array:
