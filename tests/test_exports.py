@@ -5,9 +5,10 @@ import pytest
 
 from tests.export_targets import faults
 from tests.exports import Export
-from tests.helpers import noise
+from tests.helpers import DATA, noise
 
 torch = pytest.importorskip("torch")
+EXPORT = Export("", None, lambda size: {"x": noise(2 + size, 3 + 2 * size, 6)})
 
 
 class Block(torch.nn.Module):
@@ -28,11 +29,15 @@ class Stack(torch.nn.Module):
         return self.blocks(x.transpose(0, 1)).transpose(0, 1)
 
 
-class Flow(Stack):
+class Branch(Stack):
     def forward(self, x):
-        for _ in range(x.size(1)):
-            x = self.blocks(x) if bool(x.sum() > 0) else -x
-        return x
+        return torch.cond(x.sum() > 0, lambda x: self.blocks(x), torch.neg, (x,))
+
+
+class Loop(Stack):
+    def forward(self, x):
+        steps = x.size(1)
+        return torch.while_loop(lambda i, _: i < steps, lambda i, x: (i + 1, self.blocks(x)), (torch.tensor(0), x))[1]
 
 
 @pytest.mark.slow
@@ -40,12 +45,13 @@ class Flow(Stack):
 @pytest.mark.parametrize(
     ("make", "options", "has"),
     [
-        (lambda: torch.jit.script(Flow()), {"opset_version": 17}, "Loop"),
+        (Branch, {"dynamo": True, "verbose": False}, "If"),
+        (Loop, {"dynamo": True, "verbose": False}, "Loop"),
         (Stack, {"opset_version": 17, "export_modules_as_functions": {Block}}, "Block"),
         (Stack, {"opset_version": 9}, "Gemm"),
         (Stack, {"opset_version": 23, "dynamo": True, "optimize": False, "verbose": False}, "Gemm"),
     ],
-    ids=["control flow", "functions", "an old opset", "a new opset"],
+    ids=["a branch", "a loop", "functions", "an old opset", "a new opset"],
 )
 def test_all_the_way_through(make, options, has, tmp_path):
     torch.manual_seed(0)
@@ -54,6 +60,13 @@ def test_all_the_way_through(make, options, has, tmp_path):
     names = {"input_names": ["x"], "output_names": ["y"]}
     torch.onnx.export(make().eval(), (example,), path, **names, **dynamic, **{"dynamo": False} | options)
     assert has in {node.op_type for node in onnx.load(path).graph.node}
+    assert faults(EXPORT, path, tmp_path / "out.onnx")[0] == []
 
-    export = Export("", None, lambda size: {"x": noise(2 + size, 3 + 2 * size, 6)})
-    assert faults(export, path, tmp_path / "out.onnx")[0] == []
+
+def test_scripted_control_flow(tmp_path):
+    """PyTorch 2.16 has no torch.jit.script, so this is 2.14's export of a Stack, with random weights, that does
+
+    for _ in range(x.size(1)):
+        x = self.blocks(x) if bool(x.sum() > 0) else -x
+    """
+    assert faults(EXPORT, DATA / "scripted.onnx", tmp_path / "out.onnx")[0] == []
