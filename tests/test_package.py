@@ -104,7 +104,8 @@ def test_killing_the_launcher_stops_what_it_started():
 import signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
 print("serving", flush=True)
-time.sleep(60)
+for _ in range(600):  # a signal that comes just before a sleep is not handled until it ends
+    time.sleep(0.1)
 """
     # It says so once it waits, by when it must be ready for the signal.
     launcher = f"""
