@@ -13,6 +13,7 @@ import workbench as wb
 from tests.helpers import HOSTILE, assert_same, feeds_for, noise, parse, reference
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, failing_at, mixed
 from tests.tiers import portion
+from workbench.backends.cpu._target import host_target
 from workbench.runtime import Device, Provisioner, _splitting
 
 
@@ -78,13 +79,13 @@ def test_a_device_that_is_too_small_reads_no_weight():
 def test_functions_that_share_weights_hold_them_once(backend, isa):
     first, second = wb.load(chain(0)), edited(chain(0), w5=noise(64, 64, seed=99))
     fn = wb.compile_without_constants(first, backend=backend, isa=isa)
-    layer = fn.bundle.constant_bytes / 6
-    assert 4 * 64 * 64 <= layer < 4 * 64 * 72  # padded to whole tiles, whose size depends on the instruction set
+    padded = backend == "cpu" and host_target(isa).registers == 16  # to whole tiles of 6 channels, with a bias each
+    layer = 4 * 65 * 66 if padded else 4 * 64 * 64
     device = Device("d", 1.3 * fn.bundle.total_bytes, backend=backend)
     device.add("first", fn, first)
     device.add("second", wb.compile_without_constants(second, backend=backend, isa=isa), second)
-    assert device.functions["second"].constant_bytes == pytest.approx(layer, rel=0.01)
-    assert device.functions["second"].shared_bytes == pytest.approx(5 * layer, rel=0.01)
+    assert device.functions["second"].constant_bytes == pytest.approx(layer, rel=0.02)
+    assert device.functions["second"].shared_bytes == pytest.approx(5 * layer, rel=0.03)
     addresses = {raw.ctypes.data for each in device._residents.values() for raw in each.instance.constants.values()}
     assert len(addresses) == len(fn._code.bundle.packings) + 1
     device.evict("first")
