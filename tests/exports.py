@@ -100,9 +100,9 @@ def _phonemes(size):
     return {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.array([0, 1, 0], np.float32)}
 
 
-def _both(name, source, feeds, **options):
+def _both(name, source, feeds):
     ways = {"traced": False, "dynamo": True}
-    return [Export(f"{name}, {w}", functools.partial(_exported, source, d), feeds, **options) for w, d in ways.items()]
+    return [Export(f"{name}, {w}", functools.partial(_exported, source, d), feeds) for w, d in ways.items()]
 
 
 _typed_tokens = functools.partial(tokens, types=True)

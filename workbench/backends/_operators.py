@@ -60,6 +60,7 @@ def batch_norm(
 
 
 def reduce_mean(x: Array, axes: Any = None, *, keepdims: Any = 1, noop_with_empty_axes: int = 0) -> Array:
+    # keepdims is Any because NumPy's stubs take only a literal for it.
     everything = () if noop_with_empty_axes else None
     return x.mean(everything if axes is None or len(axes) == 0 else tuple(axes), keepdims=keepdims != 0)
 
