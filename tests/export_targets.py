@@ -8,9 +8,9 @@ import onnx
 import workbench as wb
 from tests import exports
 from tests.helpers import noise, opsets, parse, print_targets, reference, spread
-from workbench.measure._inputs import shapes_of
 from workbench.measure._launch import scratch_folder
 from workbench.measure._quality import checker
+from workbench.runtime._examples import shapes_of
 
 PEERS, SPEEDUP, MOST_SCALING = ("onnxsim", "onnxslim"), 0.9, 12
 TEXT_MODELS = r"GPT-2|MiniLM, (traced|dynamo|the hub)"

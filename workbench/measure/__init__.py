@@ -5,13 +5,13 @@ from workbench.measure._compiling import compare_compiling
 from workbench.measure._density import sweep_density
 from workbench.measure._fault import find_fault
 from workbench.measure._grid import sweep_grid
-from workbench.measure._inputs import example_feeds
 from workbench.measure._layouts import trace_layouts
 from workbench.measure._pipelines import compare_pipelines
 from workbench.measure._record import Record
 from workbench.measure._simulator import predict_memory
 from workbench.measure._sticks import stickification
 from workbench.measure._tradeoff import compare_models
+from workbench.runtime._examples import example_feeds
 
 __all__ = [
     "Record",

@@ -19,13 +19,13 @@ from workbench.compress._prune import prune
 from workbench.graph._model import Model, weight_bytes
 from workbench.graph._session import open_session
 from workbench.measure._engines import ENGINES, OURS, PEER, Engine, has_openvino, open_engine
-from workbench.measure._inputs import example_feeds, shapes_of
 from workbench.measure._machine import describe_machine
 from workbench.measure._quality import accuracy, checker, drift
 from workbench.measure._record import Record
 from workbench.measure._timing import check_seconds, interleave, latency
 from workbench.runtime._code import MOST_THREADS
 from workbench.runtime._compile import compile
+from workbench.runtime._examples import example_feeds, shapes_of
 from workbench.runtime._feeds import Feeds, Shapes
 from workbench.runtime._function import Function
 

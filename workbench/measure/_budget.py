@@ -15,10 +15,10 @@ from workbench.compress._patterns import UNSTRUCTURED, Pattern
 from workbench.compress._reconstruct import Reconstruction
 from workbench.compress._report import Candidate, PruneReport
 from workbench.graph._model import Model, Result, check_model
-from workbench.measure._inputs import shapes_of
 from workbench.measure._timing import interleave
 from workbench.runtime._code import MOST_THREADS
 from workbench.runtime._compile import compile
+from workbench.runtime._examples import shapes_of
 from workbench.runtime._feeds import Feeds
 from workbench.runtime._function import Function
 

@@ -16,12 +16,12 @@ from workbench._load import load
 from workbench._progress import progress
 from workbench.graph._model import Model, weight_bytes
 from workbench.measure._engines import PEER
-from workbench.measure._inputs import example_feeds, shapes_of
 from workbench.measure._launch import MOST_REPEATS, Run, binary_file, in_turns, launch, scratch_folder, settle_limit
 from workbench.measure._machine import describe_machine
 from workbench.measure._quality import compare
 from workbench.measure._record import Record
 from workbench.runtime._code import MOST_THREADS
+from workbench.runtime._examples import example_feeds, shapes_of
 from workbench.runtime._feeds import Shapes
 
 Row = dict[str, Any]

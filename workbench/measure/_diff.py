@@ -19,8 +19,8 @@ from workbench.graph._names import name_everything
 from workbench.graph._nodes import describe_type, name_of, reads
 from workbench.graph._shapes import infer_shapes
 from workbench.measure._engines import open_reference
-from workbench.measure._inputs import example_feeds
 from workbench.measure._quality import compare, drift
+from workbench.runtime._examples import example_feeds
 from workbench.runtime._feeds import Feeds, Shapes
 
 _AT_ONCE = 256  # values that one run keeps

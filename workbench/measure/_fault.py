@@ -12,11 +12,11 @@ from workbench._progress import tell
 from workbench.graph._model import Model
 from workbench.measure._diff import Difference, first_divergence, named
 from workbench.measure._engines import open_reference
-from workbench.measure._inputs import example_feeds
 from workbench.measure._quality import checker, compare
 from workbench.passes._driver import Pass, run_passes
 from workbench.passes._pipeline import choose_passes
 from workbench.passes._registry import Options
+from workbench.runtime._examples import example_feeds
 from workbench.runtime._feeds import Feeds, Shapes
 
 

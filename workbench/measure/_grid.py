@@ -16,7 +16,6 @@ from workbench.compress._samples import listed_samples
 from workbench.graph._model import Model, check_model
 from workbench.measure._cluster import on_cluster
 from workbench.measure._configuration import Configuration
-from workbench.measure._inputs import shapes_of
 from workbench.measure._machine import describe_machine
 from workbench.measure._measurer import feeds_for
 from workbench.measure._record import Record
@@ -24,6 +23,7 @@ from workbench.measure._steps import STEPS, Row
 from workbench.measure._store import Store
 from workbench.measure._study import Study
 from workbench.measure._timing import check_seconds
+from workbench.runtime._examples import shapes_of
 from workbench.runtime._feeds import Feeds, Shapes
 
 _MOST_CONFIGURATIONS = 10_000

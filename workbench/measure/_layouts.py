@@ -13,13 +13,13 @@ from workbench.graph._nodes import is_op, name_of, rank, reads, static_shape, va
 from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
 from workbench.graph._portable import define_operators
 from workbench.graph._shapes import infer_shapes, set_input_shapes
-from workbench.measure._inputs import usual_shapes
 from workbench.measure._machine import describe_machine
 from workbench.measure._record import Record
 from workbench.passes._channel_axes import channel_axes
 from workbench.passes._driver import run_passes
 from workbench.passes._fold_constants import FOLD_CONSTANTS
 from workbench.passes._pipeline import choose_passes
+from workbench.runtime._examples import usual_shapes
 from workbench.runtime._feeds import Shapes
 
 Row = dict[str, Any]

@@ -20,10 +20,10 @@ from workbench.graph._model import Model, Result, weight_bytes
 from workbench.graph._nodes import count_nodes
 from workbench.graph._save import save
 from workbench.measure._configuration import Configuration
-from workbench.measure._inputs import example_feeds, shapes_of
 from workbench.measure._layouts import transposed_bytes
 from workbench.measure._steps import STEPS, Row
 from workbench.measure._worker import Worker
+from workbench.runtime._examples import example_feeds, shapes_of
 from workbench.runtime._feeds import Feeds, Shapes
 
 _MOST_PICTURE_BYTES = 2**29

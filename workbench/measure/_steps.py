@@ -20,12 +20,12 @@ from workbench.graph._load import load_file
 from workbench.graph._model import Model
 from workbench.graph._sticks import is_stick_op
 from workbench.measure._engines import PEER, Engine, open_engine, open_reference
-from workbench.measure._inputs import shapes_of
 from workbench.measure._launch import launch, scratch_folder, settle_limit
 from workbench.measure._machine import describe_machine
 from workbench.measure._quality import accuracy, checker, compare, drift
 from workbench.measure._timing import interleave, latency
 from workbench.runtime._compile import compile
+from workbench.runtime._examples import shapes_of
 from workbench.runtime._function import Function
 
 Row = dict[str, Any]

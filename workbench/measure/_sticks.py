@@ -10,12 +10,12 @@ from workbench._errors import WorkbenchError
 from workbench.backends._interpreter import Interpreted
 from workbench.graph._model import Model, check_model
 from workbench.graph._session import open_session
-from workbench.measure._inputs import example_feeds, shapes_of
 from workbench.measure._machine import describe_machine
 from workbench.measure._quality import compare, drift
 from workbench.measure._record import Record
 from workbench.passes._pipeline import optimize
 from workbench.runtime._compile import compile
+from workbench.runtime._examples import example_feeds, shapes_of
 from workbench.runtime._feeds import Feeds
 
 

@@ -17,12 +17,12 @@ from workbench._progress import progress
 from workbench.backends._cache import cache_root
 from workbench.graph._digest import digest_of
 from workbench.measure._configuration import Configuration
-from workbench.measure._inputs import shapes_of
 from workbench.measure._machine import describe_machine
 from workbench.measure._measurer import feeds_for
 from workbench.measure._record import Record
 from workbench.measure._steps import Row
 from workbench.measure._study import Study
+from workbench.runtime._examples import shapes_of
 
 
 class Store:

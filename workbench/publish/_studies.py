@@ -12,12 +12,12 @@ from workbench.compress._prune import prune
 from workbench.compress.quantisation._quantize import quantize
 from workbench.constants._sticks import PAGE_BYTES, Geometry
 from workbench.graph._model import Model
-from workbench.measure._inputs import usual_shapes
 from workbench.measure._record import Record
 from workbench.measure._snapshots import plan_of, sticks_of, zeros_of
 from workbench.passes._pipeline import optimize
 from workbench.publish._subjects import Subject, Subjects
 from workbench.runtime._compile import compile_without_constants
+from workbench.runtime._examples import usual_shapes
 from workbench.zoo._models import NARROW_MODEL
 
 _PAGES = 6

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from workbench.compress._samples import listed_samples
 from workbench.graph._model import Model, check_model
 from workbench.measure._configuration import Configuration
-from workbench.measure._inputs import usual_shapes
 from workbench.measure._layouts import trace_layouts
 from workbench.measure._measurer import feeds_for
 from workbench.plots._memory_order import check_small_shape
+from workbench.runtime._examples import usual_shapes
 from workbench.runtime._feeds import Feeds, Shapes
 from workbench.zoo import Dataset
 

@@ -10,9 +10,9 @@ from workbench._display import Table, escaped
 from workbench._errors import WorkbenchError
 from workbench.graph._model import Model, Result
 from workbench.graph._session import open_session
-from workbench.measure._inputs import example_feeds
 from workbench.measure._quality import compare
 from workbench.passes._pipeline import available, optimize
+from workbench.runtime._examples import example_feeds
 from workbench.runtime._feeds import Feeds, Shapes
 from workbench.widgets._panel import Panel
 

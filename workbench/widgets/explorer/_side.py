@@ -23,9 +23,9 @@ from workbench.graph._model import Model
 from workbench.graph._nodes import describe_type, held_by, name_of, values_of
 from workbench.graph._outline import folds_of
 from workbench.graph._shapes import infer_shapes, set_input_shapes
-from workbench.measure._inputs import usual_shapes
 from workbench.runtime._code import Code, Settings
 from workbench.runtime._compile import plan_code
+from workbench.runtime._examples import usual_shapes
 from workbench.runtime._feeds import Shapes
 
 _SIDE, _MOST_LINES, _MOST_STEPS, _MOST_INPUTS = 64, 1500, 30, 8
