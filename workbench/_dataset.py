@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -39,12 +40,16 @@ class Dataset:
     def __getitem__(self, part: slice) -> Dataset:
         if not isinstance(part, slice):
             raise WorkbenchError("A dataset takes slices, as in data[:100]. For one feed, use next(iter(data)).")
-        labels = None if self.labels is None else self.labels[part]
-        return Dataset(self.pictures[part], labels, self.classes, self._to_feed)
+        return self._part(part)
 
     def __repr__(self) -> str:
         classes = "with no labels" if self.labels is None else f"in {len(self.classes):,} classes"
         return f"<Dataset: {len(self):,} pictures {classes}>"
+
+    def _part(self, chosen: slice | np.ndarray) -> Dataset:
+        part = copy.copy(self)
+        part.pictures, part.labels = self.pictures[chosen], None if self.labels is None else self.labels[chosen]
+        return part
 
     def _batch(self, indices: Iterable[int]) -> Feed:
         return self._to_feed(self.pictures[list(indices)])

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
+from workbench._dataset import Feed
 from workbench._errors import WorkbenchError
-from workbench._progress import progress
+from workbench._sampling import Sample, sample
 from workbench.compress._augment import augmented, is_pictures
 from workbench.compress._pruning import Pruning
 from workbench.graph._model import Model
@@ -18,7 +20,7 @@ from workbench.graph._session import refuse_sticks
 from workbench.passes._pipeline import optimize
 from workbench.runtime._feeds import Feeds, Input, check_feeds, settle_shapes
 
-_MOST_BYTES = 2**29  # of samples. Those after it are not read
+_MOST_BYTES = 2**29  # of samples. Where there are more, they are chosen from all over
 _VIEWS, _VIEWS_EACH = 1000, 5  # of pictures, at most
 
 
@@ -36,19 +38,17 @@ def check_float32(pruning: Pruning) -> None:
 
 
 class Samples:
-    """Calibration feeds. Where they are few and are pictures, zoomed and mirrored `views` of them follow."""
+    """Calibration feeds. Where they are few and are pictures, zoomed and mirrored `views` of them follow.
+
+    `given` of the `offered` are used. The first few of them, however many, are from all over the data.
+    """
 
     def __init__(self, graph: ir.Graph, calibration: Iterable[Feeds], views: bool = True) -> None:
         _check_iterable(calibration)
-        self._feeds: list[Feeds] = []
-        room = _MOST_BYTES
-        for number, feeds in enumerate(progress("Reading samples", calibration), 1):
-            self._feeds.append(_checked(graph, feeds, number))
-            if (room := room - sum(array.nbytes for array in self._feeds[-1].values())) < 0:
-                break
+        self._feeds = sample(calibration, _MOST_BYTES, functools.partial(_checked, graph))
         if not self._feeds:
             raise WorkbenchError("calibration has no samples in it.")
-        self.given = len(self._feeds)
+        self.given, self.offered, self.ended = len(self._feeds), self._feeds.offered, self._feeds.ended
         arrays = list(self._feeds[0].values())
         batch = len(arrays[0]) if views and len(arrays) == 1 and is_pictures(arrays[0]) else None
         self._count = max(self.given, min(_VIEWS // batch, _VIEWS_EACH * self.given)) if batch else self.given
@@ -61,21 +61,18 @@ class Samples:
         return {name: augmented(array, ways, rng) for name, array in self._feeds[index % self.given].items()}
 
 
-def listed_samples(calibration: Iterable[Feeds] | None) -> list[Feeds] | None:
-    """For going through them again and again. Copies, and no more than a method would read."""
+def listed_samples(calibration: Iterable[Feeds] | None) -> Sample | None:
+    """For going through them again and again. Copies of just those that a method would use."""
     if calibration is None:
         return None
     _check_iterable(calibration)
-    samples, room = list[Feeds](), _MOST_BYTES
-    for feeds in progress("Reading samples", calibration):
-        if not isinstance(feeds, Mapping):
-            raise WorkbenchError(
-                f"A calibration sample is a dict of arrays by input name, not a {type(feeds).__name__}."
-            )
-        samples.append({name: np.array(array) for name, array in feeds.items()})
-        if (room := room - sum(array.nbytes for array in samples[-1].values())) < 0:
-            break
-    return samples
+    return sample(calibration, _MOST_BYTES, _copied)
+
+
+def _copied(feeds: Feeds, number: int) -> Feed:
+    if not isinstance(feeds, Mapping):
+        raise WorkbenchError(f"A calibration sample is a dict of arrays by input name, not a {type(feeds).__name__}.")
+    return {name: np.array(array) for name, array in feeds.items()}
 
 
 def _check_iterable(calibration: object) -> None:
@@ -86,7 +83,7 @@ def _check_iterable(calibration: object) -> None:
         )
 
 
-def _checked(graph: ir.Graph, feeds: Feeds, number: int) -> Feeds:
+def _checked(graph: ir.Graph, feeds: Feeds, number: int) -> Feed:
     """Copies, since a generator may fill the same array again. Sizes that are not static may differ between samples."""
     try:
         shapes = {name: np.shape(array) for name, array in feeds.items()} if isinstance(feeds, Mapping) else {}
