@@ -19,7 +19,7 @@ class Study:
     model: Model
     shapes: Shapes | None
     data: Dataset | None
-    calibration: list[Feeds] | None
+    calibration: Sequence[Feeds] | None
     seconds: float
 
     def measurer(self) -> Measurer:
