@@ -25,11 +25,12 @@ class Dataset:
         labels: np.ndarray | None,
         classes: Sequence[str],
         to_feed: Callable[[np.ndarray], Feed],
+        open_ended: bool = False,  # the labels are class numbers, and the model's highest need not be among them
     ) -> None:
         self.pictures = pictures
         self.labels = labels
         self.classes = classes
-        self._to_feed = to_feed
+        self._to_feed, self._open_ended = to_feed, open_ended
 
     def __len__(self) -> int:
         return len(self.pictures)
@@ -62,7 +63,7 @@ def labels_of(data: Any) -> np.ndarray:
 
 
 def check_scores(name: str, count: int, data: Dataset) -> None:
-    if count != len(data.classes):
+    if count < len(data.classes) or (count > len(data.classes) and not data._open_ended):
         raise WorkbenchError(
             f"'{name}' has {count} scores, but the data has {len(data.classes)} classes. "
             "For your own pictures, give all of the model's as classes=."

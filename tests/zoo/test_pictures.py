@@ -3,6 +3,7 @@ import pytest
 from PIL import Image
 
 import workbench as wb
+from tests.helpers import parse
 
 RAW = {"size": 4, "mean": 0, "std": 1}
 RED = Image.new("RGB", (4, 4), (255, 0, 0))
@@ -80,6 +81,64 @@ def test_class_subfolders(tmp_path):
     assert sorted(wb.zoo.pictures(tmp_path, **RAW, classes=["dog", "fox", "cat"]).labels) == [0, 0, 2]
 
 
+@pytest.mark.parametrize(("first", "second"), [("train", "val"), ("Training", "Test_set"), ("train2017", "val2017")])
+def test_a_folder_of_splits_has_the_classes_inside_them(tmp_path, first, second):
+    write(tmp_path, f"{first}/cat/1.png", f"{first}/dog/2.png", f"{second}/dog/3.png")
+    (tmp_path / "annotations").mkdir()
+    assert labelled(wb.zoo.pictures(tmp_path, **RAW)) == [("1.png", "cat"), ("2.png", "dog"), ("3.png", "dog")]
+    data = wb.zoo.pictures(tmp_path, **RAW, split=second.lower())
+    assert (data.classes, data.labels.tolist()) == (("cat", "dog"), [1])
+
+
+def test_a_split_may_have_no_labels(tmp_path):
+    write(tmp_path, "train/cat/1.png", "train/dog/2.png", "test/3.png")
+    assert labelled(wb.zoo.pictures(tmp_path, **RAW, split="train")) == [("1.png", "cat"), ("2.png", "dog")]
+    data = wb.zoo.pictures(tmp_path, **RAW, split="test")
+    assert (len(data), data.labels) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("folders", "options", "classes"),
+    [
+        (["bus", "train"], {}, ("bus", "train")),
+        (["freight train", "steam train"], {}, ("freight train", "steam train")),
+        (["cat/images", "dog/images"], {}, ("cat", "dog")),
+        (["cat/train", "cat/val", "dog/train"], {}, ("cat", "dog")),
+        (["cat/old", "cat/young", "dog/old"], {"classes": ["cat", "dog"]}, ("cat", "dog")),
+        (["may/cat", "may/dog", "june/cat"], {"split": "may"}, ("cat", "dog")),
+        (["train/cat", "val/cat"], {}, ("cat",)),
+    ],
+)
+def test_classes_that_look_like_splits(tmp_path, folders, options, classes):
+    data = wb.zoo.pictures(write(tmp_path, *(f"{folder}/a.png" for folder in folders)), **RAW, **options)
+    assert data.classes == classes
+    assert all(classes[label] in path.parts for path, label in zip(data.pictures, data.labels, strict=True))
+
+
+@pytest.mark.parametrize(
+    "names", ["A+ A- A AB-", "C C# C++", "<5 >5 x", "1.5mm 15mm", "1-2 1/2 x", "a A b B c C", "का कि"]
+)
+def test_signs_tell_labels_apart(tmp_path, names):
+    rows = "".join(f"a.png,{name}\n" for name in names.split())
+    (write(tmp_path, "a.png") / "l.csv").write_text(f"file,label\n{rows}", "utf-8")
+    data = wb.zoo.pictures(tmp_path / "l.csv", **RAW)
+    assert [data.classes[label] for label in data.labels] == names.split()
+
+
+def test_class_numbers_need_not_reach_the_last_score(tmp_path):
+    def accuracy(scores, **options):
+        text = "g (float[1,3,4,4] image) => (y) { m = ReduceMean<keepdims=0>(image) y = Add(m, b) }"
+        model = wb.load(parse(text, b=(np.arange(np.prod(scores)).reshape(scores) % 4).astype("f")))
+        data = wb.zoo.pictures(write(tmp_path, "3/a.png", "998/b.png"), **RAW, **options)[:2]
+        record = wb.measure.benchmark(model, engines=["onnxruntime"], data=data, seconds=0.01)
+        return record.tables["engines"][0]["accuracy"]
+
+    assert accuracy((1, 1000)) == 0.5
+    for scores, options in [((1, 998), {}), ((1, 1000), {"classes": 999}), ((2, 1000), {})]:
+        with pytest.raises(wb.WorkbenchError, match="score"):
+            accuracy(scores, **options)
+
+
 def test_numbered_subfolders_keep_their_numbers(tmp_path):
     data = wb.zoo.pictures(write(tmp_path, "10/a.png", "2/b.png"), **RAW)
     assert (sorted(data.labels), len(data.classes)) == ([2, 10], 11)
@@ -118,6 +177,11 @@ def test_a_split_keeps_the_classes_of_the_whole_file(tmp_path):
         (b"file,label\na.png,1\nb.png,n/a\n", "Line 3 .* most are whole numbers"),
         (b"file,label\na.png,cat\nb.png,Cat\n", "Line 3 .* an earlier one is 'cat'"),
         (b"file,label\na.png,cat\nb.png,cat.\n", "Line 3 .* an earlier one is 'cat'"),
+        (b"file,label\na.png,hot dog\nb.png,hot-dog\n", "Line 3 .* an earlier one is 'hot dog'"),
+        (b"file,label\na.png,y\nb.png,Y\n", "Line 3 .* an earlier one is 'y'"),
+        (b"file,label\na.png,cat\nb.png,cat\0\n", "Line 3 .* an earlier one is 'cat'"),
+        (b"file;label\na.png;7\nb.png;1.000\n", "Line 3 .* most are whole numbers"),
+        (b"file,split\na.png,train\nb.png,val\n", "which column"),
         (b"file,label\na.png,-1\n", "Line 2 .* none of"),
         (b"a.pgn,cat\nb.png,dog\n", "Line 1 .* names no picture"),
         (b"file,x,y\na.png,1,2\n", "which column"),
@@ -149,6 +213,12 @@ def test_an_unreadable_picture_is_named(tmp_path, keep):
         (["a.png"], {"mean": [0, 0]}, "one for each channel"),
         (["a.png"], {"resize": 2}, "smaller than its size"),
         (["a.png"], {"split": "test"}, "for a CSV"),
+        (["train/cat/a.png", "val/cat/b.png"], {"split": "test"}, "Choose from: 'train', 'val'"),
+        (["train/cat/a.png", "test/b.png"], {}, "pictures of its own.* or give split="),
+        (["train/cat/a.png", "train/dog/b.png", "test/images/c.png"], {"split": "train"}, "No other split.*images"),
+        (["may/cat/a.png", "may/dog/b.png", "june/cat/c.png"], {}, "are 'june', 'may', or .* 'cat', 'dog'"),
+        (["unzipped/cat/a.png", "unzipped/dog/b.png"], {"classes": 2}, "are 'unzipped', or .* 'cat', 'dog'"),
+        (["crane/a.png"], {"classes": ["crane", "stork", "crane"]}, "several classes"),
     ],
 )
 def test_bad_folders_and_options(tmp_path, names, options, cause):

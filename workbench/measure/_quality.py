@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench._dataset import Dataset, check_scores, labels_of
+from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.graph._model import Model
 from workbench.graph._nodes import is_op
@@ -69,6 +70,8 @@ def accuracy(engine: Engine, data: Dataset) -> dict[str, float]:
     for feeds, label in zip(progress("Scoring", data), labels_of(data), strict=True):
         name, scores = next(iter(engine.run(feeds).items()))
         check_scores(name, np.size(scores), data)
+        if np.squeeze(scores).ndim > 1:
+            raise WorkbenchError(f"Accuracy needs one score for each class, and '{name}' is {np.shape(scores)}.")
         right += int(np.argmax(scores) == label)
     n, z = len(data), 1.96
     centre = (right + z * z / 2) / (n + z * z)

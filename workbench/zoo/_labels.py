@@ -33,6 +33,7 @@ def read_labels(path: Path, split: str | None) -> list[Entry]:
     header, body = rows[start - 1][1] if start else [], rows[start:]
     titles = list(map(_title, header))
     others = [index for index in range(len(body[0][1])) if index != column and any(_cell(c, index) for _, c in body)]
+    others = [index for index in others if _cell(titles, index) != "split"]
     named = [titles.index(title) for title in _LABEL_TITLES if title in titles and titles.index(title) != column]
     if not named and len(others) != 1:
         raise WorkbenchError(f"Cannot tell which column of '{path}' has the labels. Put 'label' above it.")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -15,11 +15,18 @@ from workbench._errors import WorkbenchError, check_count, listed
 from workbench._files import StrPath, as_path
 from workbench._progress import progress
 from workbench.graph._permutations import CHANNELS_FIRST
+from workbench.zoo._folders import read_folder
 from workbench.zoo._labels import Entry, read_labels
-from workbench.zoo._preprocessing import SUFFIXES, Preprocessing, opened
+from workbench.zoo._preprocessing import Preprocessing, opened
 
 MOST_CLASSES = 10**6
 _NUMBER = re.compile(r"[-+]?[0-9]{1,18}(?:[.,][0-9]{0,20})?(?:[eE][-+]?[0-9]{1,2})?")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}[.,]000")
+# What two spellings of one name differ in: spaces, quotes, a stop at the end, and what joins a word to a word or a
+# number. Other signs mean something, as in A+ and A-, C and C#, or 1.5 and 15.
+_SLIPS = re.compile(
+    r"""[\s\x00"'`\u2018-\u201f\u200b-\u200f\ufeff]|(?<=\w)[.,;:!?]+$|(?<=[^\W\d])[-_.,\u2010-\u2015](?= ?\w)"""
+)
 
 
 def pictures(
@@ -45,87 +52,67 @@ def pictures(
     input:     the name of the model's input.
     classes:   the model's, in its order, or how many it has. By default whole numbers are taken as they are, and
                names in sorted order.
-    split:     only the rows of a CSV that have this in their column "split".
+    split:     only this folder of several such as "train" and "val", or a CSV's rows with this in the column "split".
     """
     prepare, path = Preprocessing(size, mean, std, resize, resample, colours, layout), as_path(source)
-    if split is not None and os.path.isdir(path):
-        raise WorkbenchError(f"split= is for a CSV, and '{path}' is a folder.")
-    entries = _in_folder(path, classes is not None) if os.path.isdir(path) else read_labels(path, split)
-    labels, names = _numbered(entries, classes) if entries[0].label else (None, ())
+    given = _given(classes)
+    if os.path.isdir(path):
+        entries = read_folder(path, split, () if isinstance(classes, int) else given or (), given is not None)
+    else:
+        entries = read_labels(path, split)
+    labels, names, open_ended = _numbered(entries, given) if entries[0].label else (None, (), False)
     wanted = np.array([entry.wanted for entry in entries])
     paths = np.array([entry.picture for entry in entries], object)[wanted]
     for picture in progress("Checking pictures", paths):  # now, and not an hour into training
         with opened(picture):
             pass
-    return Dataset(
-        paths, None if labels is None else labels[wanted], names, lambda batch: {input: prepare(list(batch))}
-    )
+    labels = None if labels is None else labels[wanted]
+    return Dataset(paths, labels, names, lambda batch: {input: prepare(list(batch))}, open_ended)
 
 
-def _in_folder(folder: Path, known: bool) -> list[Entry]:
-    """Unless the classes are `known`, an empty folder might be one, and leaving it out would renumber the rest."""
-
-    def refuse(error: OSError) -> None:
-        raise WorkbenchError(f"Cannot read '{error.filename}': {error.strerror}.") from error
-
-    entries, seen = [], set()
-    for root, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        seen.add(os.path.realpath(root))
-        folders[:] = sorted(f for f in folders if _is_visible(f) and os.path.realpath(Path(root, f)) not in seen)
-        label = "".join(Path(root).relative_to(folder).parts[:1])
-        names = sorted(name for name in files if _is_visible(name) and Path(name).suffix.lower() in SUFFIXES)
-        entries += [Entry(Path(root, name), label, f"The folder '{folder / label}'") for name in names]
-    if not entries:
-        raise WorkbenchError(f"There are no pictures in '{folder}'.")
-    if not entries[0].label and entries[-1].label:
-        raise WorkbenchError(
-            f"'{folder}' has pictures of its own, such as '{entries[0].picture.name}', beside class folders, such as "
-            f"'{entries[-1].label}'. Move them into one, or out."
-        )
-    labels = {entry.label for entry in entries}
-    empty = [
-        each.name for each in folder.iterdir() if each.is_dir() and _is_visible(each.name) and each.name not in labels
-    ]
-    if entries[0].label and empty and not known:
-        raise WorkbenchError(f"'{folder / min(empty)}' has no pictures. Remove it, or give classes= if it is one.")
-    # Shuffled, always alike, so that a slice has every class.
-    return [entries[i] for i in np.random.default_rng(0).permutation(len(entries))] if entries[0].label else entries
+def _given(classes: int | Sequence[str] | None) -> tuple[str, ...] | None:
+    if classes is None:
+        return None
+    if isinstance(classes, str) or not np.iterable(classes):
+        return tuple(map(str, range(check_count("classes", classes, MOST_CLASSES))))
+    return tuple(_plain(str(name)) for name in classes)
 
 
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
-
-
-def _numbered(entries: list[Entry], classes: int | Sequence[str] | None) -> tuple[np.ndarray, tuple[str, ...]]:
+def _numbered(entries: list[Entry], names: tuple[str, ...] | None) -> tuple[np.ndarray, tuple[str, ...], bool]:
+    """The labels, the classes, and whether the model may have more."""
     texts = [_plain(entry.label) for entry in entries]
     numbers = list(map(_whole_number, texts))
-    if isinstance(classes, str) or not (classes is None or np.iterable(classes)):
-        names = tuple(map(str, range(check_count("classes", classes, MOST_CLASSES))))
-    elif classes is not None:
-        names = tuple(_plain(str(name)) for name in classes)
-    elif None not in numbers:
+    if any(map(str.isdecimal, texts)):  # beside 7, 1,000 may be a thousand as well as one
+        numbers = [None if _THOUSANDS.fullmatch(text) else number for text, number in zip(texts, numbers, strict=True)]
+    if open_ended := names is None and None not in numbers:
         names = tuple(map(str, range(min(max(n or 0 for n in numbers) + 1, MOST_CLASSES))))
-    else:
+    elif names is None:
         names = _names_in(texts, entries, numbers)
-    places, labels = {name: place for place, name in enumerate(names)}, []
+    places, repeats, labels = {name: place for place, name in enumerate(names)}, Counter(names), []
     for entry, text, number in zip(entries, texts, numbers, strict=True):
         if (label := places.get(text, number)) is None or not 0 <= label < len(names):
-            raise WorkbenchError(f"{entry.where} has the label {text[:80]!r}, which is none of: {listed(names)}.")
+            raise _bad_label(entry, text, f"which is none of: {listed(names)}. Mend it, or name it in classes=")
+        if repeats[text] > 1:
+            raise _bad_label(entry, text, "which is the name of several classes. Give its number")
         labels.append(label)
-    return np.array(labels, np.int64), names
+    return np.array(labels, np.int64), names, open_ended
 
 
 def _names_in(texts: list[str], entries: list[Entry], numbers: list[int | None]) -> tuple[str, ...]:
     """A slip in one label would add a class, and renumber the others."""
-    spellings: dict[str, str] = {}
+    spellings, names = dict[str, str](), set(texts)
     mostly_numbers = numbers.count(None) <= len(numbers) / 2
+    is_alphabet = sum(len(name) == 1 and name.isupper() and name.lower() in names for name in names) > 2  # not y and n
     for entry, text, number in zip(entries, texts, numbers, strict=True):
-        if (other := spellings.setdefault(re.sub(r"\W", "", text.casefold()) or text, text)) != text or (
-            mostly_numbers and number is None
-        ):
+        gist = text if is_alphabet and len(text) == 1 else _SLIPS.sub("", text.casefold()) or text
+        if (other := spellings.setdefault(gist, text)) != text or (mostly_numbers and number is None):
             like = f"an earlier one is {other[:80]!r}" if other != text else "most are whole numbers"
-            raise WorkbenchError(f"{entry.where} has the label {text[:80]!r}, and {like}. Mend it, or give classes=.")
-    return tuple(sorted(spellings.values()))
+            raise _bad_label(entry, text, f"and {like}. Mend it, or give classes=")
+    return tuple(sorted(names))
+
+
+def _bad_label(entry: Entry, text: str, why: str) -> WorkbenchError:
+    return WorkbenchError(f"{entry.where} has the label {text[:80]!r}, {why}.")
 
 
 def _whole_number(text: str) -> int | None:
