@@ -9,6 +9,8 @@ import workbench as wb
 from tests.helpers import noise, parse
 from workbench._sampling import MOST_STREAMED, sample, so_many_of, spread
 from workbench.compress import _samples
+from workbench.measure import _budget, _grid, _measurer
+from workbench.publish._subjects import Subject
 
 
 def numbered(count, sizes=(1,)):
@@ -75,3 +77,40 @@ def test_calibration_meets_both_halves_of_a_sorted_list(monkeypatch, form):
     assert (samples.given, samples.offered) == (20, 256)
     assert numbers(samples[at] for at in range(20)) == spread(256)[:20].tolist()
     assert sum(samples[at]["x"][0] < 128 for at in range(20)) == 10
+
+
+def sorted_by_class(count):
+    labels = np.arange(count) * 2 // count
+    return wb.zoo.Dataset(labels, labels, ("0", "1"), lambda batch: {"x": np.ones((1, 4), "f")}, open_ended=True)
+
+
+def always_the_first_class():
+    return wb.load(parse("g (float[1,4] x) => (float[1,3] y) { y = MatMul(x, w) }", w=np.float32([[1, 0, 0]] * 4)))
+
+
+@pytest.mark.slow
+def test_a_sweep_scores_all_over_a_sorted_dataset(monkeypatch):
+    monkeypatch.setattr(_measurer, "_MOST_PICTURE_BYTES", 64 * 16)
+    monkeypatch.setattr(_grid, "STEPS", ["accuracy"])
+    record = wb.measure.sweep_grid(always_the_first_class(), [{}], data=sorted_by_class(1024), cache=False)
+    (row,) = record.tables["configurations"]
+    assert (row["accuracy"], row["original_accuracy"], row["pictures"], row["pictures_offered"]) == (0.5, 0.5, 64, 1024)
+    assert "64 of 1,024" in str(record)
+    assert "64 of 1,024" in wb.plots.configurations(record).get_supxlabel().replace("\n", " ")
+
+
+def test_figures_calibrate_and_score_all_over_a_sorted_dataset():
+    subject = Subject.of(always_the_first_class(), None, sorted_by_class(4096))
+    assert (subject.calibration.labels.mean(), subject.pictures.labels.mean()) == (0.5, 0.5)
+
+
+def test_validation_from_a_generator_is_copied_and_must_end():
+    def refilled(array):
+        for number in range(3):
+            array[:] = number
+            yield {"x": array}
+
+    assert numbers(_budget._listed(refilled(np.zeros(1)))) == [0, 1, 2]
+    feeds = {"x": noise(1, 4)}
+    with pytest.raises(wb.WorkbenchError, match="has not ended"):
+        wb.prune_within(always_the_first_class(), [feeds], itertools.repeat(feeds), agreement=0.9)

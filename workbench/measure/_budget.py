@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from workbench._dataset import Dataset, check_scores, labels_of
 from workbench._errors import WorkbenchError, check_count, is_share
 from workbench._progress import progress
+from workbench._sampling import MOST_STREAMED, bytes_of
 from workbench.compress._patterns import UNSTRUCTURED, Pattern
 from workbench.compress._reconstruct import Reconstruction
 from workbench.compress._report import Candidate, PruneReport
@@ -24,6 +26,7 @@ from workbench.runtime._function import Function
 
 _RANGE = 0.3, 1.0  # of the search. With fewer zeros no kernel is faster
 _SECONDS = 0.5  # of timing, for each candidate
+_MOST_BYTES = 2**32  # of validation that comes as a stream
 
 
 def prune_within(
@@ -54,8 +57,8 @@ def prune_within(
         raise WorkbenchError(f"The pattern '{pattern}' has one sparsity, so there is nothing to choose. Use wb.prune.")
     tries, threads = check_count("tries", tries, 12), check_count("threads", threads, MOST_THREADS)
     labels = labels_of(validation) if accuracy_loss is not None else getattr(validation, "labels", None)
-    if not isinstance(validation, Dataset):
-        validation = list(validation) if isinstance(validation, Iterable) else []
+    if not isinstance(validation, Dataset | Sequence):
+        validation = _listed(validation) if isinstance(validation, Iterable) else []
     if not isinstance(first := next(iter(validation), None), Mapping):
         raise WorkbenchError("validation is an iterable of feeds, such as a dataset, with at least one in it.")
     expected = _answers(compile(model, shapes_of(first), threads=threads), validation)
@@ -85,6 +88,16 @@ def prune_within(
     ]
     best = attempts[min(eligible, key=times.__getitem__)][0]
     return Result(best.model, replace(best.report, candidates=tuple(sorted(candidates, key=lambda c: c.sparsity))))
+
+
+def _listed(stream: Iterable[Feeds]) -> list[Feeds]:
+    """All of it, since the budget is to hold on all. Copies, since a generator may fill the same array again."""
+    kept, room = [], _MOST_BYTES
+    for feeds in progress("Reading samples", stream):
+        kept.append(copy.deepcopy(feeds))
+        if (room := room - bytes_of(feeds)) < 0 or len(kept) > MOST_STREAMED:
+            raise WorkbenchError(f"validation has not ended after {len(kept):,} samples. Give a list or a dataset.")
+    return kept
 
 
 def _answers(function: Function, validation: Iterable[Feeds]) -> np.ndarray:

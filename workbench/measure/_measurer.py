@@ -16,6 +16,7 @@ import numpy as np
 from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
+from workbench._sampling import bytes_of, spread
 from workbench.graph._model import Model, Result, weight_bytes
 from workbench.graph._nodes import count_nodes
 from workbench.graph._save import save
@@ -37,6 +38,11 @@ def feeds_for(model: Model, shapes: Shapes | None, data: Dataset | None) -> Feed
     if shapes is not None and shapes_of(example_feeds(model, shapes)) != shapes_of(next(iter(data))):
         raise WorkbenchError(f"The data comes as {shapes_of(next(iter(data)))}, so leave shapes= out.")
     return next(iter(data))
+
+
+def scored_part(data: Dataset) -> Dataset:
+    """As many pictures as the worker is given, from all over the data."""
+    return data._part(spread(len(data))[: max(_MOST_PICTURE_BYTES // bytes_of(next(iter(data))), 1)])
 
 
 def counts_of(model: Model, shapes: Shapes | None, results: Sequence[Result[Any]] = ()) -> Row:
@@ -86,15 +92,14 @@ class Measurer:
     def _write_pictures(self) -> None:
         if "pictures" in self._written or (data := self._data) is None or data.labels is None:
             return
-        (first,) = next(iter(data)).values()
-        data = data[: max(_MOST_PICTURE_BYTES // first.nbytes, 1)]
+        (first,), offered, data = next(iter(data)).values(), len(data), scored_part(data)
         pictures = np.lib.format.open_memmap(
             self._folder / "pictures.npy", "w+", first.dtype, (len(data), *first.shape)
         )
         for index, feeds in enumerate(progress("Reading pictures", data)):
             (pictures[index],) = feeds.values()
         pictures.flush()
-        np.save(self._folder / "labels.npy", np.r_[data.labels, len(data.classes)])
+        np.save(self._folder / "labels.npy", np.r_[data.labels, len(data.classes), data._open_ended, offered])
         self._written.add("pictures")
 
 

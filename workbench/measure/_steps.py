@@ -49,17 +49,19 @@ class Original:
         return open_reference(self.model, self.feeds).run(self.feeds)
 
     @functools.cached_property
-    def data(self) -> Dataset | None:
-        if not (self.folder / "pictures.npy").exists():
+    def scored(self) -> tuple[Dataset, int] | None:
+        """The pictures, and how many they were chosen from."""
+        if not (self.folder / "labels.npy").exists():
             return None
-        (name,), (*labels, classes) = self.feeds, np.load(self.folder / "labels.npy")
+        (name,), (*labels, classes, open_ended, offered) = self.feeds, np.load(self.folder / "labels.npy").tolist()
         pictures = np.load(self.folder / "pictures.npy", mmap_mode="r")
-        return Dataset(pictures, np.array(labels), [""] * classes, lambda chosen: {name: np.array(chosen[0])})
+        data = Dataset(pictures, np.array(labels), [""] * classes, lambda x: {name: np.array(x[0])}, bool(open_ended))
+        return data, offered
 
     @functools.cached_property
     def accuracy(self) -> float:
-        assert self.data is not None
-        return accuracy(self.peer(1), self.data)["accuracy"]
+        assert self.scored is not None
+        return accuracy(self.peer(1), self.scored[0])["accuracy"]
 
 
 class Measurement:
@@ -110,9 +112,11 @@ class Measurement:
         return row
 
     def _accuracy(self) -> Row:
-        if (data := self._original.data) is None:
+        if self._original.scored is None:
             return {}
-        return accuracy(self._function, data) | {"original_accuracy": self._original.accuracy, "pictures": len(data)}
+        data, offered = self._original.scored
+        counts = {"pictures": len(data), "pictures_offered": offered}
+        return accuracy(self._function, data) | {"original_accuracy": self._original.accuracy, **counts}
 
     def _memory(self) -> Row:
         """Each in a fresh process."""

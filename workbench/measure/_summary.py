@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from workbench._display import Table, counted, in_bytes
+from workbench._sampling import so_many_of
 from workbench.measure._engines import ENGINES
 
 Row = Mapping[str, Any]
@@ -13,6 +14,12 @@ Column = tuple[str, str, Callable[[Row], str]]  # the field that must have a val
 
 WAY_NAMES = {"early": "Early", "late": "Late", "cached": "Late, cached", "onnxruntime": ENGINES["onnxruntime"]}
 FORMATS = {"numpy": "dense NumPy", "scipy": "CSR in scipy.sparse", "csr": "CSR, ours", "bsr": "4x1 blocks, ours"}
+
+
+def pictures_of(fields: Row) -> str:
+    """How many were scored, and of how many."""
+    return so_many_of(fields["pictures"], fields.get("pictures_offered", fields["pictures"]))
+
 
 _WAY_COLUMN: Column = ("way", "Constants", lambda r: WAY_NAMES.get(r["way"], str(r["way"])))
 _TIME_COLUMNS: list[Column] = [
@@ -126,6 +133,7 @@ _COLUMNS: dict[str, list[Column]] = {
         ("bytes", "Weights", lambda r: in_bytes(r["bytes"])),
         ("error", "Error", lambda r: f"{r['error']:.0e}"),
         ("accuracy", "Accuracy", lambda r: f"{r['accuracy']:.1%}"),
+        ("pictures", "Pictures", pictures_of),
         *_TIME_COLUMNS[:3],
         ("compile_s", "Compile s", lambda r: f"{r['compile_s']:.2f}"),
         ("peak_bytes", "Peak memory", lambda r: in_bytes(r["peak_bytes"])),

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench._errors import WorkbenchError
 from workbench.measure._record import Record
-from workbench.measure._summary import conditions
+from workbench.measure._summary import conditions, pictures_of
 from workbench.plots._style import INK
 
 if TYPE_CHECKING:
@@ -40,7 +40,8 @@ def check_kind(record: object, *kinds: str) -> None:
 
 
 def caption(record: Record, legend: str, scored: bool = True) -> str:
-    pictures = f" Accuracy on {count:,} pictures." if scored and (count := record.settings.get("pictures")) else ""
+    counts = next((x for x in (record.settings, *record.tables.get("configurations", ())) if x.get("pictures")), None)
+    pictures = f" Accuracy on {pictures_of(counts)} pictures." if scored and counts else ""
     where = conditions(record.kind, record.machine, record.settings)
     return f"{legend}. {record.settings['model']}; {where}.{pictures}"
 

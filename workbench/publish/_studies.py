@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from workbench import measure
 from workbench._dataset import Dataset
@@ -65,12 +66,13 @@ def zeros(subjects: Subjects) -> Record:
 
 def sweep(subjects: Subjects) -> Record:
     subject = subjects.convolutional
-    return measure.sweep_sparsity(subject.optimised, shapes=subject.shapes, data=subject.pictures, seconds=2)
+    record = measure.sweep_sparsity(subject.optimised, shapes=subject.shapes, data=subject.pictures, seconds=2)
+    return _of_all(subject, record)
 
 
 def layers(subjects: Subjects) -> Record:
     subject = subjects.convolutional
-    return measure.benchmark(subject.sparse, subject.shapes, data=subject.pictures, seconds=5)
+    return _of_all(subject, measure.benchmark(subject.sparse, subject.shapes, data=subject.pictures, seconds=5))
 
 
 def tradeoff(subjects: Subjects) -> Record:
@@ -85,7 +87,7 @@ def tradeoff(subjects: Subjects) -> Record:
     }
     if subject.is_bundled:
         models |= {"Retraining": subject.sparse, "Dense, but narrower": load(NARROW_MODEL)}
-    return measure.compare_models(models, pictures, seconds=8)
+    return _of_all(subject, measure.compare_models(models, pictures, seconds=8))
 
 
 def bits(subjects: Subjects) -> Record:
@@ -95,7 +97,14 @@ def bits(subjects: Subjects) -> Record:
     for name, (weights, activations) in forms.items():
         result = quantize(subject.model, weights=weights, activations=activations, calibration=subject.calibration)
         models[name] = result.model
-    return measure.compare_models(models, pictures, seconds=5)
+    return _of_all(subject, measure.compare_models(models, pictures, seconds=5))
+
+
+def _of_all(subject: Subject, record: Record) -> Record:
+    """With how many pictures the scored ones were chosen from."""
+    return replace(
+        record, settings=record.settings | ({"pictures_offered": subject.offered} if subject.offered else {})
+    )
 
 
 def _labelled(subject: Subject) -> Dataset:

@@ -10,14 +10,13 @@ from workbench import zoo
 from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError
 from workbench._load import load
+from workbench._sampling import spread
 from workbench.compress._prune import prune
 from workbench.graph._model import Model
-from workbench.graph._nodes import dims_of
 from workbench.passes._pipeline import optimize
 from workbench.runtime._feeds import Shapes
 from workbench.zoo._hub import MOBILENET, VIT
 from workbench.zoo._models import FASHION_MODEL, SMALL_VIT, SPARSE_MODEL
-from workbench.zoo._pictures import MOST_CLASSES
 
 _MOST_CALIBRATING, _MOST_SCORED = 60, 1000  # pictures
 
@@ -29,6 +28,7 @@ class Subject:
     pictures: Dataset | None = None  # labelled
     calibration: Dataset | None = None
     is_bundled: bool = False
+    offered: int | None = None  # pictures, where only some of them are scored
 
     @classmethod
     def bundled(cls, name: str) -> Subject:
@@ -42,12 +42,9 @@ class Subject:
             return cls(model, shapes)
         if len(labels_of(pictures)) < 2:
             raise WorkbenchError("It takes at least two pictures: one to calibrate on, and one to score.")
-        scores = (dims_of(model._ir.graph.outputs[0]) or (None,))[-1] or 0
-        numbers = tuple(map(str, range(min(scores, MOST_CLASSES))))
-        if tuple(pictures.classes) == numbers[: len(pictures.classes)]:  # the highest need not be among the labels
-            pictures = Dataset(pictures.pictures, pictures.labels, numbers, pictures._to_feed)
-        count = min(_MOST_CALIBRATING, len(pictures) // 2)
-        return cls(model, shapes, pictures[count:][:_MOST_SCORED], pictures[:count])
+        count, order = min(_MOST_CALIBRATING, len(pictures) // 2), spread(len(pictures))
+        scored, calibration = pictures._part(order[count:][:_MOST_SCORED]), pictures._part(order[:count])
+        return cls(model, shapes, scored, calibration, offered=len(pictures))
 
     @functools.cached_property
     def optimised(self) -> Model:

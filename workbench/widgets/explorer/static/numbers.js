@@ -7,6 +7,7 @@ function inBytes(count) {
 
 const inMs = (ms) => `${ms >= 1000 ? ms.toFixed(0) : ms.toPrecision(3)} ms`;
 const inPercent = (share) => `${(100 * share).toFixed(1)}%`;
+const inFull = (count) => count.toLocaleString("en");
 const maybe = (value, format) => (value == null ? "–" : format(value));
 
 // Each has its title, the step that measures it, the field that it waits for, and its lines. The first line is large.
@@ -19,7 +20,11 @@ const CARDS = [
     r.agrees ? "agrees with the original" : "differs from the original",
     r.backend_agrees === false && "and our backend differs from ONNX Runtime",
   ]],
-  ["Accuracy", "accuracy", "accuracy", (r) => [inPercent(r.accuracy), `from ${inPercent(r.original_accuracy)}`, `on ${r.pictures} pictures`]],
+  ["Accuracy", "accuracy", "accuracy", (r) => [
+    inPercent(r.accuracy),
+    `from ${inPercent(r.original_accuracy)}`,
+    `on ${inFull(r.pictures)}${r.pictures < r.pictures_offered ? ` of ${inFull(r.pictures_offered)}` : ""} pictures`,
+  ]],
   ["Latency", "latency", "median_ms", (r) => [
     inMs(r.median_ms),
     `ONNX Runtime ${maybe(r.peer_ms, inMs)}`,
