@@ -23,6 +23,12 @@ def figures(*arguments):
     return main(["figures", *map(str, arguments)])
 
 
+def move_to(cpu, paths):
+    for path in paths:
+        (record := wb.measure.Record.load(path)).machine["cpu"] = cpu
+        record.save(path)
+
+
 @pytest.fixture
 def own(tmp_path):
     onnx.save(small_network(), tmp_path / "mine.onnx")
@@ -124,8 +130,8 @@ def test_the_post_has_the_saved_numbers_and_needs_nothing_else(tmp_path):
     shutil.copytree(SAVED, folder := tmp_path / "figures")
     record = wb.measure.Record.load(path := folder / "accuracy-against-latency.json")
     next(row for row in record.tables["models"] if row["series"] == "Retraining")["speedup"] = 77.7
-    record.machine["cpu"] = HOSTILE
     record.save(path)
+    move_to(HOSTILE, folder.iterdir())
     assert main(["post", "-o", str(tmp_path / "post"), "--figures", str(folder)]) == 0
 
     text, page = ((tmp_path / "post" / name).read_text(encoding="utf-8") for name in ("post.md", "post.html"))
@@ -147,3 +153,19 @@ def test_the_post_says_what_is_missing(tmp_path, capsys):
     assert main(["post", "-o", str(tmp_path / "post"), "--figures", str(tmp_path)]) == 1
     assert "accuracy-against-latency" in capsys.readouterr().err
     assert not (tmp_path / "post").exists()
+
+
+def test_the_post_refuses_a_folder_of_two_models(own, tmp_path, capsys):
+    shutil.copytree(SAVED, folder := tmp_path / "figures")
+    assert figures(own, "-o", folder, "--only", "int8-and-int4,memory-plan") == 1
+    assert "int8-and-int4.* in the folder are from an earlier run" in capsys.readouterr().out
+    assert main(["post", "-o", str(tmp_path / "post"), "--figures", str(folder)]) == 1
+    assert re.search("memory-plan.json' is of 'mine.onnx'.* about 'fashion-mobilenetv2'", capsys.readouterr().err)
+    assert not (tmp_path / "post").exists()
+
+
+def test_the_post_refuses_timings_of_two_processors(tmp_path, capsys):
+    shutil.copytree(SAVED, folder := tmp_path / "figures")
+    move_to("another", [folder / "roofline.json"])
+    assert main(["post", "-o", str(tmp_path / "post"), "--figures", str(folder)]) == 1
+    assert "roofline.json' was measured on another" in capsys.readouterr().err

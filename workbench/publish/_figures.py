@@ -61,7 +61,8 @@ def _attempt(folder: Path, name: str, record_for: Callable[[str], Record], with_
     try:
         figure = _drawn(name, record := record_for(name))
     except WorkbenchError as error:
-        return name, str(error)
+        is_stale = with_data and (folder / f"{name}.json").exists()
+        return name, f"{error}" + f" The files {name}.* in the folder are from an earlier run." * is_stale
     contents = {kind: image_of(figure, kind) for kind in ("svg", "png")}
     contents |= {"json": record._as_file()} if with_data else {}
     write_contents({folder / f"{name}.{kind}": own for kind, own in contents.items()})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from workbench._display import escaped
 from workbench._errors import WorkbenchError
 from workbench._files import bundled, make_folder, write_contents
+from workbench.measure._record import Record
 
 NOTEBOOK, MEASUREMENTS = "11-what-did-we-learn.ipynb", "measurements"
 _PAGE = """<!doctype html>
@@ -33,7 +35,7 @@ def write_post(folder: Path, figures: Path | None = None) -> list[Path]:
     """`figures` is a folder from `workbench figures`. By default the measurements are the bundled ones."""
     from nbconvert import HTMLExporter, MarkdownExporter
 
-    notebook = _executed(figures or bundled("notebooks") / MEASUREMENTS)
+    notebook = _executed(figures or bundled("notebooks") / MEASUREMENTS, check=figures is not None)
     prose_only = {"exclude_input": True, "exclude_output_prompt": True, "exclude_anchor_links": True}
     resources = {"unique_key": "post", "output_files_dir": ""}
     text, extracted = MarkdownExporter(exclude_input=True).from_notebook_node(notebook, resources)
@@ -53,7 +55,7 @@ def write_post(folder: Path, figures: Path | None = None) -> list[Path]:
     return [folder / name for name in contents]
 
 
-def _executed(measurements: Path) -> Any:
+def _executed(measurements: Path, check: bool) -> Any:
     import nbformat
     from nbclient import NotebookClient
     from nbclient.exceptions import CellExecutionError
@@ -61,6 +63,10 @@ def _executed(measurements: Path) -> Any:
     if not (files := list(measurements.glob("*.json"))):
         raise WorkbenchError(f"'{measurements}' has no measurements. `workbench figures -o FOLDER` makes them.")
     notebook = nbformat.read(bundled("notebooks") / NOTEBOOK, 4)
+    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    files = [file for file in sorted(files) if f'"{file.stem}"' in code]  # those that it reads
+    if check:
+        _check_belong_together(files)
     with tempfile.TemporaryDirectory() as scratch:
         (copies := Path(scratch, MEASUREMENTS)).mkdir()
         for file in files:
@@ -75,3 +81,20 @@ def _executed(measurements: Path) -> Any:
                 f"{error.ename}: {error.evalue.replace(scratch, '')}"
             ) from error
     return notebook
+
+
+def _check_belong_together(files: list[Path]) -> None:
+    """A folder that was used twice has figures of both runs. The prose names the models, and one processor."""
+    timed: dict[str, Path] = {}
+    for file in (file for file in files if (bundled("notebooks") / MEASUREMENTS / file.name).is_file()):
+        record, ours = Record.load(file), Record.load(bundled("notebooks") / MEASUREMENTS / file.name)
+        again = f"Measure it again: workbench figures -o {shlex.quote(str(file.parent))} --only {file.stem}"
+        if (model := record.settings["model"]) != ours.settings["model"]:
+            raise WorkbenchError(f"'{file}' is of '{model}', and the post is about '{ours.settings['model']}'. {again}")
+        if "threads" in record.settings:
+            timed.setdefault(record.machine["cpu"], file)
+    if len(timed) > 1:
+        raise WorkbenchError(
+            " and ".join(f"'{file}' was measured on {cpu}" for cpu, file in timed.items())
+            + ", but the post names one processor. Measure all the figures on one."
+        )
