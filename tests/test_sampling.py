@@ -9,7 +9,7 @@ import workbench as wb
 from tests.helpers import noise, parse
 from workbench._sampling import MOST_STREAMED, sample, so_many_of, spread
 from workbench.compress import _samples
-from workbench.measure import _budget, _grid, _measurer
+from workbench.measure import _budget, _grid, _inputs
 from workbench.publish._subjects import Subject
 
 
@@ -90,7 +90,7 @@ def always_the_first_class():
 
 @pytest.mark.slow
 def test_a_sweep_scores_all_over_a_sorted_dataset(monkeypatch):
-    monkeypatch.setattr(_measurer, "_MOST_PICTURE_BYTES", 64 * 16)
+    monkeypatch.setattr(_inputs, "_MOST_PICTURE_BYTES", 64 * 16)
     monkeypatch.setattr(_grid, "STEPS", ["accuracy"])
     record = wb.measure.sweep_grid(always_the_first_class(), [{}], data=sorted_by_class(1024), cache=False)
     (row,) = record.tables["configurations"]

@@ -1,6 +1,5 @@
 import csv
 import io
-import platform
 import time
 from unittest import mock
 
@@ -9,7 +8,8 @@ import pytest
 
 import workbench as wb
 from tests.helpers import noise, parse, small_network
-from workbench.measure import _cluster
+from workbench.measure import _cluster, _grid, _machine
+from workbench.measure._inputs import Inputs
 from workbench.measure._study import Study
 
 
@@ -40,7 +40,7 @@ def test_rows_failures_and_resuming(tmp_path):
         ("sparsity=7, weights=int8", "failed"),
     ]
     assert rows[0]["drift"] < rows[1]["drift"]
-    assert rows[0]["host"] == platform.node()
+    assert rows[0]["host"] == "host 1"
     assert [row["status"] for row in csv.DictReader(io.StringIO(record.to_csv()))] == ["done", "done", "failed"]
     assert "(failed)" in wb.plots.configurations(record).axes[0].get_yticklabels()[2].get_text()
 
@@ -62,6 +62,39 @@ def test_the_cache_tells_weights_apart_and_keeps_no_pass_of_a_user_and_survives_
         assert is_measured(0)
 
 
+def test_no_row_is_served_from_another_processor_or_source(tmp_path, monkeypatch):
+    monkeypatch.setattr(_machine, "_PACKAGE", tmp_path)
+    source, model = tmp_path / "kernel.py", wb.load(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"))
+    cluster = mock.Mock(run=lambda state: {"worker": state()})
+    monkeypatch.setattr(_grid, "on_cluster", lambda study, waiting, _: _grid._locally(study, waiting))
+    monkeypatch.setattr(Study, "measurer", mock.Mock())
+
+    def is_measured(meanwhile=dict, **options):
+        with mock.patch.object(Study, "measure", side_effect=lambda *_: meanwhile() and {}) as measure:
+            sweep([{}], model, cache=tmp_path / "rows", **options)
+        return measure.called
+
+    assert [is_measured(), is_measured()] == [True, False]
+    with mock.patch.object(_machine, "_brand", return_value="another"):
+        assert is_measured()
+    with mock.patch.object(_machine, "_IMPORTED_SOURCE", "older"):
+        assert is_measured()
+    assert [is_measured(client=cluster), is_measured(client=cluster)] == [True, False]
+    assert [is_measured(feeds={"x": noise(2, seed=seed)}) for seed in (0, 0, 1)] == [True, False, True]
+    source.write_text("first")
+    assert is_measured(meanwhile=lambda: source.write_text("second"))
+    source.write_text("first")
+    assert [is_measured(), is_measured()] == [True, False]
+
+
+def test_a_failure_names_no_folder_and_no_address(tmp_path):
+    (folder := tmp_path / "Ann Lee" / "work").mkdir(parents=True)
+    reason = f"Cannot read '{folder / 'w.data'}' for '/layer/0/MatMul' at tcp://192.0.2.1:4 in {folder / 'm.onnx'}, 1/2"
+    with mock.patch.object(Study, "measure", return_value={"reason": reason}):
+        _, (row,) = sweep([{}], cache=False)
+    assert row["reason"] == "Cannot read 'w.data' for '/layer/0/MatMul' at an address in m.onnx, 1/2"
+
+
 @pytest.mark.parametrize("grid", [{"sparsity": []}, "sparsity", [0.5], {"a": range(200), "b": range(200)}])
 def test_bad_grids(grid):
     with pytest.raises(wb.WorkbenchError, match="grid"):
@@ -77,7 +110,7 @@ def test_odd_values_are_rows():
 
 
 def test_a_killed_kernel_leaves_no_files():
-    measurer = Study(wb.load(small_network()), None, None, None, 0.01).measurer()
+    measurer = Study(wb.load(small_network()), Inputs(), None, 0.01).measurer()
     measurer._worker._input.close()
     measurer._worker._process.wait(120)
     assert not measurer._folder.exists()
@@ -127,7 +160,7 @@ def test_on_a_dask_cluster_no_timing_shares_its_host(tmp_path):
         transitions = list(cluster.scheduler.transition_log)
     assert [row["status"] for row in rows] == ["done", "done", "failed"]
     assert "on purpose" in rows[2]["reason"]
-    assert all(row["median_ms"] > 0 and row["accuracy"] > 0.5 and row["host"] for row in rows[:2])
+    assert all(row["median_ms"] > 0 and row["accuracy"] > 0.5 and row["host"] == "host 1" for row in rows[:2])
 
     # The scheduler's order of events. Dask shifts each worker's own times by a noisy guess at its clock.
     running, together = set(), []

@@ -8,16 +8,20 @@ import shlex
 import sys
 import threading
 import weakref
+from unittest import mock
 
 import matplotlib
+import numpy as np
 import onnx
 import psutil
 import pytest
 
 import workbench as wb
 from tests.explorer_targets import irregular_graph
-from tests.helpers import noise, op_types, parse, small_network
+from tests.helpers import contents, noise, op_types, parse, small_network
+from tests.measure.test_trials import branching, define_slip
 from workbench.cli import main
+from workbench.graph._drawing import Drawing, marks_of
 from workbench.graph._outline import folds_of
 from workbench.passes import define
 from workbench.plots._style import figure
@@ -53,12 +57,12 @@ def test_pins_have_every_measurement(explore):
 @pytest.mark.slow
 @pytest.mark.parametrize("calibrated", [False, True])
 def test_what_is_exported_reproduces_the_model(explore, calibrated, tmp_path, monkeypatch):
-    samples = [{"x": noise(2, 3, 12, 12)}] if calibrated else None
+    samples = [{"x": noise(2, 3, 12, 12, seed=seed)} for seed in range(12)] if calibrated else None
     settings = {"disable": ["fold-bias"], "options": {"fold-constants": {"node_growth": 5}}, "constants": "eager"}
     explorer = explore(
         wb.load(small_network()), calibration=samples, sparsity=0.5, pattern="2x1", weights="int4", **settings
     )
-    monkeypatch.chdir(folder := explorer.export(tmp_path / "it's here"))
+    monkeypatch.chdir(folder := explorer.export(tmp_path / "it's here", samples=True))
     assert (
         runpy.run_path("reproduce.py")["model"].to_onnx() == wb.load("model.onnx").to_onnx() == explorer.model.to_onnx()
     )
@@ -91,6 +95,61 @@ def test_a_pass_is_followed_as_it_is_defined_again(explore, tmp_path, monkeypatc
     monkeypatch.chdir(explorer.export(tmp_path / "out"))
     wb.passes.define("mine")(lambda node, edit: None)
     assert op_types(runpy.run_path("reproduce.py")["model"]) == ["Mul"]
+
+
+@pytest.mark.slow
+def test_an_export_holds_no_samples_no_host_and_no_folder(explore, tmp_path, monkeypatch):
+    proto, sample = parse("g (float[2,8] x) => (y) { y = MatMul(x, w) }", w=noise(8, 8)), noise(2, 8)
+    proto.graph.node[0].doc_string = "/home/ann/secret/net.py(7): forward"
+    proto.graph.node[0].metadata_props.add(
+        key="pkg.torch.onnx.stack_trace", value=r'File "C:\ann\secret\net.py", line 7'
+    )
+    (tmp_path / "secret").mkdir()
+    proto.doc_string = f"From {tmp_path / 'secret' / 'best.pt'}, under https://example.org/licence/text"
+    onnx.save(proto, path := tmp_path / "secret" / "m.onnx")
+    monkeypatch.chdir(
+        folder := explore(wb.load(path), calibration=[{"x": sample}], weights="int8").export(tmp_path / "out")
+    )
+    assert [name for name, data in contents(folder).items() if b"secret" in data or sample.tobytes() in data] == []
+    assert onnx.load("original.onnx").doc_string == "From best.pt, under https://example.org/licence/text"
+    assert wb.measure.Record.load("configurations.json").tables["configurations"][0]["host"] == "host 1"
+    with pytest.raises(wb.WorkbenchError, match="calibration is an iterable of feeds"):
+        runpy.run_path("reproduce.py")
+
+
+@pytest.mark.slow
+def test_the_error_covers_both_branches_or_says_that_it_does_not(explore):
+    define_slip()
+    model = branching("bool c", "")
+    made_up, fed = (
+        explore(model, passes=["slip"], feeds=feeds) for feeds in (None, {"x": noise(8), "c": np.array(True)})
+    )
+    for each in (made_up, fed):
+        each.pin()
+    (row,), (partial,) = (each.pins.tables["configurations"] for each in (made_up, fed))
+    assert (row["agrees"], row["differs_with"], row["not_run"], row["backend_agrees"]) == (
+        False,
+        "'c' = False",
+        None,
+        True,
+    )
+    assert "'slip' goes wrong" in made_up._note["text"]
+    assert (partial["error"], partial["status"]) == (0, "done")
+    assert "The else_branch of the If node 'y' was not run" in partial["not_run"]
+    assert partial["not_run"] in str(fed.pins)
+
+
+def test_the_far_end_of_a_constant_is_marked():
+    w, text = noise(300, 300), "g (float[1,300] x) => (float[1,300] y) { y = MatMul(x, w) }"
+    old, new = (wb.load(parse(text, w=each))._ir.graph for each in (w, np.where(w == w[-1, -1], 0, w)))
+    assert [mark.change for mark in marks_of(old, new, Drawing.of(old), Drawing.of(new))[0]] == ["", "changed", ""]
+
+
+def test_constants_that_are_folded_alike_are_not_read():
+    model = wb.load(parse("g (float[1,30] x) => (y) { t = Neg(w) y = MatMul(x, t) }", w=noise(30, 30)))
+    old, new = (wb.optimize(model).model._ir.graph for _ in range(2))
+    with mock.patch("workbench.graph._changes.flat_chunks", None):
+        assert not any(mark.change for mark in marks_of(old, new, Drawing.of(old), Drawing.of(new))[0])
 
 
 def send(explorer, kind, **more):
@@ -203,7 +262,14 @@ def test_a_measuring_process_that_dies_is_replaced_and_closing_ends_it(explore):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"sparsty": 0.5}, "Did you mean 'sparsity'"), ({"sparsity": 2}, "sparsity"), ({"data": [1]}, "Dataset")],
+    [
+        ({"sparsty": 0.5}, "Did you mean 'sparsity'"),
+        ({"sparsity": 2}, "sparsity"),
+        ({"data": [1]}, "Dataset"),
+        ({"feeds": [1]}, "feeds is a dict"),
+        ({"feeds": {"x": noise(3)}}, "does not fit"),
+        ({"feeds": {}}, "No feed"),
+    ],
 )
 def test_bad_settings(settings, message):
     with pytest.raises(wb.WorkbenchError, match=message):

@@ -1,8 +1,10 @@
 import ipywidgets
+import numpy as np
 import pytest
 
 import workbench as wb
-from tests.helpers import HOSTILE, op_types, parse, small_network
+from tests.helpers import HOSTILE, noise, op_types, parse, small_network
+from tests.measure.test_trials import branching
 
 
 def find(widget, kind):
@@ -63,3 +65,9 @@ def test_the_slider_steps_through_the_passes():
     find(panel, ipywidgets.IntSlider)[0].value = 1
     assert "Step 1, after channels-last-operators: 10 Transposes" in shown(panel)
     assert panel.result.tables["steps"][-1]["transposes"] == 1
+
+
+def test_the_switches_say_what_was_not_run():
+    model = branching("bool c", "")
+    assert "was not run" not in shown(wb.widgets.pass_switches(model))
+    assert "else_branch" in shown(wb.widgets.pass_switches(model, feeds={"x": noise(8), "c": np.array(True)}))

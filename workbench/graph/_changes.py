@@ -9,7 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from workbench._progress import tell
 from workbench.constants._recipe import Recipe
+from workbench.constants._storage import InMemory
 from workbench.constants._stream import flat_chunks
 from workbench.constants._tensors import recipe_of
 from workbench.graph._nodes import held_by, name_of
@@ -23,8 +25,7 @@ class Changes:
     changed: dict[ir.Node, str]  # how, by the old node
 
 
-def changes_between(old: ir.Graph, new: ir.Graph, thorough: bool) -> Changes:
-    """Unless it is `thorough`, it reads only a corner of each constant."""
+def changes_between(old: ir.Graph, new: ir.Graph) -> Changes:
     pairs: dict[ir.Node, ir.Node] = {}
     keys: list[Callable[[ir.Node], Hashable]] = [_both_names, _result_and_operator, name_of, _result_name]
     for key in keys:
@@ -33,7 +34,7 @@ def changes_between(old: ir.Graph, new: ir.Graph, thorough: bool) -> Changes:
         for node in old:
             if node not in pairs and key(node) and (match := free.pop(key(node), None)):
                 pairs[node] = match
-    judge = _Judge(pairs, thorough)
+    judge = _Judge(pairs)
     return Changes(pairs, {node: how for node in old if node in pairs and (how := judge.difference(node))})
 
 
@@ -50,8 +51,8 @@ def _both_names(node: ir.Node) -> tuple[str, str]:
 
 
 class _Judge:
-    def __init__(self, pairs: dict[ir.Node, ir.Node], thorough: bool) -> None:
-        self._pairs, self._kept, self._thorough = pairs, set(pairs.values()), thorough
+    def __init__(self, pairs: dict[ir.Node, ir.Node]) -> None:
+        self._pairs, self._kept = pairs, set(pairs.values())
 
     def difference(self, old: ir.Node) -> str:
         new = self._pairs[old]
@@ -87,7 +88,7 @@ class _Judge:
         if old.type == ir.AttributeType.TENSOR:
             return old.value is new.value or self._same_constant(recipe_of(old.value), recipe_of(new.value))
         if old.type == ir.AttributeType.GRAPH:
-            inner = changes_between(old.as_graph(), new.as_graph(), self._thorough)
+            inner = changes_between(old.as_graph(), new.as_graph())
             return not inner.changed and len(inner.pairs) == len(old.as_graph()) == len(new.as_graph())
         return repr(old.value) == repr(new.value) or bool(np.array_equal(old.value, new.value))
 
@@ -98,9 +99,32 @@ class _Judge:
             return old.readable == new.readable
         if old.dtype.is_string():
             return bool(np.array_equal(old.evaluate(), new.evaluate()))
-        return _checksum(corner(old)) == _checksum(corner(new)) and (
-            not self._thorough or _checksum(old) == _checksum(new)
-        )
+        if _same_steps(old, new):
+            return True
+        # Most that differ do so in a corner, which is quick to read.
+        return _checksum(corner(old)) == _checksum(corner(new)) and _checksum(old) == _checksum(new)
+
+
+def _same_steps(old: Recipe, new: Recipe) -> bool:
+    """Whether they are made alike from the very same weights, as two runs of a pass leave them. Nothing is read."""
+
+    def own(step: Recipe) -> dict[str, object]:
+        return {key: value for key, value in vars(step).items() if key not in ("operands", "stored")}
+
+    left, seen = [(old, new)], set()
+    while left:
+        a, b = pair = left.pop()
+        if pair in seen or a is b or (a.stored is not None and _place(a) is _place(b) and own(a) == own(b)):
+            continue
+        if type(a) is not type(b) or not 0 < len(a.operands) == len(b.operands) or own(a) != own(b):
+            return False
+        seen.add(pair)
+        left += zip(a.operands, b.operands, strict=True)
+    return True
+
+
+def _place(recipe: Recipe) -> object:
+    return recipe.stored.tensor if isinstance(recipe.stored, InMemory) else recipe.stored
 
 
 def corner(recipe: Recipe, side: int = _CORNER) -> Recipe:
@@ -112,5 +136,6 @@ def corner(recipe: Recipe, side: int = _CORNER) -> Recipe:
 def _checksum(recipe: Recipe) -> int:
     total = 0
     for chunk in flat_chunks(recipe):
+        tell("Comparing weights")
         total = zlib.crc32(chunk.view(np.uint8).data, total)
     return total

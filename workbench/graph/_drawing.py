@@ -49,7 +49,7 @@ class Drawing:
 
 
 def marks_of(old: ir.Graph, new: ir.Graph, before: Drawing, after: Drawing) -> tuple[list[Mark], list[Mark]]:
-    changes = changes_between(old, new, thorough=False)
+    changes = changes_between(old, new)
     places = {
         item if box.role == "node" else box[:2]: at
         for at, (item, box) in enumerate(zip(after.items, after.boxes, strict=True))

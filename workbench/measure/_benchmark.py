@@ -20,6 +20,7 @@ from workbench.graph._model import Model, weight_bytes
 from workbench.graph._session import open_session
 from workbench.measure._engines import ENGINES, OURS, PEER, Engine, has_openvino, open_engine
 from workbench.measure._machine import describe_machine
+from workbench.measure._private import impersonal
 from workbench.measure._quality import accuracy, checker, drift
 from workbench.measure._record import Record
 from workbench.measure._timing import check_seconds, interleave, latency
@@ -163,7 +164,7 @@ class _Bench:
             except WorkbenchError as error:
                 if name not in self._optional:
                     raise
-                self._skipped[name] = str(error)
+                self._skipped[name] = impersonal(str(error))
                 continue
             opened[name] = engine
             fallbacks = len(engine.fallback_nodes) if isinstance(engine, Function) else None

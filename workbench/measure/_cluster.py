@@ -15,6 +15,7 @@ from workbench._errors import WorkbenchError
 from workbench.graph._load import load_proto
 from workbench.graph._model import Model
 from workbench.measure._configuration import Configuration
+from workbench.measure._machine import machine_state
 from workbench.measure._steps import Row
 from workbench.measure._study import Study
 from workbench.passes._driver import Pass
@@ -24,17 +25,26 @@ _UNTIMED, _TIMED = ("error", "accuracy", "memory"), ("latency",)
 _PATIENCE = 60.0  # seconds for a worker to come back
 
 
-def on_cluster(
-    study: Study, waiting: Mapping[int, Configuration], client: Any
-) -> Generator[tuple[int, Row], None, None]:
-    """In rounds. All workers make and check models, and when all have finished each host times one at a time."""
+def worker_states(client: Any) -> list[str]:
+    """What its workers' measurements depend on."""
     if not callable(getattr(client, "scheduler_info", None)):
         raise WorkbenchError(
             f"client must be a distributed.Client, from the 'dask' extra, not a {type(client).__name__}."
         )
+    try:
+        return sorted(set(client.run(machine_state).values()))
+    except Exception as error:  # a worker that lacks the workbench, for one
+        raise WorkbenchError(f"The Dask cluster cannot run the workbench. {type(error).__name__}: {error}") from error
+
+
+def on_cluster(
+    study: Study, waiting: Mapping[int, Configuration], client: Any
+) -> Generator[tuple[int, Row], None, None]:
+    """In rounds. All workers make and check models, and when all have finished each host times one at a time."""
     passes = [each for each in BY_NAME.values() if each.own]
     packed = dataclasses.replace(study, model=_Sent(study.model)) if waiting else None  # type: ignore[arg-type]
     left, under_way, sent = list(waiting), list[Any](), None
+    numbers: dict[str, int] = {}  # a row has these, since it may be published
     try:
         while left:
             if not (workers := _workers(client)):
@@ -42,6 +52,7 @@ def on_cluster(
             if sent is None or sent.status != "finished":  # it is lost with the last worker that holds it
                 (sent,) = client.scatter([packed], hash=False, broadcast=True)
             hosts, count = sorted({each["host"] for each in workers}), sum(each["nthreads"] for each in workers)
+            numbers = {host: number for number, host in enumerate(dict.fromkeys([*numbers, *hosts]), 1)}
             batch, left = left[:count], left[count:]
             under_way = made = [client.submit(_make, sent, waiting[index], passes, pure=False) for index in batch]
             rows = [_result(client, client.submit(_row_of, each, pure=False)) for each in made]
@@ -53,7 +64,7 @@ def on_cluster(
                 ]
                 under_way = made + timed
                 yield from [
-                    (index, _result(client, times, host) | row)
+                    (index, _result(client, times, host) | row | {"host": f"host {numbers[host]}"})
                     for (index, _, row, host), times in zip(turn, timed, strict=True)
                 ]
     finally:
@@ -109,7 +120,7 @@ def _result(client: Any, future: Any, host: str | None = None) -> Row:
             seen = time.monotonic()
         elif time.monotonic() - seen > _PATIENCE:
             future.cancel()
-            return {"reason": f"There is no worker left on {host or 'the cluster'}."}
+            return {"reason": f"There is no worker left on {'its host' if host else 'the cluster'}."}
     try:
         return future.result()
     except Exception as error:  # a worker that died, for one

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from workbench.graph._nodes import describe_type, name_of, reads
 from workbench.graph._shapes import infer_shapes
 from workbench.measure._engines import open_reference
 from workbench.measure._quality import compare, drift
-from workbench.runtime._examples import example_feeds
+from workbench.measure._trials import GivenFeeds, Trials
 from workbench.runtime._feeds import Feeds, Shapes
 
 _AT_ONCE = 256  # values that one run keeps
@@ -61,16 +61,17 @@ class Diff(Displayed):
     nodes_after: int
     bytes_before: int
     bytes_after: int
-
-    @property
-    def agrees(self) -> bool | None:
-        return all(each.agrees for each in self.outputs) and (None if self.not_run else True)
+    agrees: bool | None  # None unless all was compared. Given feeds answer for the branches that they take
+    differs_with: str | None  # the input that brought the difference out, where it took a special one
 
     def _headline(self) -> str:
         counts = (
             f"{sum(each.change == kind for each in self.nodes):,} {kind}" for kind in ("added", "removed", "changed")
         )
         verdict = {None: "were not compared", True: "agree", False: "differ"}[self.agrees]
+        if self.not_run and self.outputs and self.agrees is not False:
+            verdict = "agree on these feeds, which leave a part untried" if self.agrees else "were not compared in full"
+        verdict += f" with {self.differs_with}" if self.differs_with else ""
         first = f". The first to diverge: {self.first}" if self.first else ""
         nodes = f"{self.nodes_before:,} -> {counted(self.nodes_after, 'node')}"
         return f"{nodes}: {', '.join(counts)}. The results {verdict}{first}"
@@ -91,34 +92,44 @@ class Diff(Displayed):
         ]
 
 
-def diff(before: Model, after: Model, *, shapes: Shapes | None = None, feeds: Feeds | None = None) -> Diff:
-    """Compare the main graphs of any two models, and their results in ONNX Runtime, on `feeds` or else on noise.
+def diff(before: Model, after: Model, *, shapes: Shapes | None = None, feeds: GivenFeeds | None = None) -> Diff:
+    """Compare the main graphs of any two models, and their results in ONNX Runtime.
 
+    That is on `feeds`, which may be a list of several, or else on inputs that are made up to reach every branch.
     Nodes are paired by their names and their results' names, and values by theirs.
     """
     old, new = named(before), named(after)
     graphs = old._ir.graph, new._ir.graph
-    changes = changes_between(*graphs, thorough=True)
+    changes = changes_between(*graphs)
     kept = set(changes.pairs.values())
     nodes = [NodeChange("removed", name_of(node), node.op_type) for node in graphs[0] if node not in changes.pairs]
     nodes += [NodeChange("added", name_of(node), node.op_type) for node in graphs[1] if node not in kept]
     nodes += [NodeChange("changed", name_of(node), node.op_type, how) for node, how in changes.changed.items()]
 
-    outputs, first, not_run = list[Difference](), None, None
+    outputs, first, not_run, agrees, words = list[Difference](), None, None, None, None
     try:
-        feeds = example_feeds(before, shapes) if feeds is None else feeds
-        expected, got = (open_reference(model, feeds).run(feeds) for model in (old, new))
-        if not (names := [name for name in expected if name in got]):
+        verdict = Trials(old, shapes, feeds).judge(new)
+        expected, got = ([name_of(value) for value in graph.outputs] for graph in graphs)
+        if not (names := [name for name in dict.fromkeys(expected) if name in got]):
             raise WorkbenchError("No output has the same name in both.")
-        if lone := sorted(expected.keys() ^ got.keys()):
-            not_run = f"Only one of the models has the output '{lone[0]}'."
-        outputs = [_compared(name, got, expected, graphs[1]) for name in names]
-        if wrong := [each.name for each in outputs if not each.agrees]:
-            first = first_divergence(old, new, feeds, wrong)
+        lone = sorted(set(expected) ^ set(got))
+        not_run = f"Only one of the models has the output '{lone[0]}'." if lone else verdict.not_run
+        for name in names:
+            trial, results, _ = verdict.worst([name])
+            outputs.append(_compared(name, results, trial.expected, graphs[1]))
+        agrees = all(each.agrees for each in outputs) and (None if lone else verdict.is_whole)
+        if agrees is False:
+            trial, results = next(x for x in verdict.results if wrong_among(names, x[1], x[0].expected))
+            words = trial.words or None
+            first = first_divergence(old, new, trial.feeds, wrong_among(names, results, trial.expected))
     except WorkbenchError as error:
         not_run = not_run if outputs else str(error)
     sizes = len(graphs[0]), len(graphs[1]), weight_bytes(old._ir), weight_bytes(new._ir)
-    return Diff(tuple(nodes), _interface_differences(*graphs), tuple(outputs), first, not_run, *sizes)
+    return Diff(tuple(nodes), _interface_differences(*graphs), tuple(outputs), first, not_run, *sizes, agrees, words)
+
+
+def wrong_among(names: Iterable[str], got: Mapping[str, Any], expected: Mapping[str, Any]) -> list[str]:
+    return [name for name in names if not compare(got, {name: expected[name]})["agrees"]]
 
 
 def named(model: Model) -> Model:

@@ -14,15 +14,17 @@ from workbench._files import StrPath
 from workbench._progress import progress
 from workbench.compress._samples import listed_samples
 from workbench.graph._model import Model, check_model
-from workbench.measure._cluster import on_cluster
+from workbench.measure._cluster import on_cluster, worker_states
 from workbench.measure._configuration import Configuration
+from workbench.measure._inputs import Inputs
 from workbench.measure._machine import describe_machine
-from workbench.measure._measurer import feeds_for
+from workbench.measure._private import impersonal
 from workbench.measure._record import Record
 from workbench.measure._steps import STEPS, Row
 from workbench.measure._store import Store
 from workbench.measure._study import Study
 from workbench.measure._timing import check_seconds
+from workbench.measure._trials import GivenFeeds
 from workbench.runtime._examples import shapes_of
 from workbench.runtime._feeds import Feeds, Shapes
 
@@ -35,6 +37,7 @@ def sweep_grid(
     *,
     shapes: Shapes | None = None,
     data: Dataset | None = None,
+    feeds: GivenFeeds | None = None,
     calibration: Iterable[Feeds] | None = None,
     seconds: float = 1.0,
     cache: StrPath | bool = True,
@@ -44,15 +47,16 @@ def sweep_grid(
 
     grid:    the values to try for each of the explorer's settings, such as {"sparsity": [0, 0.8], "threads": [1, 2]};
              or a list of settings. A configuration that fails is a row that says why.
+    feeds:   to compare results on, as for `wb.diff`. The first are timed.
     seconds: how long to time each for.
     cache:   a folder for the finished rows, so that the same call resumes. By default, in the user's cache folder.
     client:  a `distributed.Client`, to run on its cluster.
     """
     check_model(model)
-    settings, feeds = _settings(grid), feeds_for(model, shapes, data)
-    samples = listed_samples(calibration)
-    study = Study(model, shapes, data, samples, check_seconds(seconds))
-    store, rows, waiting = Store(cache, study), dict[int, Row](), dict[int, Configuration]()
+    settings, inputs = _settings(grid), Inputs.of(model, shapes, data, feeds)
+    timed, study = inputs.timed(model), Study(model, inputs, listed_samples(calibration), check_seconds(seconds))
+    store = Store(cache, study, None if client is None else worker_states(client))
+    rows, waiting = dict[int, Row](), dict[int, Configuration]()
     for index, own in enumerate(settings):
         try:
             configuration = Configuration.of(own)
@@ -72,13 +76,13 @@ def sweep_grid(
     with contextlib.closing(measured):
         for index, row in progress("Sweeping", measured, total=len(waiting), unit=" configurations"):
             rows[index] = row = finished(waiting[index], row)
-            store.put(waiting[index], record_of(model, feeds, [row]))
-    return record_of(model, feeds, [rows[index] for index in range(len(settings))])
+            store.put(waiting[index], record_of(model, timed, [row]))
+    return record_of(model, timed, [rows[index] for index in range(len(settings))])
 
 
 def finished(configuration: Configuration, row: Row) -> Row:
     """A flat row, with its settings and its status."""
-    failures = [row[key] for key in ("reason", *(f"{step}_failure" for step in STEPS)) if row.get(key)]
+    failures = [impersonal(row[key]) for key in ("reason", *(f"{step}_failure" for step in STEPS)) if row.get(key)]
     settings = {
         **vars(configuration),
         "passes": ",".join(configuration.passes),

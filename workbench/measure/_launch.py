@@ -20,6 +20,7 @@ from workbench.graph._model import Model
 from workbench.graph._save import save
 from workbench.graph._text import TEXT_SUFFIXES
 from workbench.measure import _jobs
+from workbench.measure._private import impersonal
 from workbench.measure._process import Trace, free_memory, watch
 from workbench.zoo._models import is_named
 
@@ -83,11 +84,11 @@ def launch(job: _jobs.Job, limit: int, folder: Path) -> Run:
         mark["seconds"] = mark.pop("at") - trace.start
     if trace.stopped:
         return Run(trace, marks, f"it passed the limit of {in_bytes(limit)}")
-    return Run(trace, marks, without_paths(_last_words(log, trace.status), job, folder) if trace.status else None)
+    return Run(trace, marks, without_paths(_last_words(log, trace.status), folder) if trace.status else None)
 
 
-def without_paths(reason: str, job: _jobs.Job, folder: Path) -> str:
-    return reason.replace(f"{folder}{os.sep}", "").replace(f"{Path(job['source']).parent}{os.sep}", "")[:300]
+def without_paths(reason: str, folder: Path) -> str:
+    return impersonal(reason.replace(f"{folder}{os.sep}", ""))[:300]
 
 
 def _last_words(log: Path, status: int) -> str:

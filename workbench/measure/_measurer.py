@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import shutil
 import tempfile
 import weakref
@@ -13,36 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
-from workbench._sampling import bytes_of, spread
 from workbench.graph._model import Model, Result, weight_bytes
 from workbench.graph._nodes import count_nodes
 from workbench.graph._save import save
 from workbench.measure._configuration import Configuration
+from workbench.measure._inputs import Inputs
 from workbench.measure._layouts import transposed_bytes
 from workbench.measure._steps import STEPS, Row
 from workbench.measure._worker import Worker
-from workbench.runtime._examples import example_feeds, shapes_of
-from workbench.runtime._feeds import Feeds, Shapes
-
-_MOST_PICTURE_BYTES = 2**29
-
-
-def feeds_for(model: Model, shapes: Shapes | None, data: Dataset | None) -> Feeds:
-    if data is None:
-        return example_feeds(model, shapes)
-    if not isinstance(data, Dataset) or not len(data):
-        raise WorkbenchError(f"data must be a wb.zoo.Dataset with pictures in it, not {data!r:.200}.")
-    if shapes is not None and shapes_of(example_feeds(model, shapes)) != shapes_of(next(iter(data))):
-        raise WorkbenchError(f"The data comes as {shapes_of(next(iter(data)))}, so leave shapes= out.")
-    return next(iter(data))
-
-
-def scored_part(data: Dataset) -> Dataset:
-    """As many pictures as the worker is given, from all over the data."""
-    return data._part(spread(len(data))[: max(_MOST_PICTURE_BYTES // bytes_of(next(iter(data))), 1)])
+from workbench.runtime._feeds import Shapes
 
 
 def counts_of(model: Model, shapes: Shapes | None, results: Sequence[Result[Any]] = ()) -> Row:
@@ -54,8 +36,8 @@ def counts_of(model: Model, shapes: Shapes | None, results: Sequence[Result[Any]
 
 
 class Measurer:
-    def __init__(self, model: Model, shapes: Shapes | None, data: Dataset | None) -> None:
-        self._model, self._shapes, self._data, self._written = model, shapes, data, set[str]()
+    def __init__(self, model: Model, inputs: Inputs) -> None:
+        self._model, self._inputs, self._written = model, inputs, set[str]()
         self._folder = Path(tempfile.mkdtemp(prefix="workbench-"))
         self._worker, self._numbers = Worker(self._folder), itertools.count()
         self.close = weakref.finalize(self, _close, self._worker, self._folder)
@@ -84,15 +66,18 @@ class Measurer:
 
     def _write_original(self) -> None:
         if "original" not in self._written:
-            feeds = feeds_for(self._model, self._shapes, self._data)
-            np.savez(self._folder / "feeds.npz", np.array(list(feeds), str), *feeds.values())
+            files = {f"given-{number}.npz": feeds for number, feeds in enumerate(self._inputs.feeds or ())}
+            for name, feeds in (files | {"feeds.npz": self._inputs.timed(self._model)}).items():
+                np.savez(self._folder / name, np.array(list(feeds), str), *feeds.values())
+            about = {"shapes": self._inputs.shapes, "given": list(files)}
+            (self._folder / "inputs.json").write_text(json.dumps(about))
             save(self._model, self._folder / "original.onnx", side_file=True)
             self._written.add("original")
 
     def _write_pictures(self) -> None:
-        if "pictures" in self._written or (data := self._data) is None or data.labels is None:
+        if "pictures" in self._written or (data := self._inputs.scored()) is None:
             return
-        (first,), offered, data = next(iter(data)).values(), len(data), scored_part(data)
+        (first,), offered = next(iter(data)).values(), len(self._inputs.data or ())
         pictures = np.lib.format.open_memmap(
             self._folder / "pictures.npy", "w+", first.dtype, (len(data), *first.shape)
         )

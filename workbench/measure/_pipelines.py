@@ -99,7 +99,7 @@ def _run(tool: str, source: Path, stickify: bool, limit: int, scratch: Path) -> 
         try:
             return run if run.reason else replace(run, result=_describe(output))
         except WorkbenchError as error:
-            return replace(run, reason=without_paths(str(error), job, folder))
+            return replace(run, reason=without_paths(str(error), folder))
 
 
 def _describe(output: Path) -> Row:

@@ -17,46 +17,74 @@ from workbench.measure._engines import Engine, open_reference
 from workbench.runtime._feeds import Feeds
 
 Outputs = Mapping[str, Any]
+_LEAST_MASKING = 9000  # BERT masks with -10,000, and most others with far more
 
 
-def compare(outputs: Outputs, reference: Outputs, least: float = 0) -> dict[str, Any]:
-    """The largest difference, relative to the largest reference value, and whether rounding explains it."""
+def compare(outputs: Outputs, reference: Outputs, least: Mapping[str, float] | None = None) -> dict[str, Any]:
+    """The largest difference, relative to the largest reference value, and whether rounding explains it.
+
+    Nothing explains a difference in integers. `least` has wider tolerances, by output.
+    """
     error, agrees = 0.0, True
-    for got, expected in _pairs(outputs, reference):
+    for name, got, expected in _pairs(outputs, reference):
         if got.shape != expected.shape:
             return {"error": None, "agrees": False}
         if expected.dtype.kind not in "fiub":
             agrees &= np.array_equal(got, expected)
             continue
-        tolerance = max(1e-2 if expected.dtype == np.float16 else 1e-4, least)
-        got, expected = got.astype(np.float64), expected.astype(np.float64)
-        finite = np.isfinite(expected)
-        if not np.isfinite(got[finite]).all() or not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+        if (difference := _difference(got, expected)) is None:
             return {"error": None, "agrees": False}
-        largest = np.abs(expected[finite]).max(initial=0) or 1
-        difference = float(np.abs(got[finite] - expected[finite]).max(initial=0) / largest)
-        error, agrees = max(error, difference), agrees and difference <= tolerance
+        tolerance = 0 if expected.dtype.kind != "f" else 1e-2 if expected.dtype == np.float16 else 1e-4
+        error, agrees = max(error, difference), agrees and difference <= max(tolerance, (least or {}).get(name, 0))
     return {"error": error, "agrees": bool(agrees)}
 
 
-def checker(model: Model, feeds: Feeds) -> Callable[[Outputs], dict[str, Any]]:
-    """Compares outputs with those of ONNX Runtime without its optimisations.
+def _difference(got: np.ndarray, expected: np.ndarray) -> float | None:
+    is_unequal = expected.dtype.kind != "f" and not np.array_equal(got, expected)  # float64 may not tell
+    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(expected)
+    if not np.isfinite(got[finite]).all() or not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+        return None
+    gaps, scales = np.abs(got[finite] - expected[finite]), _scales(expected[finite])
+    return float(max((gaps / scales).max(initial=0), is_unequal / np.max(scales)))
 
-    Where activations are quantised, the last bit of a sum can decide a whole step, and later roundings follow.
-    So such a model is held to what a slight change of its inputs does to the reference itself.
-    """
-    session, least = open_reference(model, feeds), 0.0
-    reference, rng = session.run(feeds), np.random.default_rng(0)
-    if any(is_op(node, "QuantizeLinear", "DynamicQuantizeLinear") for node in model._ir.graph.all_nodes()):
-        floats = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"}
-        nudged = {name: np.asarray(x * rng.normal(1, 1e-3, x.shape), x.dtype) for name, x in floats.items()}
-        least = max(0.05, 3 * (compare(session.run({**feeds, **nudged}), reference)["error"] or 0))
+
+def _scales(expected: np.ndarray) -> np.ndarray | float:
+    """The largest value. But one that stands for minus infinity, as in masked scores, would hide all the others."""
+    largest = float(np.abs(expected).max(initial=0))
+    if largest < _LEAST_MASKING:
+        return largest or 1
+    others = np.abs(expected[~(masked := expected <= -0.99 * largest)]).max(initial=0)
+    return np.where(masked, largest, others) if 0 < others < largest / 100 else largest
+
+
+def checker(model: Model, feeds: Feeds) -> Callable[[Outputs], dict[str, Any]]:
+    """Compares outputs with those of ONNX Runtime without its optimisations."""
+    reference = (session := open_reference(model, feeds)).run(feeds)
+    least = leeway(model, feeds, reference, session)
     return lambda outputs: compare(outputs, reference, least)
+
+
+def leeway(model: Model, feeds: Feeds, reference: Outputs, session: Engine | None = None) -> dict[str, float]:
+    """Where activations are quantised, the last bit of a sum can decide a whole step, and later roundings follow.
+
+    So such a model is held to what a slight change of its inputs does to the reference itself. Integers that are
+    wider than a quantised value stay exact, unless that moves them too.
+    """
+    if not any(is_op(node, "QuantizeLinear", "DynamicQuantizeLinear") for node in model._ir.graph.all_nodes()):
+        return {}
+    floats = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"}
+    rng = np.random.default_rng(0)
+    nudged = {name: np.asarray(x * rng.normal(1, 1e-3, x.shape), x.dtype) for name, x in floats.items()}
+    moved = (session or open_reference(model, feeds)).run({**feeds, **nudged})
+    least = max(0.05, 3 * (compare(moved, reference)["error"] or 0))
+    pairs = _pairs(moved, reference)
+    return {name: least for name, a, b in pairs if b.dtype.kind == "f" or b.itemsize == 1 or not np.array_equal(a, b)}
 
 
 def drift(outputs: Outputs, reference: Outputs) -> float | None:
     """The length of the difference, relative to the length of the reference. None where that is undefined."""
-    pairs = [(got, expected) for got, expected in _pairs(outputs, reference) if expected.dtype.kind == "f"]
+    pairs = [(got, expected) for _, got, expected in _pairs(outputs, reference) if expected.dtype.kind == "f"]
     if any(got.shape != expected.shape for got, expected in pairs):
         return None
     difference = sum(np.square(got.astype(np.float64) - expected).sum() for got, expected in pairs)
@@ -79,11 +107,11 @@ def accuracy(engine: Engine, data: Dataset) -> dict[str, float]:
     return {"accuracy": right / n, "accuracy_low": max(centre - half, 0), "accuracy_high": min(centre + half, 1)}
 
 
-def _pairs(outputs: Outputs, reference: Outputs) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _pairs(outputs: Outputs, reference: Outputs) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     for name, expected in reference.items():
         if isinstance(expected, list) and len(expected) == len(outputs[name]):  # a sequence
-            yield from zip(map(np.asarray, outputs[name]), map(np.asarray, expected), strict=True)
+            yield from ((name, np.asarray(a), np.asarray(b)) for a, b in zip(outputs[name], expected, strict=True))
         elif isinstance(expected, list):
-            yield np.empty(len(outputs[name])), np.empty(len(expected))
+            yield name, np.empty(len(outputs[name])), np.empty(len(expected))
         else:
-            yield np.asarray(outputs[name]), np.asarray(expected)
+            yield name, np.asarray(outputs[name]), np.asarray(expected)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import platform
+import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,11 +19,12 @@ from workbench._progress import tell
 from workbench.graph._load import load_file
 from workbench.graph._model import Model
 from workbench.graph._sticks import is_stick_op
-from workbench.measure._engines import PEER, Engine, open_engine, open_reference
+from workbench.measure._engines import PEER, Engine, open_engine
 from workbench.measure._launch import launch, scratch_folder, settle_limit
 from workbench.measure._machine import describe_machine
-from workbench.measure._quality import accuracy, checker, compare, drift
+from workbench.measure._quality import accuracy, compare, drift, leeway
 from workbench.measure._timing import interleave, latency
+from workbench.measure._trials import Trials
 from workbench.runtime._compile import compile
 from workbench.runtime._examples import shapes_of
 from workbench.runtime._function import Function
@@ -37,16 +38,15 @@ class Original:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.model = folder, load_file(folder / "original.onnx")
-        with np.load(folder / "feeds.npz") as arrays:
-            names, *values = arrays.values()
-        self.feeds = dict(zip(names.tolist(), values, strict=True))
+        self.feeds = _feeds_in(folder / "feeds.npz")
         self.peer = functools.lru_cache(maxsize=1)(
             lambda n: open_engine(PEER, self.model, shapes_of(self.feeds), n, None)
         )
 
     @functools.cached_property
-    def outputs(self) -> dict[str, Any]:
-        return open_reference(self.model, self.feeds).run(self.feeds)
+    def trials(self) -> Trials:
+        about = json.loads((self.folder / "inputs.json").read_text())
+        return Trials(self.model, about["shapes"], [_feeds_in(self.folder / name) for name in about["given"]] or None)
 
     @functools.cached_property
     def scored(self) -> tuple[Dataset, int] | None:
@@ -99,16 +99,24 @@ class Measurement:
         with threadpool_limits(self._threads) if self._job["backend"] == "interpreter" else contextlib.nullcontext():
             rounds = interleave(calls, self._job["seconds"], turn=min(0.03, self._job["seconds"] / 30))
         times = {f"{name}_ms": latency(rounds[name], None)["median_ms"] for name in rounds if name != "ours"}
-        where = {"host": platform.node(), "cpu": _cpu()}
+        where = {"host": "host 1", "cpu": _cpu()}  # a cluster numbers its own. Their names are not for publishing
         return row | latency(rounds["ours"], rounds["original"]) | times | where
 
     def _error(self) -> Row:
         """The model against the original, and then our backend against the model."""
         tell("Comparing")
-        outputs, expected = open_reference(self._model, self._feeds).run(self._feeds), self._original.outputs
-        row = compare(outputs, expected) | {"drift": drift(outputs, expected)}
+        verdict = self._original.trials.judge(self._model)
+        trial, outputs, row = verdict.worst()
+        row |= {"drift": drift(outputs, trial.expected), "not_run": verdict.not_run}
+        row |= {
+            "agrees": row["agrees"] and verdict.is_whole,
+            "differs_with": (not row["agrees"] and trial.words) or None,
+        }
         with contextlib.suppress(WorkbenchError):  # the latency says why it does not compile
-            row["backend_agrees"] = checker(self._model, self._feeds)(self._function.run(self._feeds))["agrees"]
+            runs = [(each.feeds, got) for each, got in verdict.results if shapes_of(each.feeds) == self._shapes]
+            least = leeway(self._model, *runs[0]) if runs else {}
+            agreed = [compare(self._function.run(feeds), got, least)["agrees"] for feeds, got in runs]
+            row["backend_agrees"] = all(agreed) if agreed else None
         return row
 
     def _accuracy(self) -> Row:
@@ -139,6 +147,12 @@ class Measurement:
                 raise WorkbenchError(f"The process did not finish: {run.reason}")
             row[field] = None if run.reason else max([run.trace.peak, *(m.get("peak_bytes", 0) for m in run.marks)])
         return row
+
+
+def _feeds_in(path: Path) -> dict[str, np.ndarray]:
+    with np.load(path) as arrays:
+        names, *values = arrays.values()
+    return dict(zip(names.tolist(), values, strict=True))
 
 
 @functools.cache

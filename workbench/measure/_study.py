@@ -5,25 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
 from workbench.graph._model import Model
 from workbench.measure._configuration import Configuration
+from workbench.measure._inputs import Inputs
 from workbench.measure._measurer import Measurer, counts_of
 from workbench.measure._steps import Row
-from workbench.runtime._feeds import Feeds, Shapes
+from workbench.runtime._feeds import Feeds
 
 
 @dataclass(frozen=True)
 class Study:
     model: Model
-    shapes: Shapes | None
-    data: Dataset | None
+    inputs: Inputs
     calibration: Sequence[Feeds] | None
     seconds: float
 
     def measurer(self) -> Measurer:
-        return Measurer(self.model, self.shapes, self.data)
+        return Measurer(self.model, self.inputs)
 
     def make(self, configuration: Configuration) -> tuple[Model | None, Row]:
         model, results = self.model, []
@@ -33,7 +32,7 @@ class Study:
                 model = results[-1].model
         except (WorkbenchError, MemoryError) as error:
             return None, {"reason": str(error) or "There was not enough memory."}
-        return model, counts_of(model, self.shapes, results)
+        return model, counts_of(model, self.inputs.shapes, results)
 
     def measure(
         self, measurer: Measurer, model: Model | None, configuration: Configuration, steps: Sequence[str]

@@ -137,6 +137,7 @@ _COLUMNS: dict[str, list[Column]] = {
         *_TIME_COLUMNS[:3],
         ("compile_s", "Compile s", lambda r: f"{r['compile_s']:.2f}"),
         ("peak_bytes", "Peak memory", lambda r: in_bytes(r["peak_bytes"])),
+        ("not_run", "Not compared", lambda r: r["not_run"]),
         ("reason", "Failed", lambda r: r["reason"]),
     ],
     "activations": [

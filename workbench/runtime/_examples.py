@@ -11,10 +11,12 @@ from workbench._errors import WorkbenchError
 from workbench.graph._model import Model, check_model
 from workbench.graph._nodes import describe_type, name_of
 from workbench.runtime._feeds import Shapes, settle_shapes
+from workbench.runtime._integer_inputs import Use, integer_uses
 
 
 def example_feeds(model: Model, shapes: Shapes | None = None) -> dict[str, np.ndarray]:
-    """Seeded normal noise for float inputs, and ones for the others, which are usually indices or masks.
+    """Seeded normal noise for floats. Indices are spread over what they index, a mask hides the end of each row, and
+    an integer that few values suit, such as a size, is one. So is a single boolean.
 
     A symbolic size that `shapes` does not give is 1 for a batch, 224 for a side of an image, and otherwise 32.
     """
@@ -26,13 +28,46 @@ def example_feeds(model: Model, shapes: Shapes | None = None) -> dict[str, np.nd
             raise WorkbenchError(f"Cannot make up a value for the input '{value.name}', {describe_type(value)}.")
     settled = usual_shapes(graph, shapes)
 
-    rng, feeds = np.random.default_rng(0), {}
+    uses, rng, feeds = integer_uses(model, settled), np.random.default_rng(0), {}
     for value in needed:
         assert value.dtype is not None
-        shape, dtype = settled[name_of(value)], value.dtype
-        noise = np.asarray(rng.standard_normal(shape, np.float32)) if dtype.is_floating_point() else np.ones(shape)
-        feeds[name_of(value)] = noise.astype(dtype.numpy())
+        ones = np.ones(settled[name := name_of(value)], value.dtype.numpy())
+        if value.dtype.is_floating_point():
+            feeds[name] = np.asarray(rng.standard_normal(ones.shape, np.float32)).astype(ones.dtype)
+        else:
+            feeds[name] = np.asarray(_whole_numbers(name, ones, uses.get(name, Use()), rng)).astype(ones.dtype)
     return feeds
+
+
+def is_mask(name: str, like: np.ndarray) -> bool:
+    return like.dtype == bool or "mask" in name.lower()
+
+
+def distinct(rng: np.random.Generator, bound: int, like: np.ndarray) -> np.ndarray:
+    """Indices that repeat only where they must."""
+    bound = min(bound, np.iinfo(like.dtype).max + 1)
+    return rng.permutation(np.resize(rng.choice(bound, min(bound, like.size), False), like.size)).reshape(like.shape)
+
+
+def _whole_numbers(name: str, ones: np.ndarray, use: Use, rng: np.random.Generator) -> np.ndarray:
+    if use.bounds and not use.is_delicate:
+        return distinct(rng, min(use.bounds), ones)
+    if is_mask(name, ones):
+        return _padded(ones, rng)
+    if use.is_delicate:
+        return np.resize(use.suits or int(1 not in use.bounds), ones.shape)
+    if ones.dtype in (np.int8, np.uint8):  # pixels, or quantised values
+        return rng.integers(256, size=ones.shape)
+    # It may be a mask by another name, which any other number would overflow.
+    return _padded(ones, rng) if use.is_converted else rng.integers(1, 100, ones.shape)
+
+
+def _padded(ones: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each row starts with ones, for at least half its length, and ends in zeros."""
+    if ones.size < 2:
+        return ones
+    length = next(size for size in reversed(ones.shape) if size > 1)
+    return (np.arange(length) < rng.integers((length + 1) // 2, length, (ones.size // length, 1))).reshape(ones.shape)
 
 
 def usual_shapes(graph: ir.Graph, shapes: Shapes | None) -> dict[str, tuple[int, ...]]:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from workbench.compress._samples import listed_samples
 from workbench.graph._model import Model, check_model
 from workbench.measure._configuration import Configuration
+from workbench.measure._inputs import Inputs
 from workbench.measure._layouts import trace_layouts
-from workbench.measure._measurer import feeds_for
+from workbench.measure._trials import GivenFeeds
 from workbench.plots._memory_order import check_small_shape
-from workbench.runtime._examples import usual_shapes
 from workbench.runtime._feeds import Feeds, Shapes
 from workbench.zoo import Dataset
 
@@ -25,6 +25,7 @@ def explore(
     *,
     shapes: Shapes | None = None,
     data: Dataset | None = None,
+    feeds: GivenFeeds | None = None,
     calibration: Iterable[Feeds] | None = None,
     **settings: Any,
 ) -> Explorer:
@@ -32,6 +33,7 @@ def explore(
 
     shapes:      of the inputs, where they are not static. By default those of `wb.measure.example_feeds`.
     data:        pictures to run on. With labels, accuracy is measured too.
+    feeds:       to compare results on, or a list of several, in place of made-up ones. The first are timed.
     calibration: samples for quantising, and for pruning by reconstruction.
     settings:    where the controls start: passes, disable, options, layout, constants, sparsity, pattern, scope,
                  reconstruct, weights, activations, backend and threads.
@@ -40,19 +42,15 @@ def explore(
 
     check_model(model)
     configuration = Configuration.of(settings)
-    if data is not None:
-        feeds_for(model, shapes, data)
-    if shapes is not None:
-        shapes = usual_shapes(model._ir.graph, shapes)
-    return Explorer(model, shapes, data, listed_samples(calibration), configuration)
+    return Explorer(model, Inputs.of(model, shapes, data, feeds), listed_samples(calibration), configuration)
 
 
-def pass_switches(model: Model, *, shapes: Shapes | None = None) -> Panel:
+def pass_switches(model: Model, *, shapes: Shapes | None = None, feeds: GivenFeeds | None = None) -> Panel:
     """A checkbox for each pass. Shows what `wb.optimize` does with those that are ticked."""
     from workbench.widgets._passes import PassSwitches
 
     check_model(model)
-    return PassSwitches(model, shapes)
+    return PassSwitches(model, shapes, feeds)
 
 
 def pruning_slider(

@@ -9,17 +9,16 @@ import ipywidgets
 from workbench._display import Table, escaped
 from workbench._errors import WorkbenchError
 from workbench.graph._model import Model, Result
-from workbench.graph._session import open_session
-from workbench.measure._quality import compare
+from workbench.measure._diff import named
+from workbench.measure._trials import GivenFeeds, Trials
 from workbench.passes._pipeline import available, optimize
-from workbench.runtime._examples import example_feeds
-from workbench.runtime._feeds import Feeds, Shapes
+from workbench.runtime._feeds import Shapes
 from workbench.widgets._panel import Panel
 
 
 class PassSwitches(Panel):
-    def __init__(self, model: Model, shapes: Shapes | None) -> None:
-        self._model, self._shapes = model, shapes
+    def __init__(self, model: Model, shapes: Shapes | None, feeds: GivenFeeds | None) -> None:
+        self._model, self._shapes, self._feeds = model, shapes, feeds
         self._boxes = {
             name: ipywidgets.Checkbox(True, description=name, indent=False, layout={"width": "auto"})
             for name in available()
@@ -41,17 +40,17 @@ class PassSwitches(Panel):
         )
 
     @functools.cached_property
-    def _original(self) -> tuple[Feeds, dict[str, Any]]:
-        feeds = example_feeds(self._model, self._shapes)
-        return feeds, open_session(self._model, optimized=False).run(feeds)
+    def _trials(self) -> Trials:
+        return Trials(named(self._model), self._shapes, self._feeds)
 
     def _error(self, optimized: Model) -> str:
         try:
-            feeds, old = self._original
-            new = open_session(optimized, optimized=False).run(feeds)
+            verdict = self._trials.judge(optimized)
         except WorkbenchError as error:
             return f"The outputs were not compared. {error}"
-        difference = compare(new, old)["error"]
-        if difference is None:
-            return "The outputs differ from the original's in shape, or in where they are finite."
-        return f"The outputs differ from the original's by {difference:.0e} of their largest value."
+        trial, _, found = verdict.worst()
+        how = "in shape, or in where they are finite"
+        if found["error"] is not None:
+            how = f"by {found['error']:.0e} of their largest value"
+        where = f", with {trial.words}" * bool(trial.words and not found["agrees"])
+        return f"The outputs differ from the original's {how}{where}. {verdict.not_run or ''}"

@@ -12,6 +12,7 @@ import numpy as np
 
 from workbench._errors import WorkbenchError
 from workbench._files import StrPath, as_path
+from workbench._sampling import spread
 from workbench.plots._style import image_of
 from workbench.runtime._feeds import Feeds
 
@@ -53,6 +54,7 @@ def pictures(name: str, figure: Figure) -> dict[str, Writer]:
 
 
 def samples(calibration: Sequence[Feeds]) -> Writer:
-    names = list(calibration[0])
+    """In the order from which sampling gives theirs again."""
+    names, calibration = list(calibration[0]), [calibration[at] for at in np.argsort(spread(len(calibration)))]
     arrays = {f"{n}.{at}": feeds[name] for n, feeds in enumerate(calibration) for at, name in enumerate(names)}
     return lambda path: np.savez(path, names=np.array(names, str), count=len(calibration), **arrays)

@@ -22,15 +22,20 @@ def needs_samples(calls: Sequence[Call]) -> bool:
     return any("calibration" in call.arguments for call in calls)
 
 
-def python(source: str | None, configuration: Configuration, calls: Sequence[Call], shapes: Shapes | None) -> str:
+def python(
+    source: str | None, configuration: Configuration, calls: Sequence[Call], shapes: Shapes | None, stored: bool
+) -> str:
+    """`stored` is whether the samples lie beside it."""
     lines = [
-        *["import numpy as np", ""] * bool(needs_samples(calls) or configuration.own_passes),
+        *["import numpy as np", ""] * bool((stored and needs_samples(calls)) or configuration.own_passes),
         "import workbench as wb",
         "",
     ]
     for name in configuration.own_passes:
         lines += ["", _source_of(name), ""]
-    if needs_samples(calls):
+    if needs_samples(calls) and not stored:
+        lines += ["calibration = ...  # put your samples here: only export(folder, samples=True) writes them", ""]
+    elif needs_samples(calls):
         lines += [
             f"stored = np.load({SAMPLES!r})",
             'names = list(enumerate(stored["names"].tolist()))',

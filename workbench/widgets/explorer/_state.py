@@ -11,8 +11,10 @@ from workbench._display import Table
 from workbench.graph._model import Model, Result
 from workbench.measure._configuration import Call, Configuration
 from workbench.measure._diff import diff
-from workbench.measure._fault import after, find_fault
+from workbench.measure._fault import after, search
+from workbench.measure._inputs import Inputs
 from workbench.measure._measurer import counts_of
+from workbench.measure._private import impersonal
 from workbench.measure._steps import Row
 from workbench.passes._driver import Pass
 from workbench.passes._pipeline import choose_passes
@@ -81,18 +83,19 @@ class State:
         for call, result in zip(self.calls, self.results, strict=True):
             floats = result.report.stayed_float if call.function == "quantize" else {}
             rows += [(call.function, name, "", f"it stayed float: {why}") for name, why in floats.items()]
+        shown = [(*row[:3], impersonal(row[3])) for row in rows[:most]]
         more = [("", "", "", f"and {len(rows) - most:,} more")] * (len(rows) > most)
-        return Table(f"Declined: {len(rows):,}", ["Pass", "Node", "Operator", "Why"], rows[:most] + more)
+        return Table(f"Declined: {len(rows):,}", ["Pass", "Node", "Operator", "Why"], [*shown, *more])
 
-    def fault(self, feeds: Feeds) -> tuple[str, int | None]:
+    def fault(self, inputs: Inputs) -> tuple[str, int | None]:
         """Where its results first part from the original's, and that step."""
-        own = self.configuration
-        if found := find_fault(self.original, passes=own.passes, options=own.options, feeds=feeds):
+        found, not_run = search(self.original, self.passes, inputs.shapes, inputs.feeds)
+        if found:
             return found._headline(), found.step
         for at, call in enumerate(self.calls[1:], 1):
-            if (changed := diff(self.results[at - 1].model, self.results[at].model, feeds=feeds)).agrees is False:
+            changed = diff(self.results[at - 1].model, self.results[at].model, shapes=inputs.shapes, feeds=inputs.feeds)
+            if changed.agrees is False:
                 first = f" The first value to diverge: {changed.first}" if changed.first else ""
-                return f"The passes keep the results. They change at '{call.function}'.{first}", len(
-                    self.report.rewrites
-                ) + at
-        return "The results agree with the original's at every step.", None
+                step = len(self.report.rewrites) + at
+                return f"The passes keep the results. They change at '{call.function}'.{first}", step
+        return f"The results agree with the original's at every step. {not_run or ''}".strip(), None

@@ -18,7 +18,6 @@ import anywidget
 import traitlets
 
 from workbench import plots, zoo
-from workbench._dataset import Dataset
 from workbench._display import printable
 from workbench._errors import WorkbenchError
 from workbench._files import StrPath
@@ -30,11 +29,14 @@ from workbench.graph._save import save
 from workbench.measure._configuration import Configuration
 from workbench.measure._diff import named
 from workbench.measure._grid import finished, record_of
-from workbench.measure._measurer import Measurer, counts_of, feeds_for
+from workbench.measure._inputs import Inputs
+from workbench.measure._measurer import Measurer, counts_of
+from workbench.measure._private import without_local_notes
 from workbench.measure._record import Record
 from workbench.passes._pipeline import pass_names
 from workbench.passes._registry import BY_NAME, listen
-from workbench.runtime._feeds import Feeds, Shapes
+from workbench.runtime._examples import usual_shapes
+from workbench.runtime._feeds import Feeds
 from workbench.widgets._panel import data_url
 from workbench.widgets.explorer import _export, _reproduce
 from workbench.widgets.explorer._latest import Latest
@@ -64,13 +66,13 @@ class Explorer(anywidget.AnyWidget):
     def __init__(
         self,
         model: Model,
-        shapes: Shapes | None,
-        data: Dataset | None,
+        inputs: Inputs,
         calibration: Sequence[Feeds] | None,
         configuration: Configuration,
     ) -> None:
         super().__init__()
-        self._source, self._shapes, self._data, self._calibration = model._source, shapes, data, calibration
+        self._source, self._inputs, self._calibration = model._source, inputs, calibration
+        self._shapes = shapes = inputs.shapes and usual_shapes(model._ir.graph, inputs.shapes)
         self._original, self._lock = Side(named(model), shapes), threading.RLock()
         self._state: State | None = None  # the last good one
         self._sides, self._step, self._pins = [self._original] * 2, 0, list[tuple[Configuration, dict[str, Any]]]()
@@ -78,7 +80,7 @@ class Explorer(anywidget.AnyWidget):
         self._searching, self._inspecting, self._exporting = Latest(), Latest(), Latest()
         self._lanes = self._making, self._measuring, self._searching, self._inspecting, self._exporting
         self._closed = False
-        self._measurer = Measurer(self._original.model, shapes, data)
+        self._measurer = Measurer(self._original.model, inputs)
         self._counts = counts_of(self._original.model, shapes)
         self._offer_passes()
         self._set(_before=self._original.data)  # something to look at while the passes run
@@ -115,16 +117,19 @@ class Explorer(anywidget.AnyWidget):
         for each in self._lanes:
             each.wait()
 
-    def export(self, folder: StrPath) -> Path:
-        """Write the model, the figures, the tables, and the code and commands that reproduce it, to a new folder."""
+    def export(self, folder: StrPath, *, samples: bool = False) -> Path:
+        """Write the model, the figures, the tables, and the code and commands that reproduce it, to a new folder.
+
+        samples: also write the calibration samples, which are your own data. Without them the code asks for some.
+        """
         state = self._current()
         self._measuring.wait()
         tell("Exporting")
         source = self._source if self._source in zoo.models() else None  # a path means nothing on another machine
         rows = [pin for pin in self._pins if pin[1] is not state.row] + [(state.configuration, state.row)]
-        record, scripts = self._record(rows), self._scripts(state, source)
+        record, scripts = self._record(rows), self._scripts(state, source, samples)
         files: dict[str, _export.Writer] = {
-            "model.onnx": functools.partial(save, state.model),
+            "model.onnx": functools.partial(save, without_local_notes(state.model)),
             "reproduce.py": _export.text(scripts["python"]),
             "reproduce.sh": _export.text(scripts["shell"]),
             "configurations.json": record.save,
@@ -134,8 +139,8 @@ class Explorer(anywidget.AnyWidget):
             **_export.pictures("configurations", plots.configurations(record)),
         }
         if source is None:
-            files[_reproduce.ORIGINAL] = functools.partial(save, self._original.model)
-        if self._calibration and _reproduce.needs_samples(state.calls):
+            files[_reproduce.ORIGINAL] = functools.partial(save, without_local_notes(self._original.model))
+        if samples and self._calibration and _reproduce.needs_samples(state.calls):
             files[_reproduce.SAMPLES] = _export.samples(self._calibration)
         return _export.write_folder(folder, files)
 
@@ -279,7 +284,7 @@ class Explorer(anywidget.AnyWidget):
                 self._set(_details=details | {"code": side.code(index, self._choice["configuration"]["backend"])})
 
     def _find_fault(self, state: State) -> dict[str, Any]:
-        text, step = state.fault(feeds_for(state.original, self._shapes, self._data))
+        text, step = state.fault(self._inputs)
         return {"text": printable(text), "step": step}
 
     @contextlib.contextmanager
@@ -309,7 +314,7 @@ class Explorer(anywidget.AnyWidget):
         ]
         offer = {"passes": passes, "channelsLast": pass_names([], None, False, CHANNELS_LAST), "original": self._counts}
         offer |= {"label": printable(self._original.model._label), "calibrated": self._calibration is not None}
-        self._set(_offer=offer | {"labelled": self._data is not None and self._data.labels is not None})
+        self._set(_offer=offer | {"labelled": getattr(self._inputs.data, "labels", None) is not None})
 
     def _outcome_of(self, state: State) -> dict[str, Any]:
         passes = {each.name: [each.rewrites, each.refusals, each.seconds] for each in state.report.passes}
@@ -323,9 +328,9 @@ class Explorer(anywidget.AnyWidget):
             **self._scripts(state, self._source),
         }
 
-    def _scripts(self, state: State, source: str | None) -> dict[str, str]:
+    def _scripts(self, state: State, source: str | None, samples: bool = False) -> dict[str, str]:
         given = source, state.configuration, state.calls, self._shapes
-        return {"python": _reproduce.python(*given), "shell": _reproduce.shell(*given)}
+        return {"python": _reproduce.python(*given, samples), "shell": _reproduce.shell(*given)}
 
     def _show_numbers(self, state: State, **more: Any) -> None:
         with self._lock:
@@ -358,7 +363,7 @@ class Explorer(anywidget.AnyWidget):
     def _record(self, pins: Sequence[tuple[Configuration, dict[str, Any]]]) -> Record:
         feeds: Feeds = {}
         with contextlib.suppress(WorkbenchError):
-            feeds = feeds_for(self._original.model, self._shapes, self._data)
+            feeds = self._inputs.timed(self._original.model)
         return record_of(self._original.model, feeds, [finished(each, dict(row)) for each, row in pins])
 
     def _current(self) -> State:

@@ -105,9 +105,9 @@ class Page {
     this.element.dataset.state = failure ? "failed" : !outcome ? "working" : (numbers?.status ?? "working");
     for (const part of [this.results, this.scripts, this.tabs.panels.Declined, this.tabs.panels.Node]) part.classList.toggle("wb-stale", !outcome);
     this.showStatus(outcome, failure, numbers, note);
-    this.once("note", [note], () => {
+    this.once("note", [note, numbers?.row.not_run], (_, untried) => {
       const jump = note?.step && button("Show that step", () => this.goTo(note.step));
-      this.note.replaceChildren(...[note?.text, jump].filter(Boolean));
+      this.note.replaceChildren(...[note?.text ?? untried, jump].filter(Boolean));
     });
     this.once("graphs", ["before", "after", "view"].map((name) => this.get(name)), (...traits) => this.showGraphs(...traits));
     this.once("outcome", [this.get("outcome")], (shown) => {

@@ -17,7 +17,8 @@ const CARDS = [
   ["Transposed", null, "transposed_bytes", (r, o) => [maybe(r.transposed_bytes, inBytes), `from ${maybe(o.transposed_bytes, inBytes)} a run`]],
   ["Error", "error", "agrees", (r) => [
     r.error == null ? "not finite" : r.error && r.error.toExponential(1),
-    r.agrees ? "agrees with the original" : "differs from the original",
+    r.agrees === false ? "differs from the original" : r.not_run ? "but only a part was run" : "agrees with the original",
+    r.differs_with && `with ${r.differs_with}`,
     r.backend_agrees === false && "and our backend differs from ONNX Runtime",
   ]],
   ["Accuracy", "accuracy", "accuracy", (r) => [
@@ -46,7 +47,7 @@ function cardsOf(offer, row, pending) {
   return CARDS.filter(([title]) => title !== "Accuracy" || offer.labelled).map(([title, step, field, lines]) => {
     const failure = step && (row[`${step}_failure`] ?? row.reason);
     const [first, ...others] = field in row ? lines(row, offer.original) : failure ? ["failed", failure] : [pending ? "…" : "–"];
-    const warns = failure || (title === "Error" && (row.agrees === false || row.backend_agrees === false));
+    const warns = failure || (title === "Error" && (row.agrees === false || row.not_run || row.backend_agrees === false));
     return html(
       "div", { class: `wb-card${warns ? " wb-warns" : ""}`, role: "group", "aria-label": title },
       html("span", {}, title), html("b", {}, `${first}`),
