@@ -26,9 +26,8 @@ _VARIADIC_OPS = ("Concat", "Einsum", "Max", "Mean", "Min", "Sum")  # ONNX's chec
 def check_proto(model: onnx.ModelProto) -> None:
     if not model.HasField("graph") or not model.graph.output or not model.opset_import or not model.ir_version:
         raise WorkbenchError("it is truncated, or it is not an ONNX model: the graph, outputs or opset are missing.")
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version = model.ir_version
-    context.opset_imports = opsets = {opset.domain: opset.version for opset in model.opset_import}
+    opsets = {opset.domain: opset.version for opset in model.opset_import}
+    context = _context(model.ir_version, opsets)
 
     for graph in graphs_of(model.graph):
         for tensor in graph.initializer:
@@ -44,7 +43,15 @@ def check_proto(model: onnx.ModelProto) -> None:
                     raise WorkbenchError(f"the {node.op_type} node '{node.name}' is invalid: {error}") from error
 
 
+def _context(ir_version: int, opsets: dict[str, int]) -> Any:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = ir_version, opsets
+    return context
+
+
 def _check_node(node: onnx.NodeProto, context: Any) -> None:
+    if node.op_type == "GroupNormalization" and context.opset_imports[""] < 21:
+        context = _context(context.ir_version, {"": 21})  # the one deprecated operator that ONNX Runtime still runs
     # The checker would look for side files, and for the outer values of subgraphs, and find neither.
     if not any(each.HasField("g") or each.graphs or each.t.data_location for each in node.attribute):
         return onnx.checker.check_node(node, context)
