@@ -103,16 +103,25 @@ FUNCTIONS = {
 
 @pytest.mark.parametrize("isa", ISAS)
 def test_functions_are_accurate_over_all_of_float32(isa):
-    sizes = np.r_[np.linspace(0, 12, 20001), np.geomspace(1e-20, 1e20, 5000)]
+    sizes = np.r_[np.linspace(0, 12, 20001), np.linspace(86, 112, 2001), np.geomspace(1e-20, 1e20, 5000)]
     x = np.r_[sizes, -sizes, SPECIAL, np.inf, -np.inf, np.nan].astype(np.float32)
     proto = graph(" ".join(f"{name}_ = {name}(x)" for name in FUNCTIONS), {"x": x}, outputs="_ ".join([*FUNCTIONS, ""]))
     outputs = wb.compile(wb.load(proto), isa=isa).run({"x": x})
     for name, function in FUNCTIONS.items():
         with np.errstate(all="ignore"):
             expected = function(x.astype(np.float64)).astype(np.float32)
-        np.testing.assert_allclose(outputs[f"{name}_"], expected, rtol=5e-7, atol=2e-38, err_msg=name)
+        np.testing.assert_allclose(outputs[f"{name}_"], expected, rtol=5e-7, atol=2e-45, err_msg=name)
     assert (outputs["Erf_"][x > 4.3] == 1).all()  # or a GELU would not end at 0
     assert (outputs["Tanh_"][x < -11] == -1).all()
+
+
+@pytest.mark.parametrize("first", ["Exp", "Softmax", "Softplus"])
+def test_the_logarithm_of_a_denormal_result_is_finite(first):
+    x = np.float32([0, -87.5, -88, -95, -1e4, -np.inf])
+    proto = graph(f"e = {first}(x)  y = Log(e)", {"x": x})
+    fn = wb.compile(wb.load(proto))
+    assert fn.fallback_nodes == []
+    np.testing.assert_allclose(fn.run({"x": x})["y"][1:], [-87.5, -88, -95, -np.inf, -np.inf], rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from workbench.backends.cpu.tensor._formula import Expr
 _SIGN = -(2**31)
 _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000  # adding it rounds a small number into the low bits, ties to even
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first has so few bits that its multiples are exact
+_LIFT = 32  # binary places, by which a result that may be denormal is kept normal until its last product
 
 _ERF = (
     (1.1283791, 0.1896671, 0.052668124, 0.0037383588, 0.00028506256, 2.0664722e-06),
@@ -60,13 +61,27 @@ def truncated(x: Expr) -> Expr:
 
 
 def exp(x: Expr) -> Expr:
-    """As 2^n e^r. Below -87 it is 0: denormal numbers would slow everything after it."""
-    x = x.clamp(-87.3, 89)
+    below = x < 0
+    scaled = _scaled_exp(x.at_most(89), x.bits().like(_LIFT).where(below, -1), 1)
+    return scaled * x.like(2.0**-_LIFT).where(below, 2)
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """The same in fewer steps, for x up to 0."""
+    return _scaled_exp(x, _LIFT, 2.0**-_LIFT)
+
+
+def _scaled_exp(x: Expr, lift: Expr | int, factor: float) -> Expr:
+    """As 2^(n + lift) e^r times the factor. Without the lift, 2^n has no normal float32 at either end of the range.
+
+    At the lower bound the power's bits are all 0. So what a mask hides gives 0 without underflowing, which is slow.
+    """
+    x = x.at_least(-(127 + _LIFT) * math.log(2))
     shifted = x.times_plus(math.log2(math.e), _ROUNDER)
     n = shifted - _ROUNDER
     r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
-    half_power = ((shifted.bits() << 23) + (126 << 23)).bits()  # 2^128 itself has no float32
-    return _polynomial(r, [2 / math.factorial(power) for power in range(7)]) * half_power
+    power = ((shifted.bits() + (lift + 127)) << 23).bits()
+    return _polynomial(r, [factor / math.factorial(degree) for degree in range(7)]) * power
 
 
 def log(x: Expr) -> Expr:
@@ -96,7 +111,8 @@ def tanh(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + exp(negative(x)))
+    small = exp_of_negative(negative(absolute(x)))
+    return small.where(x < 0, 1) / (1 + small)
 
 
 def _odd_rational(x: Expr, above: Sequence[float], below: Sequence[float]) -> Expr:

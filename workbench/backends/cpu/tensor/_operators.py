@@ -162,7 +162,7 @@ def _softmax(f: Fusion, node: ir.Node, x: Value) -> Tensor:
     axis = axis_of(node.attributes.get_int("axis", 1 if flattens else -1), len(x.shape))
     rows, back = _along(f, x, range(axis, len(x.shape) if flattens else axis + 1))
     shifted = f.map(Expr.__sub__, rows, f.reduce("at least", rows))
-    total = f.reduce("add", powers := f.map(fn.exp, shifted))
+    total = f.reduce("add", powers := f.map(fn.exp_of_negative, shifted))
     if node.op_type == "LogSoftmax":
         return back(f.map(lambda x, total: x - fn.log(total), shifted, total))
     return back(f.map(lambda x, total: x * (1 / total), powers, total))
