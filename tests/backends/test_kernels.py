@@ -244,6 +244,39 @@ def test_a_nan_stays_in_its_own_image(isa, layout, sparse):
     assert_same(fn.run({"x": x}), {"y": expected})
 
 
+@given(
+    st.sampled_from([(1, 6, 9, 37), (3, 4, 5, 5), (2, 8, 1, 1), (1, 1200, 7, 7), (1, 4, 30, 31)]),
+    st.sampled_from([(1, 1, 1), (1, 1, 1), (3, 1, 1), (3, 2, 2), (5, 1, 2)]),
+    st.sampled_from([1, 2, 4]),
+    st.sampled_from([np.nan, np.inf, -np.inf]),
+    st.sampled_from(["Identity(a)", "Clip(a, low, high)"]),
+    options,
+    st.integers(0, 99),
+)
+@settings(max_examples=portion(30))
+def test_a_zero_weight_passes_on_what_is_not_finite(shape, window, block, special, epilogue, options, seed):
+    (taps, stride, groups), x, rng = window, noise(*shape), np.random.default_rng(seed)
+    x.flat[[0, *rng.integers(x.size, size=2)]] = special
+    w = noise(8, shape[1] // groups, taps, taps)
+    w *= np.repeat(rng.random((8 // block, *w.shape[1:])) < 0.4, block, 0)
+    conv = f"Conv<group={groups}, strides=[{stride},{stride}], pads=[{dims([taps // 2] * 4)}]>(x, w)"
+    text = f"g (float[{dims(shape)}] x) => (y) {{ a = {conv}  y = {epilogue} }}"
+    proto = parse(text, w=w, low=np.float32(-1), high=np.float32(2))
+    for way in ({"isa": options["isa"], "threads": options["threads"]}, {"backend": "interpreter"}):
+        fn = wb.compile(wb.load(proto), sparse=True, **way)
+        assert fn.report.layers["a"].sparse or (groups > 1 and "backend" in way)
+        assert_same(fn.run({"x": x}), reference(proto, {"x": x}), 1e-3)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_a_max_pool_passes_on_a_nan_from_any_tap(isa):
+    x = noise(1, 5, 6, 6)
+    x[0, :, 2, 3] = np.nan
+    fn = wb.compile(wb.load(parse("g (float[1,5,6,6] x) => (y) { y = MaxPool<kernel_shape=[3,3]>(x) }")), isa=isa)
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))
+    assert_same(fn.run({"x": x}), {"y": windows.max((4, 5))})
+
+
 def kernels_of(fn):
     return [op.kernel for stage in fn._code.stages for op in stage.operations]
 

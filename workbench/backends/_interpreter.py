@@ -105,7 +105,7 @@ class Interpreted(Stage):
         for each in self._instructions:
             try:
                 with np.errstate(all="ignore"):  # infinities and NaNs are results like any other
-                    result = each.operator(*(live.get(name) for name in each.operands), **each.attributes)
+                    result = each.operator(*_arguments(each.operands, live), **each.attributes)
             except (ValueError, TypeError, IndexError, MemoryError) as error:
                 raise WorkbenchError(f"The node '{each.name}' cannot run on these inputs: {error}") from error
             live[each.result] = result if isinstance(result, Sticks) else np.asarray(result)
@@ -116,6 +116,14 @@ class Interpreted(Stage):
                     live.pop(operand, None)
         results = {name: live[name] for name in self.outputs}
         return {name: x if isinstance(x, Sticks) else np.array(x, order="C") for name, x in results.items()}
+
+
+def _arguments(operands: list[Operand], live: Mapping[Operand, Any]) -> list[Any]:
+    """A zero times an infinity or a NaN is a NaN, so only a finite input lets the zeros be skipped."""
+    values = [live.get(each) for each in operands]
+    if len(operands) > 1 and isinstance(operands[1], Csr) and not np.isfinite(live[operands[0]]).all():
+        values[1] = live[operands[1]].toarray()
+    return values
 
 
 def _instruction(node: ir.Node, choice: Choice | None) -> Instruction:

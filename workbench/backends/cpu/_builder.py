@@ -126,8 +126,16 @@ class Vec(Value):
         raised = code.select(code.fcmp_ordered(">", low.raw, self.raw), low.raw, self.raw)
         return Vec(self.b, code.select(code.fcmp_ordered("<", high.raw, raised), high.raw, raised))
 
+    def is_nan(self) -> Bool:
+        """Of its first lane."""
+        first = self.b.ir.extract_element(self.raw, ir.Constant(I32, 0))
+        return Bool(self.b, self.b.ir.fcmp_unordered("uno", first, first))
+
     def maximum(self, other: Vec) -> Vec:
-        return self.b.select(Bool(self.b, self.b.ir.fcmp_ordered(">", self.raw, other.raw)), self, other)
+        """A NaN in either is the result."""
+        code = self.b.ir
+        larger = code.select(code.fcmp_ordered(">", self.raw, other.raw), self.raw, other.raw)
+        return Vec(self.b, code.select(code.fcmp_unordered("uno", self.raw, self.raw), self.raw, larger))
 
     def pick(self, lanes: Sequence[int | None]) -> Vec:
         """These lanes, with a zero for each None."""
@@ -309,6 +317,10 @@ class Builder:
 
     def when(self, condition: Bool) -> contextlib.AbstractContextManager[None]:
         return self.ir.if_then(condition.raw)
+
+    def either(self, unlikely: Bool) -> contextlib.AbstractContextManager[Any]:
+        """Gives a context for where the condition holds, and one for where it does not."""
+        return self.ir.if_else(unlikely.raw, likely=False)
 
     def intrinsic(self, name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
         module = self.function.module

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from workbench.backends.cpu._builder import Index, Int, Var, Vec
+from workbench.backends.cpu._builder import Bool, Builder, Index, Int, Ptr, Var, Vec
 from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Weighted
 
 _ROW = 3  # words that describe a row, before its biases: its first entry, its end, the offset of its output plane
@@ -20,7 +21,10 @@ _SLAB_BYTES = 28 * 2**10  # of a first-level cache of 32 KiB, through which the 
 @dataclass(frozen=True)
 class Sparse(Weighted):
     """The constants are a table of rows, and then entries: an offset into the source, and a weight for each channel of
-    the block. The code does not depend on where the zeros are, nor on how many there are."""
+    the block. The code does not depend on where the zeros are, nor on how many there are.
+
+    Zero times an infinity or a NaN is NaN. So a tile that reads one is worked out with its zeros, slowly.
+    """
 
     block: int  # output channels in a row. They share each load
 
@@ -77,6 +81,9 @@ class Sparse(Weighted):
         starts = ends - lengths
 
         entries = np.zeros((lengths.sum(), 1 + self.block), np.int32)
+        entries[:, 0] = np.repeat(
+            offsets[0, self.first_column(slab[order])], lengths[order]
+        )  # fillers stay in the slab
         places = np.arange(len(row)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
         entries[places, 0] = offsets[row * len(offsets) // self.rows, column]
         entries[places, 1:] = blocks[row, :, column].view(np.int32)
@@ -100,10 +107,33 @@ class Sparse(Weighted):
         rows, entries = np.split(packed.view(np.int32), [(_ROW + self.block) * self.runs])
         return rows.reshape(self.runs, -1), entries.reshape(-1, 1 + self.block)
 
-    def sums(self, call: Call, corner: Index, width: int, slab: Index = 0) -> Iterator[tuple[Int, list[Vec]]]:
+    def first_column(self, slab: Any) -> Any:
+        return (slab * self.columns + (self.slabs - 1)) // self.slabs
+
+    def meets_non_finite(self, b: Builder, starts: Iterable[Ptr], width: int, count: Index) -> Bool:
+        """Whether any of `count` floats from each start may be infinite or NaN. They end within the last vector."""
+        lanes = self.lanes
+        totals = [Var(b.zeros(lanes)) for _ in range(width)]
+        for start in starts:
+            for v, total in enumerate(totals):
+                total.set(total.get() + (start + v * lanes).load(lanes))
+        mask = (b.table(np.repeat([-1, 0], lanes)) + (b.integer(width * lanes) - count)).load(lanes)
+        *whole, last = (total.get() for total in totals)
+        return (sum(whole, last & mask) * b.zeros(lanes)).total().is_nan()
+
+    def sums(
+        self, call: Call, corner: Index, width: int, with_zeros: Bool, slab: Index = 0
+    ) -> Iterator[tuple[Int, list[Vec]]]:
         """For each output channel, the offset of its plane, and its sums for the tile at this corner of the source."""
         b, lanes, block = call.b, self.lanes, self.block
         source, entries = call.source + corner, call.constants + (_ROW + block) * self.runs
+
+        def add(tile: list[list[Var[Vec]]], offset: Int, weights: list[Vec]) -> None:
+            for v, totals in enumerate(tile):
+                vector = (source + offset + v * lanes).load(lanes)
+                for total, weight in zip(totals, weights, strict=True):
+                    total.add_product(weight, vector)
+
         for index in b.range(*self.share(call, self.rows, not self.splits_pixels)):
             row = call.constants + (index + slab * self.rows) * (_ROW + block)
             initial = [[(row + _ROW + c).splat(lanes) for c in range(block)], [b.zeros(lanes)] * block][: self.chains]
@@ -114,17 +144,30 @@ class Sparse(Weighted):
                     for v, totals in enumerate(chains[0]):
                         for total, plane in zip(totals, planes, strict=True):
                             total.set((call.result + plane + corner + v * lanes).load(lanes))
-            for e in b.range(row.integer(), (row + 1).integer(), self.chains):
-                for turn, tile in enumerate(chains):
-                    entry = entries + e * (1 + block) + turn * (1 + block)
-                    x, weights = source + entry.integer(), [(entry + 1 + c).splat(lanes) for c in range(block)]
-                    for v, totals in enumerate(tile):
-                        vector = (x + v * lanes).load(lanes)
-                        for total, weight in zip(totals, weights, strict=True):
-                            total.add_product(weight, vector)
+            with b.either(with_zeros) as (rarely, usually):
+                with rarely:
+                    for offset, weights in self._every_column(b, row, entries, slab):
+                        add(chains[0], offset, weights)
+                with usually:
+                    for e in b.range(row.integer(), (row + 1).integer(), self.chains):
+                        for turn, tile in enumerate(chains):
+                            entry = entries + e * (1 + block) + turn * (1 + block)
+                            add(tile, entry.integer(), [(entry + 1 + c).splat(lanes) for c in range(block)])
             for c, plane in enumerate(planes):
                 parts = ([tile[v][c].get() for tile in chains] for v in range(width))
                 yield plane, [sum(rest, first) for first, *rest in parts]
+
+    def _every_column(self, b: Builder, row: Ptr, entries: Ptr, slab: Index) -> Iterator[tuple[Int, list[Vec]]]:
+        """The offsets and the weights of a row, with the zeros between its entries."""
+        offsets, lanes = self.offsets(), self.lanes
+        group = (row + 2).integer() // (self.result.channels // len(offsets) * self.result.channel_step)
+        first = group * (self.source.channels // len(offsets) * self.source.channel_step)
+        table, e = b.table(offsets[0]), Var(row.integer())
+        for column in b.range(self.first_column(slab), self.first_column(slab + 1)):
+            offset, entry = first + (table + column).integer(), entries + e.get() * (1 + self.block)
+            found = (e.get() < (row + 1).integer()) & entry.integer().equals(offset)
+            e.set(e.get() + found.as_int())
+            yield offset, [b.select(found, (entry + 1 + c).splat(lanes), b.zeros(lanes)) for c in range(self.block)]
 
 
 @dataclass(frozen=True)
@@ -167,7 +210,10 @@ class SparsePointwise(Sparse):
     def _tile(self, call: Call, pixel: Index, width: int) -> None:
         b, epilogue, last = call.b, Epilogue(self, call, self.lanes), self.slabs - 1
         for slab in b.range(0, self.slabs) if last else [0]:
-            for plane, totals in self.sums(call, pixel, width, slab):
+            columns = b.range(self.first_column(slab), self.first_column(slab + 1))
+            starts = (call.source + pixel + column * self.source.channel_step for column in columns)
+            count = b.min(b.integer(self.result.pixels) - pixel, width * self.lanes)
+            for plane, totals in self.sums(call, pixel, width, self.meets_non_finite(b, starts, width, count), slab):
                 places = [plane + pixel + v * self.lanes for v in range(width)]
                 with b.when(b.integer(slab) < last):
                     for total, place in zip(totals, places, strict=True):

@@ -7,11 +7,12 @@ copied at most once. A tap is then the same offset for every pixel, and so costs
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.backends.cpu._builder import Ptr
+from workbench.backends.cpu._builder import Builder, Ptr
 from workbench.backends.cpu._kernels.kernel import Call, Epilogue, Kernel
 from workbench.backends.cpu._kernels.sparse import Sparse
 from workbench.backends.cpu._layout import power_of_two
@@ -104,13 +105,27 @@ class SparseWindow(Sparse):
         for index in b.range(*self.share(call, result.images * down * across, self.splits_pixels)):
             image, y = index // (down * across), b.min(index // across % down * rows, result.height - rows)
             x = b.min(index % across * columns, result.width - columns)
-            for plane, totals in self.sums(call, image * source.area + y * source.width + x, self.width):
+            first = image * source.area + y * source.width + x
+            with_zeros = self.meets_non_finite(b, self._stretches(b, call.source + first), self.width, self._length)
+            for plane, totals in self.sums(call, first, self.width, with_zeros):
                 corner = plane + image * result.area + y * result.width + x
                 for row in range(rows):
                     for left in range(0, columns, lanes):
                         v, lane = divmod(row * source.width + left, lanes)
                         total = totals[v].shuffle(totals[min(v + 1, self.width - 1)], range(lane, lane + lanes))
                         epilogue.store(total, corner + (row * result.width + left), min(lanes, columns - left))
+
+    @property
+    def _length(self) -> int:
+        """Of a tile, in the frame."""
+        return (self.tile[0] - 1) * self.source.width + self.tile[1]
+
+    def _stretches(self, b: Builder, corner: Ptr) -> Iterator[Ptr]:
+        """Of that length. Together they cover what a tile reads in every plane."""
+        reach = int((self.offsets()[0] % self.source.channel_step).max())
+        for plane in b.range(0, self.source.channels):
+            for start in b.range(0, reach + self._length, self._length):
+                yield corner + plane * self.source.channel_step + b.min(start, reach)
 
     def _vectors(self, rows: int, columns: int) -> int:
         return -(-((rows - 1) * self.source.width + columns) // self.lanes)
