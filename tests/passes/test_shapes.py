@@ -31,7 +31,7 @@ def simplified(body, rank=3):
         ("e = Expand(x, s) y = Abs(e)", 3, ["Abs"]),
         ("e = Slice(x, i0, t, i1) f = Slice(e, i0, end) y = Abs(f)", 3, ["Abs"]),
         ("e = Slice(x, m1, m9, i2, m1) y = Abs(e)", 3, ["Slice", "Abs"]),  # it keeps the shape, and reverses
-        ("u = Unsqueeze(x, i1) y = Unsqueeze(u, m1)", 5, ["Reshape"]),
+        ("u = Unsqueeze(x, i1) y = Unsqueeze(u, m1)", 5, ["Unsqueeze"]),
         ("c = Concat<axis=0>(t, n, i6) y = Reshape(x, c)", 3, ["Shape", "Slice", "Slice", "Concat", "Reshape"]),
         ("c = Concat<axis=0>(m1, i6) r = Reshape(x, c) a = Abs(r) m = Mul(a, r) y = Reshape(m, s)", 3, ["Abs", "Mul"]),
         (

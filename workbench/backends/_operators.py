@@ -50,7 +50,7 @@ def gemm(
 def matmul(a: Array, b: Any) -> Array:
     if b.ndim != 2 or a.ndim <= 2:
         return a @ b
-    return (a.reshape(-1, a.shape[-1]) @ b).reshape(*a.shape[:-1], b.shape[1])  # scipy.sparse multiplies matrices
+    return (flatten(a, axis=-1) @ b).reshape(*a.shape[:-1], b.shape[1])  # scipy.sparse multiplies matrices
 
 
 def batch_norm(
@@ -62,7 +62,8 @@ def batch_norm(
 def reduce_mean(x: Array, axes: Any = None, *, keepdims: Any = 1, noop_with_empty_axes: int = 0) -> Array:
     # keepdims is Any because NumPy's stubs take only a literal for it.
     everything = () if noop_with_empty_axes else None
-    return x.mean(everything if axes is None or len(axes) == 0 else tuple(axes), keepdims=keepdims != 0)
+    reduce = x.mean if x.size else x.sum  # in ONNX Runtime the mean of nothing is 0
+    return reduce(everything if axes is None or len(axes) == 0 else tuple(axes), keepdims=keepdims != 0)
 
 
 def average_pool(x: Array, *, kernel_shape: tuple[int, ...], **window: Any) -> Array:

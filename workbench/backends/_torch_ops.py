@@ -96,6 +96,8 @@ def _pad(given: Given, x: Tensor, pads: Tensor | None = None, fill: Tensor | Non
     pairs = [amounts[axis + side] for axis in reversed(range(x.ndim)) for side in (0, x.ndim)]
     if (mode := given.get("mode", "constant")) == "constant":
         return functional.pad(x, pairs, value=given.get("value", 0) if fill is None else fill.item())
+    if any(pairs[-4:]):
+        raise ValueError("it pads the batch or the channels with other than a constant")
     return functional.pad(x, pairs[:-4], {"edge": "replicate", "wrap": "circular", "reflect": "reflect"}[mode])
 
 

@@ -96,8 +96,6 @@ def _slice(results: Results, x: Recipe, starts: Any, ends: Any, axes: Any = None
     starts = _numbers(starts)
     steps = [1] * len(starts) if steps is None else _numbers(steps)
     for axis, start, end, step in zip(_axes(axes, x, len(starts)), starts, _numbers(ends), steps, strict=True):
-        if step < 0 and end in (2**31 - 1, 2**63 - 1):
-            raise ValueError("ONNX and ONNX Runtime disagree about going backward to the largest integer")
         # Going backward, ONNX moves a start before the beginning to the first element. Python would take nothing.
         x = x.slice(axis, range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
     return x

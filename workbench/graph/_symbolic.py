@@ -16,8 +16,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from workbench.graph._disputes import runs_backward_to_the_start
 from workbench.graph._nodes import BROADCASTING_OPS, argument, attributes, constant, is_op, name_of, operand, subgraphs
-from workbench.graph._shapes import small_constant
+from workbench.graph._shapes import infer_node, is_settled, trusted_names
 from workbench.graph._sizes import Polynomial, Size, is_natural, quotient, unknown
 
 Sizes = tuple[Size, ...]
@@ -29,8 +30,8 @@ _WINDOW_OPS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
 class Facts:
     """Show it the nodes of one graph in order."""
 
-    def __init__(self, opset: int) -> None:
-        self._opset = opset
+    def __init__(self, graph: ir.Graph, opset: int) -> None:
+        self._opset, self._names = opset, trusted_names(graph)
         self.shapes: dict[ir.Value, Sizes | None] = {}
         self.elements: dict[ir.Value, np.ndarray | None] = {}  # arrays of Size
         self._unknowns: dict[Hashable, Polynomial] = {}
@@ -55,7 +56,7 @@ class Facts:
         with contextlib.suppress(ValueError, IndexError, TypeError, OverflowError):  # an invalid node teaches nothing
             if (content := self._content_of(node)) is not None and np.size(content) <= _MOST_ELEMENTS:
                 self.elements[result], self.shapes[result] = np.asarray(content, object), np.shape(content)
-            elif not all(map(_is_settled, node.outputs)):
+            elif not all(is_settled(value, self._names) for value in node.outputs if value.name):
                 own = self._shape_of(node)
                 self.shapes |= self._inferred(node) if own is None else {result: tuple(own)}
 
@@ -65,8 +66,11 @@ class Facts:
     def _declared(self, value: ir.Value) -> Sizes | None:
         if value.shape is None or not isinstance(value.type, ir.TensorType):
             return None
+        names = [
+            str(dim) if isinstance(dim, ir.SymbolicDim) and dim.value in self._names else None for dim in value.shape
+        ]
         return tuple(
-            dim if isinstance(dim, int) and dim >= 0 else self._unknown(getattr(dim, "value", None) or (value, axis))
+            dim if isinstance(dim, int) and dim >= 0 else self._unknown(names[axis] or (value, axis))
             for axis, dim in enumerate(value.shape)
         )
 
@@ -133,6 +137,8 @@ class Facts:
             self._integers(node, "axes", 3, range(len(starts))),
             self._integers(node, "steps", 4, [1] * len(starts)),
         )
+        if any(map(runs_backward_to_the_start, ends, steps)):
+            raise ValueError
         return list(zip(axes, starts, ends, steps, strict=True))
 
     # Shapes
@@ -154,10 +160,17 @@ class Facts:
         if is_op(node, "Slice") and source is not None:
             return self._sliced(node, list(source))
         if is_op(node, "Concat") and source is not None and all(shapes := [self.shape(value) for value in node.inputs]):
-            axis, joined = node.attributes["axis"].value, list(source)
-            joined[axis] = sum(shape[axis] for shape in shapes if shape)
-            return joined
+            return self._joined(list(filter(None, shapes)), node.attributes["axis"].value)
         return None
+
+    def _joined(self, shapes: Sequence[Sizes], axis: int) -> list[Size]:
+        """ONNX Runtime lets an empty operand have any sizes. So it is not known that the others are the first's."""
+        joined: list[Size] = []
+        for sizes in zip(*shapes, strict=True):
+            fixed = [size for size in sizes if isinstance(size, int)]
+            joined.append(sizes[0] if len(set(sizes)) == 1 else max(fixed, default=self._unknown("joined", sizes)))
+        joined[axis] = sum(shape[axis] for shape in shapes)
+        return joined
 
     def _broadcast(self, shapes: Sequence[Sizes | None]) -> Sizes | None:
         if any(shape is None for shape in shapes):
@@ -204,29 +217,18 @@ class Facts:
             dims = [n if isinstance(n, int) else names.setdefault(n, f"size{len(names)}") for n in shape or ()]
             return onnx.helper.make_tensor_type_proto(value.type.dtype, None if shape is None else dims)
 
-        types = {name_of(value): type_of(value) for value in inputs}
-        data = {name_of(value): known for value in inputs if (known := small_constant(value)) is not None}
-        try:
-            schema, opsets = (
-                onnx.defs.get_schema(node.op_type, self._opset),
-                [onnx.helper.make_opsetid("", self._opset)],
-            )
-            found = onnx.shape_inference.infer_node_outputs(
-                schema, ir.serde.serialize_node(node), types, data, None, opsets
-            )
-        except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            return {}
+        found = infer_node(node, {name_of(value): type_of(value) for value in inputs}, self._opset)
         sizes = {name: size for size, name in names.items()}
 
         def size_of(value: ir.Value, axis: int, dim: onnx.TensorShapeProto.Dimension) -> Size:
-            if dim.HasField("dim_value") and dim.dim_value >= 0 and not node.attributes.get_int("ceil_mode", 0):
+            if dim.HasField("dim_value") and dim.dim_value >= 0:
                 return dim.dim_value
             return sizes.get(dim.dim_param) or self._slid(node, axis) or self._unknown(value, axis)
 
         return {
             value: tuple(size_of(value, axis, dim) for axis, dim in enumerate(proto.tensor_type.shape.dim))
-            for value in node.outputs
-            if (proto := found.get(name_of(value))) and proto.tensor_type.HasField("shape")
+            for value, proto in found.items()
+            if proto.tensor_type.HasField("shape")
         }
 
     def _slid(self, node: ir.Node, axis: int) -> Size | None:
@@ -249,10 +251,6 @@ class Facts:
             if (stride, growth) == (1, 0)
             else self._unknown("window", source[axis], growth, stride, given.get("ceil_mode") and node)
         )
-
-
-def _is_settled(value: ir.Value) -> bool:
-    return not value.name or (value.shape is not None and not value.shape.has_unknown_dim())
 
 
 def _equal(a: Size, b: Size) -> int:

@@ -36,6 +36,8 @@ def to_channels_last(node: ir.Node, editor: Editor) -> Outcome:
         return _pad(node, count, editor)
     if any(value.name for value in node.outputs[1:]):
         return Declined("it has other results than the first, such as indices or running statistics")
+    if is_op(node, "ConvTranspose") and "output_shape" in node.attributes and rank(node.outputs[0]) != count:
+        return Declined("ONNX cannot infer the rank of its result, so no runtime would load a Transpose after it")
     if editor.opset >= 21 and (is_int8_dequantiser(source.producer()) or _quantised_to_int8(node.outputs[0])):
         return Declined("from opset 21, ONNX Runtime's optimiser may break a Transpose beside an int8 quantiser")
     if is_op(node, "Resize", "Upsample") and (scales_of(node) or [1, 1])[1] not in (1, None):

@@ -95,7 +95,11 @@ def run_passes(
         if each.own and len(rewrites) > earlier:
             _check_own(each, model, [run.rewrites for run in runs if run.name == each.name], nodes_before)
 
-    with inferred_shapes(model), progress("Optimising", unit=" nodes") as bar, contextlib.suppress(_StopError):
+    with (
+        inferred_shapes(model) as editor.disputed,
+        progress("Optimising", unit=" nodes") as bar,
+        contextlib.suppress(_StopError),
+    ):
         for node in model.graph:  # not subgraphs: a branch for another rank may never be taken
             check_axes(node, with_ranks=True)
         editor.shapes.trust(model.graph)  # not subgraphs, where inference does not see the outer constants' values

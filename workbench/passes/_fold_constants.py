@@ -15,6 +15,7 @@ from workbench.constants._general import Evaluated, GeneralOperator
 from workbench.constants._lazy_operators import lazy_results
 from workbench.constants._recipe import Recipe, literal
 from workbench.constants._tensors import twin_of
+from workbench.graph._disputes import has_disputed_size
 from workbench.graph._layers import why_not_constant
 from workbench.graph._nodes import (
     attributes,
@@ -31,6 +32,7 @@ from workbench.graph._nodes import (
 from workbench.passes._driver import Declined, Finding, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 from workbench.passes._fold_groups import affordable, groups
+from workbench.passes._state_sizes import state_size
 from workbench.passes._static_dims import dims_read_by, follow
 
 _QUANTISATION_OPS = ("DequantizeLinear", "QuantizeLinear", "DynamicQuantizeLinear")
@@ -43,7 +45,8 @@ class FoldConstant:
     """Replace what depends only on constants, or on static dimensions, by a constant.
 
     An operator with no lazy form is evaluated, if its operands and results take at most `evaluated_bytes`. All is
-    decided from shapes, before anything is computed.
+    decided from shapes, before anything is computed. Where a fold brings a [disputed size](#sizes) to light, a Reshape
+    states it.
 
     Declines random operators, quantisation, strings, results of unknown size, and folds that would grow the model: by
     more than `node_growth` bytes each, or `total_growth` together.
@@ -57,6 +60,8 @@ class FoldConstant:
         if node.domain or any(subgraphs(node)):
             return None
         editor.shapes.refine(node)  # an earlier fold may have settled them
+        if node not in editor.disputed and (outcome := state_size(node, editor)):
+            return outcome  # or ONNX Runtime would infer from our folds a size that it does not give
         if is_op(node, "Constant", "Identity") and node.outputs[0].is_graph_output():
             return None  # as folded as an output gets
         if is_op(node, "Constant"):
@@ -172,6 +177,8 @@ def _obstacle(node: ir.Node, operands: list[Recipe | None]) -> str | None:
         return "it is random"
     if is_op(node, *_QUANTISATION_OPS):
         return "it would undo quantisation"
+    if has_disputed_size(node):
+        return "ONNX Runtime and ONNX's shape inference disagree about its result"
     if not node.outputs or len(results := _declared(node)) != len(node.outputs):
         return "the size of its result is unknown until it runs"
     if any(recipe and recipe.dtype.is_string() for recipe in (*operands, *results)):

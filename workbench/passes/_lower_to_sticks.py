@@ -98,7 +98,7 @@ def _unsticked_layout(value: ir.Value) -> str | None:
 def _raised(node: ir.Node, editor: Editor, value: ir.Value, to: int) -> ir.Value:
     """With the leading axes that broadcasting would add. A scalar has no layout, and [C, 1, 1] would take C pages."""
     shape = static_shape(value)
-    if shape is None or len(shape) >= to:
+    if shape is None or len(shape) >= to or 0 in shape:  # a Reshape takes a 0 for "as it was"
         return value
     dims = (1,) * (to - len(shape)) + shape
     if (key := (value, dims)) not in editor.seen:

@@ -68,6 +68,15 @@ def become_reshape(node: ir.Node, target: Sequence[int], editor: Editor) -> None
     set_argument(node, "shape", 1, target, editor)
 
 
+def become_unsqueeze(node: ir.Node, axes: Sequence[int], editor: Editor) -> None:
+    become(node, "Unsqueeze", editor)
+    node.attributes.clear()
+    old = operand(node, 1)
+    node.resize_inputs(1)
+    editor.drop_if_unused(old)
+    set_argument(node, "axes", 1, axes, editor)
+
+
 def set_argument(node: ir.Node, name: str, position: int, values: Any, editor: Editor, dtype: Any = np.int64) -> None:
     """As an attribute or an input, whichever this opset has."""
     if name in onnx.defs.get_schema(node.op_type, editor.opset).attributes:

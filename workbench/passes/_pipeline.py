@@ -41,6 +41,7 @@ from workbench.passes._recognise_quantise import RECOGNISE_QUANTISE
 from workbench.passes._registry import BY_NAME, Options, checked_options
 from workbench.passes._report import OptimizeReport
 from workbench.passes._simplify_shapes import SIMPLIFY_SHAPES
+from workbench.passes._state_sizes import STATE_SIZES
 
 _DEFAULT = (
     DEAD_NODES,
@@ -75,7 +76,7 @@ _FOR_COMPILING = {
     COLLECT_GARBAGE: FOLD_GEMM_SCALES,
 }
 COMPILE_PASSES = tuple(
-    _FOR_COMPILING.get(each, each) for each in (*_DEFAULT, GEMM_AS_LAYER) if each is not SIMPLIFY_SHAPES
+    _FOR_COMPILING.get(each, each) for each in (*_DEFAULT, GEMM_AS_LAYER, STATE_SIZES) if each is not SIMPLIFY_SHAPES
 )
 
 

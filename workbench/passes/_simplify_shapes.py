@@ -9,7 +9,7 @@ from workbench.graph._symbolic import Facts, Sizes
 from workbench.passes._driver import Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 from workbench.passes._identities import is_in_groups_of_bytes
-from workbench.passes._permuting import become_reshape
+from workbench.passes._permuting import become_reshape, become_unsqueeze
 from workbench.passes._reshaped_regions import RESHAPING, cancel_across
 
 # The number that changes nothing, and the operands that it may be.
@@ -27,8 +27,7 @@ def simplify_shapes(node: ir.Node, editor: Editor) -> Outcome:
     """Follow symbolic sizes, so that each is computed once, a Reshape's target is a constant, and reshapes merge.
 
     Reshapes also cancel across element-wise work, nested Concats merge, and an integer or a mask that changes nothing
-    goes. It takes sizes that have one name to be equal, and tensors that are reshaped not to be empty. It works on the
-    main graph, from opset 7 on.
+    goes. It works on the main graph, from opset 7 on.
     """
     if node.graph is not editor.model.graph or editor.opset < 7 or (facts := _facts(editor)) is None:
         return None
@@ -54,10 +53,14 @@ def simplify_shapes(node: ir.Node, editor: Editor) -> Outcome:
         return Rewritten("it undoes the reshapes before some element-wise work")
     for count, source in reversed(list(enumerate(sources))):
         frees_nodes = only_reader(sources[0]) if count else is_op(node, "Reshape") and not constant(node.inputs[1])
-        if frees_nodes and (target := _constant_target(facts.shape(source), shape)) is not None:
+        if frees_nodes and (target := _constant_target(node, facts.shape(source), shape, facts)) is not None:
             editor.set_input(node, 0, source)
             become_reshape(node, target, editor)
             return Rewritten(f"is now one Reshape to {target}")
+        if frees_nodes and (axes := _added_axes(facts.shape(source), shape)):
+            editor.set_input(node, 0, source)
+            become_unsqueeze(node, axes, editor)
+            return Rewritten(f"is now one Unsqueeze of the axes {axes}")
     return None
 
 
@@ -66,7 +69,7 @@ def _facts(editor: Editor) -> Facts | None:
         worthwhile = any(
             is_op(node, "Concat", "Expand", "Shape", "Size", "Slice", *RESHAPING[1:]) for node in editor.model.graph
         )
-        editor.seen["facts"] = Facts(editor.opset) if worthwhile else None
+        editor.seen["facts"] = Facts(editor.model.graph, editor.opset) if worthwhile else None
     return editor.seen["facts"]
 
 
@@ -126,11 +129,30 @@ def _may_replace(result: ir.Value, source: ir.Value, editor: Editor) -> bool:
     return not is_in_groups_of_bytes(source) and (not result.is_graph_output() or editor.can_rename(source, result))
 
 
-def _constant_target(source: Sizes | None, shape: Sizes) -> list[int] | None:
-    """A 0 copies the source's size at that place, and one -1 takes what is left."""
+def _constant_target(node: ir.Node, source: Sizes | None, shape: Sizes, facts: Facts) -> list[int] | None:
+    """A 0 copies the source's size at that place, and one -1 takes what is left.
+
+    Nothing is left if a copied size turns out to be 0. So the two meet only where the node had that -1 already.
+    """
     kept = [source is not None and source[axis : axis + 1] == (size,) for axis, size in enumerate(shape)]
     target = [size if isinstance(size, int) else 0 if same else -1 for size, same in zip(shape, kept, strict=True)]
-    return target if target.count(-1) <= 1 and 0 not in shape else None
+    if target.count(-1) > 1 or 0 in shape:
+        return None
+    if -1 not in target or 0 not in target:
+        return target
+    own = facts.content(node.inputs[1]) if is_op(node, "Reshape") else None
+    return target if own is not None and own[target.index(-1)] == -1 else None
+
+
+def _added_axes(source: Sizes | None, shape: Sizes) -> list[int] | None:
+    """Where the shape is the source's with further axes of size 1."""
+    left, axes = list(source or ()), []
+    for axis, size in enumerate(shape):
+        if left[:1] == [size]:
+            left.pop(0)
+        else:
+            axes.append(axis)
+    return axes if source is not None and not left and all(shape[axis] == 1 for axis in axes) else None
 
 
 SIMPLIFY_SHAPES = Pass("simplify-shapes", simplify_shapes)

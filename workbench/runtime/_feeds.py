@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from workbench.graph._permutations import Perm
 Shapes = Mapping[str, Sequence[int]]
 Feeds = Mapping[str, Any]
 MOST_ELEMENTS = 2**34
+_PLACEHOLDER = re.compile(r"[\W_]*(-\d+|none|null|nan|unk|unknown|undefined|dyn|dynamic|any|var|variable)?[\W_]*", re.I)
 
 
 @dataclass(frozen=True)
@@ -86,19 +88,19 @@ def settle_shapes(
         if value.const_value is not None:
             settled.setdefault(name, tuple(value.const_value.shape.numpy()))
     symbols = {
-        dim.value: size
+        symbol: size
         for name, shape in settled.items()
-        for dim, size in zip(inputs[name].shape or (), shape, strict=False)
-        if isinstance(dim, ir.SymbolicDim) and dim.value
+        for axis, (dim, size) in enumerate(zip(inputs[name].shape or (), shape, strict=False))
+        if (symbol := _symbol(dim, axis))
     }
 
     def size_of(value: ir.Value, axis: int) -> int:
         assert value.shape is not None
         dim = value.shape[axis]
-        symbol = dim.value if isinstance(dim, ir.SymbolicDim) else None
+        symbol = _symbol(dim, axis)
         if isinstance(dim, int) and dim >= 0:
             return dim
-        if symbol in symbols:
+        if symbol and symbol in symbols:
             return symbols[symbol]
         if axis > 0 and guess is None:
             raise _needs_shape(value)
@@ -111,6 +113,12 @@ def settle_shapes(
                 raise _needs_shape(value)
             settled[name] = _checked_shape(value, [size_of(value, axis) for axis in range(len(value.shape))])
     return settled
+
+
+def _symbol(dim: int | ir.SymbolicDim, axis: int) -> str | None:
+    """What an exporter writes for every size that it does not know ties no axes together, but for the batches."""
+    name = None if isinstance(dim, int) else dim.value
+    return None if name and axis > 0 and _PLACEHOLDER.fullmatch(name) else name
 
 
 def _needs_shape(value: ir.Value) -> WorkbenchError:

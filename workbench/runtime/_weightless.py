@@ -18,7 +18,7 @@ from workbench.constants._tensors import RecipeTensor, StoredTensor
 from workbench.graph._deciding import folded_with_sizes
 from workbench.graph._model import Model
 from workbench.graph._nodes import constant, name_of, reads, static_shape, values_of
-from workbench.graph._shapes import infer_shapes, set_input_shapes
+from workbench.graph._shapes import infer_shapes, loops_as_declared, set_input_shapes
 from workbench.passes._driver import run_passes
 from workbench.passes._editor import Editor
 from workbench.passes._pipeline import COMPILE_PASSES, passes_toward
@@ -115,7 +115,8 @@ def _run_passes(model: ir.Model, shapes: Shapes) -> dict[str, Recipe]:
         run_passes(model, passes_toward(is_view))
     recipes = _take_recipes_out(model)
     if any(static_shape(value) is None for node in model.graph.all_nodes() for value in node.outputs if value.name):
-        infer_shapes(model)  # with what has been folded, more may be known
+        with loops_as_declared(model):
+            infer_shapes(model)  # with what has been folded, more may be known
     return recipes
 
 
