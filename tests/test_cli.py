@@ -1,9 +1,11 @@
+import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import onnx
 import pytest
@@ -54,17 +56,26 @@ def test_optimize_in_place_with_sticks(capsys):
     assert os.path.exists("net.onnx.data")
 
 
+def is_writing(pid, folder):
+    """On Linux the file has no name yet."""
+    with contextlib.suppress(OSError):
+        if any(os.readlink(each).startswith(f"{folder}/#") for each in Path(f"/proc/{pid}/fd").iterdir()):
+            return True
+    return bool(list(folder.glob(".*.partial")))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGHUP"])
 @pytest.mark.posix
 def test_a_signal_during_a_save_leaves_the_old_output(folder, stop):
     wb.save(wb.zoo.gpt2(8, 1024, vocabulary=8), "big.onnx")
     before = sorted(os.listdir()), (folder / "net.onnx").read_bytes()
     command = [sys.executable, "-m", "workbench", "optimize", "big.onnx", "-o", "net.onnx", "--stickify"]
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    stop = getattr(signal, stop)
+    previous = signal.signal(stop, signal.default_int_handler)  # a background job ignores it, as does nohup
     with subprocess.Popen(command) as process:
-        signal.signal(signal.SIGINT, previous)
-        while not list(folder.glob(".*.partial")) and process.poll() is None:
+        signal.signal(stop, previous)
+        while not is_writing(process.pid, folder) and process.poll() is None:
             time.sleep(0.001)
         process.send_signal(stop)
     assert process.returncode == 130

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import threading
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import EncodeError
 
 from workbench._errors import WorkbenchError
+from workbench._forks import delays_forks, in_child
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+_opening = threading.RLock()  # opening a session uses state that all of them share
+delays_forks(_opening)
 
 
 class Session:
@@ -24,7 +33,8 @@ class Session:
     ) -> None:
         """`lent` has the values of the model's external initializers. It reads them in place, but for the matrices
         that it repacks into a form that it multiplies faster."""
-        ort = _import()
+        with _opening:
+            ort = _import()
 
         options = ort.SessionOptions()
         levels = ort.GraphOptimizationLevel
@@ -39,17 +49,39 @@ class Session:
             for name, value in self._lent.items():
                 options.add_initializer(name, value)
         try:
-            source = model if isinstance(model, str) else model.SerializeToString()
-            self._session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # its exceptions share no base class
+            self._source, self._options = model if isinstance(model, str) else model.SerializeToString(), options
+        except (EncodeError, ValueError) as error:
             raise WorkbenchError(f"ONNX Runtime cannot load the graph: {error}") from error
+        self._open()
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        if self._inherited and (isinstance(self._source, bytes) or os.path.exists(self._source)):
+            self._open()
         try:
             return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
         except Exception as error:
             raise WorkbenchError(f"ONNX Runtime failed: {error}") from error
+
+    def _open(self) -> None:
+        with _opening:
+            try:
+                self._session = _import().InferenceSession(self._source, self._options, ["CPUExecutionProvider"])
+            except Exception as error:  # its exceptions share no base class
+                raise WorkbenchError(f"ONNX Runtime cannot load the graph: {error}") from error
+            self._inherited = False
+            _sessions.add(self)
+
+
+def _disown_sessions() -> None:
+    """A forked child has a session without its threads, and perhaps with its locks taken. So it opens its own, and
+    never frees this one, not even as it exits: that would wait for the threads for ever."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._session))
+        session._inherited = True
+
+
+in_child(_disown_sessions)
 
 
 def lend(array: np.ndarray) -> Any:

@@ -49,8 +49,9 @@ def test_unusual_types_survive_a_side_file(tmp_path, dtype):
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
 @pytest.mark.parametrize(
     ("existing", "call", "nth"),
-    [(True, "fsync", 1), (True, "fsync", 2), (True, "replace", 3)]
-    + [(existing, "replace", nth) for existing in (False, True) for nth in (1, 2)],
+    [(True, "fsync", nth) for nth in (1, 2, 3, 4)]
+    + [(True, "replace", nth) for nth in (1, 2, 3, 4, 5)]
+    + [(False, "replace", nth) for nth in (1, 2)],
 )
 def test_a_failed_save_leaves_the_old_files_whole(tmp_path, monkeypatch, existing, failure, call, nth):
     if existing:
@@ -91,6 +92,17 @@ def test_another_live_models_side_file_is_not_overwritten(tmp_path):
     del other
     wb.save(model(seed=1), tmp_path / "m.onnx", side_file=True)
     assert_same(reference(tmp_path / "m.onnx", X), reference(model(seed=1), X), 0)
+
+
+def test_a_text_that_would_lose_an_attribute_is_refused(tmp_path):
+    default = parse("""g (float[1] x) => (float[1] y) { y = my.F(x) }
+        <domain: "my", opset_import: ["": 17]> F <kept: float = 0.5> (i) => (o) { o = Elu<alpha: float = @kept>(i) }""")
+    listing = parse("g (float[1] x) => (float[1] y) { y = my.G(x) }")
+    listing.graph.node[0].attribute.append(onnx.helper.make_attribute("kept", [onnx.numpy_helper.from_array(noise(1))]))
+    for proto in (default, listing):
+        proto.opset_import.add(domain="my", version=1)
+        with pytest.raises(wb.WorkbenchError, match="would lose the attribute 'kept'"):
+            wb.save(wb.load(proto), tmp_path / "m.onnxtxt")
 
 
 def test_bad_destinations(tmp_path):

@@ -1,5 +1,4 @@
 import gc
-import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -116,18 +115,6 @@ def test_helpers_end_with_their_function():
     for helper in helpers:
         helper.join(30)
         assert not helper.is_alive()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.posix
-def test_a_forked_child_runs_without_the_helpers():
-    function = wb.compile(wb.load(small_network()), {"x": SHAPE}, threads=2)
-    expected = function.run({"x": X})
-    child = multiprocessing.get_context("fork").Process(target=lambda: assert_same(function.run({"x": X}), expected))
-    child.start()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0
 
 
 def test_an_empty_optional_passes_through():

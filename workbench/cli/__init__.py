@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import io
 import os
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a model's names need not fit the terminal's encoding
     if argv is None:  # the process is ours
         gc.freeze()  # so that the collector does not go through the imported modules again and again
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a `kill` leaves no partial file either
+        _stop_cleanly()
     parser = build_parser()
     arguments, others = parser.parse_known_args(argv)
     if others and arguments.command != "lab":
@@ -40,9 +41,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\n".join(map(printable, f"workbench: error: {error}".splitlines())), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("workbench: interrupted", file=sys.stderr)
+        with contextlib.suppress(OSError):  # the terminal may have gone
+            print("workbench: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:  # piped into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+def _stop_cleanly() -> None:
+    """A `kill` or a closed terminal acts as Ctrl-C does, which clears up. Under `nohup`, the latter stays ignored."""
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(number := getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import math
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError, check_choice
+from workbench._forks import new_lock
 from workbench.constants._box import Box, Shape, along, overlap, size
 from workbench.constants._dlfloat16 import decode, encode
 from workbench.constants._recipe import Needs, Recipe, literal
@@ -93,7 +93,7 @@ class Clamps:
         self._unread: Recipe | None = step if all(step.shape) else None
         self._missing = math.prod(step.shape)
         self._counts: dict[Box, int] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     @property
     def known(self) -> bool:

@@ -85,8 +85,7 @@ class FileRange(Storage):
 
     def _bytes(self, starts: np.ndarray, length: int) -> np.ndarray:
         result = np.empty(len(starts) * length, np.uint8)
-        view, offsets = result.data, (starts + self.offset).tolist()
-        self.file.read((offset, view[i * length : (i + 1) * length]) for i, offset in enumerate(offsets))
+        self.file.read((starts + self.offset).tolist(), result.data)
         return result
 
 

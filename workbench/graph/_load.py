@@ -19,7 +19,7 @@ from workbench.graph._model import Model
 from workbench.graph._nodes import is_op, name_of, subgraphs
 from workbench.graph._portable import DOMAIN, check_axes, check_portable, define_operators, is_portable, is_sparse_op
 from workbench.graph._serialize import root_cause
-from workbench.graph._side_files import attach_weights
+from workbench.graph._side_files import attach_weights, read_sparse_tensors
 from workbench.graph._sparse_ops import check_sparse_op
 from workbench.graph._sticks import check_sticks
 from workbench.graph._tensors import bodies
@@ -35,8 +35,11 @@ def load_file(path: Path) -> Model:
             raise WorkbenchError("it is not a regular file.")
         with path.open("rb") as file:
             own = WeightFile(path.resolve(), path, os.fstat(file.fileno()))
-            proto = _parse(file, own.status.st_size, path.suffix.lower())
-        return _from_proto(proto, path.name, own)
+            opened = own.status
+            model = _from_proto(_parse(file, opened.st_size, path.suffix.lower()), path.name, own)
+            if not os.path.samestat(path.stat(), opened):  # the side files may be those of the new one
+                raise WorkbenchError("it was replaced while it was being loaded. Load it again.")
+        return model
     except OSError as error:
         raise WorkbenchError(f"Cannot load '{path}': {error.strerror}.") from error
     except WorkbenchError as error:
@@ -87,6 +90,7 @@ def _from_proto(proto: onnx.ModelProto, label: str, own: WeightFile | None) -> M
             opset.domain = ""
     check_proto_limits(proto)
     check_text(proto)
+    read_sparse_tensors(proto, own)
     densify(proto)
     check_proto(proto)
     try:

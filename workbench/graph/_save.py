@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,22 +13,30 @@ import onnx_ir as ir
 
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
-from workbench._files import StrPath, as_path, check_destination, reserve, write_files
+from workbench._files import (
+    StrPath,
+    as_path,
+    check_destination,
+    interim_files,
+    remove_interim_files,
+    reserve,
+    write_files,
+    write_pair,
+)
 from workbench._progress import progress
+from workbench._staging import Writer, sweep
 from workbench.constants._file import readers_of
 from workbench.constants._stream import write
 from workbench.constants._tensors import RecipeTensor, recipe_of
 from workbench.graph._binary import pieces_of
 from workbench.graph._model import PROTOBUF_LIMIT, Model, check_model, weight_bytes
 from workbench.graph._sparse_weights import take_sparse_weights
-from workbench.graph._tensors import is_large, reference_to, replace_tensors, tensors_of
+from workbench.graph._tensors import bodies, is_large, reference_to, replace_tensors, tensors_of
 from workbench.graph._text import TEXT_SUFFIXES, text_of
 from workbench.graph._wire import Piece, length_of
 
 _ALIGNMENT = 64  # so that a runtime that maps the side file gets aligned arrays
 _MOST_TEXT_BYTES = 2**28  # of weights. A byte takes up to five characters, and a file must stay under 2 GB
-
-Writers = dict[Path, Callable[[BinaryIO], object]]
 
 
 def save(model: Model, path: StrPath, *, side_file: bool = False, sparse_weights: bool = False) -> None:
@@ -43,40 +51,62 @@ def save(model: Model, path: StrPath, *, side_file: bool = False, sparse_weights
     path = as_path(path)
     check_destination(path)
     copy, size = model.to_ir(), weight_bytes(model._ir)
-    if path.suffix.lower() not in TEXT_SUFFIXES:
-        writers = _binary_writers(copy, path, side_file, take_sparse_weights(copy) if sparse_weights else [])
-    elif sparse_weights:
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        _check_text(copy, path, size, side_file, sparse_weights)
+        return _save_whole(path, size, lambda file: _write_text(text_of(copy, None), file))
+    sparse = take_sparse_weights(copy) if sparse_weights else []
+    deferred = any(isinstance(tensor, RecipeTensor) and tensor.needs_side_file for tensor in tensors_of(copy))
+    if side_file or deferred or weight_bytes(copy) + sum(node.ByteSize() for node in sparse) > PROTOBUF_LIMIT:
+        return _save_with_side_file(copy, sparse, path, size)
+    return _save_whole(path, size, _binary_writer(copy, sparse, path))
+
+
+def _check_text(model: ir.Model, path: Path, size: int, side_file: bool, sparse_weights: bool) -> None:
+    if sparse_weights:
         raise WorkbenchError(f"Cannot write '{path}': the text form has no sparse tensors. Use the suffix .onnx.")
-    else:
-        writers = _text_writers(copy, path, size, side_file)
-    check_room(path, size)
-    for destination in writers:
-        protect_readers(destination, path)
-    write_files(writers)
-
-
-def _text_writers(model: ir.Model, path: Path, size: int, side_file: bool) -> Writers:
     if side_file or size > _MOST_TEXT_BYTES:
         raise WorkbenchError(
             f"Cannot write '{path}': the text form has no side file, and holds up to 256 MiB of weights. "
             "Use the suffix .onnx, or to_text() to leave the weights out."
         )
-    return {path: lambda file: _write_text(text_of(model, None), file)}
+    # ONNX's printer leaves out the first of these, and its parser the second.
+    defaults = [a for function in model.functions.values() for a in function.attributes.values() if a.value is not None]
+    given = (a for body in bodies(model) for node in body.all_nodes() for a in node.attributes.values())
+    if lost := defaults or [each for each in given if each.type == ir.AttributeType.TENSORS and each.value]:
+        raise WorkbenchError(
+            f"Cannot write '{path}': the text form would lose the attribute '{lost[0].name}'. Use the suffix .onnx."
+        )
 
 
-def _binary_writers(model: ir.Model, path: Path, side_file: bool, sparse: list[onnx.NodeProto]) -> Writers:
-    size = weight_bytes(model) + sum(node.ByteSize() for node in sparse)
-    contents: dict[Path, list[Piece]] = {}
-    deferred = any(isinstance(tensor, RecipeTensor) and tensor.needs_side_file for tensor in tensors_of(model))
-    if side_file or deferred or size > PROTOBUF_LIMIT:
-        check_destination(data := path.with_name(f"{path.name}.data"))
-        if data.name != data.name.encode(errors="replace").decode():
-            raise WorkbenchError(f"Cannot write {str(data)!r}: the name of a side file must be valid UTF-8.")
-        contents[data] = _move_weights(model, data.name)
-    contents[path] = pieces_of(model, sparse)
-    if length_of(contents[path]) >= 2**31:
+def _save_whole(path: Path, size: int, write: Writer) -> None:
+    _make_way(path, size)
+    write_files({path: write})
+    remove_interim_files(path)
+
+
+def _save_with_side_file(model: ir.Model, sparse: list[onnx.NodeProto], path: Path, size: int) -> None:
+    check_destination(data := path.with_name(f"{path.name}.data"))
+    if data.name != data.name.encode(errors="replace").decode():
+        raise WorkbenchError(f"Cannot write {str(data)!r}: the name of a side file must be valid UTF-8.")
+
+    def naming(location: str) -> Writer:
+        _move_weights(copy := model.clone(), location)
+        return _binary_writer(copy, sparse, path)
+
+    _make_way(path, size, data)
+    write_pair(path, naming, data, functools.partial(_write_pieces, _move_weights(model.clone(), data.name)))
+
+
+def _binary_writer(model: ir.Model, sparse: list[onnx.NodeProto], path: Path) -> Writer:
+    if length_of(pieces := pieces_of(model, sparse)) >= 2**31:
         raise WorkbenchError(f"Cannot write '{path}': an ONNX file holds less than 2 GB. Use a side file.")
-    return {each: functools.partial(_write_pieces, pieces) for each, pieces in contents.items()}
+    return functools.partial(_write_pieces, pieces)
+
+
+def _make_way(path: Path, size: int, *side_files: Path) -> None:
+    check_room(path, size)
+    for destination in (*side_files, *interim_files(path), path):
+        protect_readers(destination, path)
 
 
 def _move_weights(model: ir.Model, location: str) -> list[Piece]:
@@ -98,6 +128,7 @@ def _move_weights(model: ir.Model, location: str) -> list[Piece]:
 
 
 def check_room(path: Path, size: int) -> None:
+    sweep(path.parent)  # what a killed save left may be what fills the disk
     if size > (free := shutil.disk_usage(path.parent).free):
         raise WorkbenchError(
             f"Cannot write '{path}': it takes {in_bytes(size)}, and the disk has {in_bytes(free)} free."

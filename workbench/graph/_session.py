@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
 from workbench._onnxruntime import Session
+from workbench._staging import scratch_folder
 from workbench.graph._model import PROTOBUF_LIMIT, Model, weight_bytes
 from workbench.graph._save import save
 from workbench.graph._sticks import is_stick_op
@@ -34,6 +34,6 @@ def open_session(model: Model, *, threads: int = 1, optimized: bool, spin: bool 
 
 @contextlib.contextmanager
 def as_file(model: Model) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        save(model, path := Path(folder, "model.onnx"))
+    with scratch_folder() as folder:
+        save(model, path := folder / "model.onnx")
         yield path

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 
 import onnx_ir as ir
 
@@ -12,6 +13,7 @@ from workbench.constants._tensors import labelled_as, recipe_of
 from workbench.graph._nodes import subgraphs
 
 Tensor = ir.TensorProtocol
+Place = tuple[Tensor, Callable[[Tensor], None]]  # a tensor, and how to put another there
 
 
 def bodies(model: ir.Model) -> list[ir.Graph]:
@@ -19,18 +21,13 @@ def bodies(model: ir.Model) -> list[ir.Graph]:
 
 
 def tensors_of(model: ir.Model) -> list[Tensor]:
-    return [tensor for _, tensor in _holders(model)]
+    return [tensor for tensor, _ in _places(model)]
 
 
 def replace_tensors(model: ir.Model, replacement: Callable[[Tensor], Tensor]) -> None:
-    for holder, tensor in _holders(model):
-        if (new := replacement(tensor)) is tensor:
-            continue
-        if isinstance(holder, ir.Value):
-            holder.const_value = new
-        else:
-            node, name = holder
-            node.attributes[name] = ir.AttrTensor(name, new, doc_string=node.attributes[name].doc_string)
+    for tensor, put in _places(model):
+        if (new := replacement(tensor)) is not tensor:
+            put(new)
 
 
 def is_large(tensor: Tensor) -> bool:
@@ -61,15 +58,28 @@ def hollow_out(model: ir.Model, chosen: Callable[[Tensor], bool]) -> tuple[str, 
     return marker, recipes
 
 
-def _holders(model: ir.Model) -> Iterator[tuple[ir.Value | tuple[ir.Node, str], Tensor]]:
+def _places(model: ir.Model) -> Iterator[Place]:
+    for function in model.functions.values():
+        yield from _in_attributes(function.attributes)  # their defaults
     for body in bodies(model):
         graphs = [body]
         for graph in graphs:
             for value in graph.initializers.values():
                 if value.const_value is not None:
-                    yield value, value.const_value
+                    yield value.const_value, functools.partial(setattr, value, "const_value")
             for node in graph:
                 graphs.extend(subgraphs(node))
-                for name, attribute in list(node.attributes.items()):
-                    if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                        yield (node, name), attribute.value
+                yield from _in_attributes(node.attributes)
+
+
+def _in_attributes(attributes: MutableMapping[str, ir.Attr]) -> Iterator[Place]:
+    def put(name: str, index: int | None, tensor: Tensor) -> None:
+        old = attributes[name]
+        value = tensor if index is None else (*old.value[:index], tensor, *old.value[index + 1 :])
+        attributes[name] = ir.Attr(name, old.type, value, doc_string=old.doc_string)
+
+    for name, attribute in list(attributes.items()):
+        if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
+            yield attribute.value, functools.partial(put, name, None)
+        elif attribute.type == ir.AttributeType.TENSORS:
+            yield from ((each, functools.partial(put, name, at)) for at, each in enumerate(attribute.value or ()))

@@ -24,10 +24,10 @@ _MOST_FIELDS = 2**20  # the rest of a longer message is left to protobuf, which 
 # The fields that lead to the tensors that `replace_tensors` reaches.
 _TOWARD_TENSORS = {
     "ModelProto": ("graph", "functions"),
-    "FunctionProto": ("node",),
+    "FunctionProto": ("node", "attribute_proto"),
     "GraphProto": ("node", "initializer"),
     "NodeProto": ("attribute",),
-    "AttributeProto": ("t", "g", "graphs"),
+    "AttributeProto": ("t", "tensors", "g", "graphs"),
 }
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from workbench._display import Displayed, Table, counted, in_bytes
 from workbench._errors import WorkbenchError, check_bytes, check_choice, listed
+from workbench._forks import freed_in_child, new_lock
 from workbench.backends._memory import allocate, round_up
 from workbench.backends._packing import Packing
 from workbench.graph._model import Model
@@ -65,7 +66,7 @@ class Device(Displayed):
         check_choice("backend", backend, BACKENDS)
         self._name, self._memory, self._backend = name, check_bytes("memory", memory), backend
         self._residents: Mapping[str, Resident] = {}  # replaced and never changed, so readers need no lock
-        self._lock = threading.RLock()
+        self._lock = freed_in_child(threading.RLock())
 
     @property
     def name(self) -> str:
@@ -178,7 +179,7 @@ class Device(Displayed):
                 constants[packing] = own[digest] = held[digest]
             instance = Instance(code, constants, old.instance if old else None, frugal=True)
             yield
-            self._residents = {**self._residents, name: Resident(instance, own, old.turn if old else threading.Lock())}
+            self._residents = {**self._residents, name: Resident(instance, own, old.turn if old else new_lock())}
 
     def _needs(self, collector: Collector, known: Known) -> Usage:
         return _needed(collector, known, _held(self._residents))

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from workbench._forks import no_fork
 from workbench.backends._memory import allocate
 from workbench.backends._packing import Packing, Read, Slot
-from workbench.backends._stage import Memory, Timing
+from workbench.backends._stage import Memory, Runner, Stage, Timing
 from workbench.graph._dim_order import in_order
 from workbench.runtime._code import Code
 from workbench.runtime._feeds import Feeds, check_feeds
@@ -30,7 +31,7 @@ class Instance:
         last_reader = {name: stage for stage in code.stages for name in stage.inputs if name not in code.outputs}
         self._steps = [
             (
-                stage.bind(Memory(constants, self._arena, code.bundle.offsets.get(stage, {}), frugal)),
+                _bound(stage, Memory(constants, self._arena, code.bundle.offsets.get(stage, {}), frugal)),
                 [name for name in stage.inputs if last_reader.get(name) is stage],
             )
             for stage in code.stages
@@ -57,3 +58,9 @@ class Instance:
             return packing.unpack(self.constants[packing])
 
         return lambda slot: unpacked(holders[slot])[slot]
+
+
+def _bound(stage: Stage, memory: Memory) -> Runner:
+    """OpenBLAS stops its threads for a fork, and hangs if NumPy is using them just then."""
+    runner = stage.bind(memory)
+    return no_fork()(runner) if stage.engine == "NumPy" else runner

@@ -10,6 +10,7 @@ from typing import Any
 
 from workbench._display import Displayed, Table, counted, in_bytes
 from workbench._errors import WorkbenchError, listed
+from workbench._forks import delays_forks, new_lock
 from workbench.backends._packing import Read
 from workbench.graph._model import Model, check_model
 from workbench.runtime._code import Code, Settings
@@ -19,6 +20,9 @@ from workbench.runtime._feeds import Feeds, Shapes, check_feeds
 from workbench.runtime._plan import GivenPlan, expectations
 from workbench.runtime._splitting import Placement, split
 from workbench.runtime._weightless import specialize
+
+_swapping = threading.RLock()  # so that no forked child has old weights on one device and new ones on the next
+delays_forks(_swapping)
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Provisioner(Displayed):
             raise WorkbenchError(f"More than one device has the name {listed(twice)}.")
         self._devices = tuple(given)
         self._placed: Mapping[str, _Placed] = {}  # replaced and never changed, so readers need no lock
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -94,7 +98,7 @@ class Provisioner(Displayed):
             for _, code in pieces:
                 code.link()
             _load(name, pieces, read, known, swap=False)
-            self._placed = {**self._placed, name: _Placed(whole, pieces, threading.Lock())}
+            self._placed = {**self._placed, name: _Placed(whole, pieces, new_lock())}
 
     def collect_constants(self, name: str, model: Model) -> None:
         """Swap in the weights of `model` on every device that has a piece, or on none."""
@@ -151,3 +155,5 @@ def _load(name: str, pieces: Placement, read: Read, known: Known, swap: bool) ->
     with contextlib.ExitStack() as loading:
         for device, code in sorted(pieces, key=lambda piece: id(piece[0])):
             loading.enter_context(device._loading(name, Collector(code, read), known, swap))
+        with _swapping:
+            loading.close()

@@ -8,13 +8,13 @@ as a table of positions that is cut to the length of a sequence, has to be kept 
 from __future__ import annotations
 
 import functools
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from workbench._errors import WorkbenchError
+from workbench._forks import new_lock
 from workbench.backends._memory import allocate
 from workbench.backends._packing import Packing, Slot
 from workbench.constants._recipe import Recipe, Reshape, Transpose, from_array
@@ -36,7 +36,7 @@ class Resizer:
     """For one set of weights."""
 
     def __init__(self, instance: Instance, spare: Mapping[str, np.ndarray]) -> None:
-        self._first, self._spare, self._lock = instance, spare, threading.Lock()
+        self._first, self._spare, self._lock = instance, spare, new_lock()
         self._shapes = {name: each.shape for name, each in instance.code.inputs.items() if each.shape is not None}
         self._others: OrderedDict[Sizes, Instance] = OrderedDict()
 

@@ -9,9 +9,12 @@ from collections.abc import Iterable
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from workbench._forks import delays_forks
 from workbench.backends.cpu._target import Target
 
 _lock = threading.RLock()  # a target machine serves one compilation at a time
+delays_forks(_lock)
+delays_forks(llvm.ffi.lib._lock, innermost=True)  # llvmlite takes it for each call, even as garbage is collected
 
 
 def object_code(module: ir.Module, target: Target) -> bytes:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +15,7 @@ import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from workbench._forks import new_lock
 from workbench._progress import progress
 from workbench.backends._cache import kernel_cache
 from workbench.backends.cpu._jit import Library, object_code
@@ -51,7 +51,7 @@ def compiler_version() -> str | None:
 
 _IMPORTED_VERSION = compiler_version()
 _remembered: OrderedDict[tuple[Unit, Target], bytes] = OrderedDict()
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 def link(units: Iterable[Unit], target: Target) -> Library:

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 import numpy as np
 from llvmlite import ir
 
+from workbench._forks import new_lock
 from workbench.backends._memory import allocate
 from workbench.backends.cpu._builder import I64, POINTER, VOID, Bool, Builder, Index, Int, Var
 from workbench.backends.cpu._jit import define
@@ -40,7 +41,7 @@ _SPINS = 2**14  # about half a millisecond
 class Team:
     def __init__(self, target: Target, threads: int) -> None:
         self.target, self.threads = target, threads
-        self.lock = threading.Lock()  # one call at a time: it guards the slots and the arenas
+        self.lock = new_lock()  # one call at a time: it guards the slots and the arenas
         self._slots = allocate(8 * _SLOT * threads)
         self._slots_address = self._slots.ctypes.data
         self._driver = _driver(target)
