@@ -1,3 +1,4 @@
+import os
 import shutil
 import sys
 
@@ -154,9 +155,55 @@ def test_an_interrupted_run_resumes_to_the_same_model(tmp_path, monkeypatch):
     assert resumed.report == whole.report
 
 
+@pytest.fixture
+def steps(tmp_path, monkeypatch):
+    """Those that are taken after a run with no checkpoint named was interrupted."""
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
+    interrupt(None, monkeypatch)
+    step, steps = _training.Trainer._step, []
+    monkeypatch.setattr(_training.Trainer, "_step", lambda self, at: steps.append(at) or step(self, at))
+    return steps
+
+
+def test_a_run_with_no_checkpoint_named_resumes_and_then_leaves_nothing(tmp_path, steps):
+    for name in ("0" * 32 + ".npz", "mine.npz"):
+        (tmp_path / "checkpoints" / name).touch()
+        os.utime(tmp_path / "checkpoints" / name, (0, 0))
+    resumed = short_run(None)
+    assert steps == list(range(5, 15))
+    assert os.listdir(tmp_path / "checkpoints") == ["mine.npz"]
+    assert_same(weights_of(resumed.model), weights_of(short_run(None).model), 0)
+
+
+def test_one_changed_picture_makes_it_another_run(tmp_path, steps):
+    (data := stripes(40)).pictures[1, 0, 0, 0] += 1
+    wb.retrain(wb.load(small_network()), data, 0.5, epochs=3, batch=8)
+    assert steps == list(range(15))
+    assert len(os.listdir(tmp_path / "checkpoints")) == 1
+
+
+def test_a_faulty_cache_does_not_stop_a_run(tmp_path, steps, monkeypatch):
+    (kept,) = (tmp_path / "checkpoints").iterdir()
+    kept.write_bytes(b"cut")
+    short_run(None)
+    assert steps == list(range(15))
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "file"))
+    with pytest.warns(UserWarning, match="could not be resumed"):
+        assert len(short_run(None).report.losses) == 3
+
+
 def test_the_stored_checkpoint_resumes(tmp_path):
     shutil.copy(DATA / "checkpoint-v1.npz", tmp_path / "run")
     assert short_run(tmp_path / "run").report.losses == pytest.approx(short_run(None).report.losses, rel=0.02)
+
+
+def test_it_resumes_on_pictures_that_were_resized_a_little_otherwise(tmp_path):
+    shutil.copy(DATA / "checkpoint-v1.npz", tmp_path / "run")
+    (data := stripes(40)).pictures *= np.float32(1.002)
+    result = wb.retrain(wb.load(small_network()), data, 0.5, epochs=3, batch=8, checkpoint=tmp_path / "run")
+    with np.load(DATA / "checkpoint-v1.npz") as stored:
+        assert result.report.losses[0] == pytest.approx(stored[str(len(stored) - 2)][0] / 5)
 
 
 def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):

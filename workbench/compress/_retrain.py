@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib.util
 import itertools
 import math
 import numbers
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +19,9 @@ import onnx_ir as ir
 from workbench._dataset import Dataset, check_scores, labels_of
 from workbench._errors import WorkbenchError, check_choice, check_choices, check_count, is_share, missing_extra
 from workbench._files import StrPath, as_path, check_destination
+from workbench._progress import progress
 from workbench.compress._augment import AUGMENTATIONS
+from workbench.compress._checkpoint import CachedCheckpoint, Checkpoint
 from workbench.compress._patterns import UNSTRUCTURED, Pattern, as_rows
 from workbench.compress._pruning import SCOPES, Pruning
 from workbench.compress._report import PruneReport
@@ -54,7 +58,8 @@ def retrain(
     sparsity, pattern, scope, layers: as for `prune`.
     distillation: the share of the loss that comes from matching the dense model's scores, and not the labels.
     augment:      any of "shift", "mirror" and "zoom".
-    checkpoint:   a file that is written every minute. The same call again resumes from it.
+    checkpoint:   a file that is written every minute, from which the same call resumes. By default it is in the
+                  cache folder, until the run is done.
     device:       a PyTorch device. By default "cuda" if there is a GPU, and otherwise "cpu".
     """
     check_model(model)
@@ -82,11 +87,16 @@ def retrain(
     schedule = Schedule(share, epochs, batch, float(learning_rate), float(distillation), ways, int(seed))
     trainer = Trainer(pruning, data, schedule, _device(device))
     _check_translation(model, pruning.copy, trainer.teacher, data)
-    settings = {"model": _model_checksum(pruning.copy.graph), "data": _data_checksum(data)}
+    same_data = _data_checksums(data)
+    settings = {"model": _model_checksum(pruning.copy.graph), "data": same_data[0]}
     run = settings | {"layers": [target.layer.name for target in pruning.targets], "pattern": pattern, "scope": scope}
-    losses = trainer.run(path, run | asdict(schedule))
+    run |= asdict(schedule)
+    kept = Checkpoint(path, run, same_data) if path else CachedCheckpoint(_run_digest(run, data), run)
+    losses = trainer.run(kept)
     _take_weights(trainer.student, pruning)
-    return pruning.result("retraining", samples=len(data), losses=tuple(losses))
+    result = pruning.result("retraining", samples=len(data), losses=tuple(losses))
+    kept.finish()
+    return result
 
 
 def _device(name: str | None) -> torch.device:
@@ -122,11 +132,27 @@ def _model_checksum(graph: ir.Graph) -> int:
     return _checksum(itertools.chain([np.frombuffer(repr(wiring).encode(), np.uint8)], constants))
 
 
-def _data_checksum(data: Dataset) -> int:
-    """Of the labels and a few pictures. Their sums are rounded, since another machine may resize a little otherwise."""
+def _data_checksums(data: Dataset) -> list[int]:
+    """Of the labels, and the rounded sums of a few pictures. Another machine or release may resize a little
+    otherwise, so after that of these very sums come those of the sums nearby."""
     pictures = data._batch(np.linspace(0, len(data) - 1, 4).astype(int)).values()
-    sizes = [f"{total:.3g}" for batch in pictures for total in np.abs(batch).reshape(4, -1).sum(1, np.float64)]
-    return _checksum([labels_of(data).astype(np.int64), np.frombuffer(" ".join(sizes).encode(), np.uint8)])
+    totals = [total for batch in pictures for total in np.abs(batch).reshape(4, -1).sum(1, np.float64)]
+    near = [dict.fromkeys(f"{total * (1 + off / 1000):.3g}" for off in (0, -1, 1, -2, 2)) for total in totals]
+    labels = _checksum([labels_of(data).astype(np.int64)])
+    return [zlib.crc32(" ".join(sizes).encode(), labels) for sizes in itertools.product(*near)]
+
+
+def _run_digest(settings: Mapping[str, Any], data: Dataset) -> str:
+    """Nobody asked for this run to be resumed, so it has to be the same in every picture."""
+    digest = hashlib.sha256(repr(settings).encode())
+    for batch in data._batch(np.linspace(0, len(data) - 1, 16).astype(int)).values():  # for the preprocessing
+        digest.update(batch.tobytes())
+    for picture in progress("Checking pictures", data.pictures):
+        try:
+            digest.update(picture.read_bytes() if isinstance(picture, Path) else np.asarray(picture).tobytes())
+        except OSError as error:
+            raise WorkbenchError(f"Cannot read the picture '{picture}': {error.strerror}.") from error
+    return digest.hexdigest()[:32]
 
 
 def _checksum(arrays: Iterable[np.ndarray]) -> int:

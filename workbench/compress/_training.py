@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +16,7 @@ from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.compress._augment import augmented
-from workbench.compress._checkpoint import read_checkpoint, write_checkpoint
+from workbench.compress._checkpoint import Checkpoint
 from workbench.compress._network import TYPICAL, Feeds, Network, to_numpy
 from workbench.compress._patterns import as_rows, from_rows
 from workbench.compress._pruning import Pruning
@@ -48,22 +46,27 @@ class Trainer:
         self.teacher, self.student = Network(pruning.copy, device), Network(pruning.copy, device)
         self._losses = torch.zeros(schedule.epochs, device=device)
 
-    def run(self, checkpoint: Path | None, settings: Mapping[str, Any]) -> list[float]:
+    def run(self, checkpoint: Checkpoint) -> list[float]:
         """Gives each epoch's mean loss."""
         self._prepare()
         done, saved = 0, time.monotonic()
-        if checkpoint and checkpoint.exists():
-            done, arrays = read_checkpoint(checkpoint, settings, self._arrays())
+        if stored := checkpoint.read(self._arrays()):
+            done, arrays = stored
             with torch.no_grad():
                 for name, tensor in self._state().items():
                     tensor.copy_(torch.from_numpy(arrays[name]))
         bar = progress("Retraining", range(done, self._steps), initial=done, total=self._steps, unit=" steps")
-        for step in bar:
-            loss, zeros = self._step(step), self._ramp(step) * self._schedule.sparsity
-            bar.set_postfix(loss=f"{loss:.3f}", zeros=f"{zeros:.0%}", refresh=False)
-            if checkpoint and (time.monotonic() - saved > _SAVE_SECONDS or (step + 1) % self._each_epoch == 0):
-                write_checkpoint(checkpoint, settings, step + 1, self._arrays())
-                saved = time.monotonic()
+        try:
+            for step in bar:
+                loss, zeros = self._step(step), self._ramp(step) * self._schedule.sparsity
+                bar.set_postfix(loss=f"{loss:.3f}", zeros=f"{zeros:.0%}", refresh=False)
+                if time.monotonic() - saved > _SAVE_SECONDS or (step + 1) % self._each_epoch == 0:
+                    checkpoint.write(step + 1, self._arrays())
+                    saved = time.monotonic()
+        except KeyboardInterrupt as interruption:
+            if os.path.exists(checkpoint.path):
+                interruption.add_note(f"The same call resumes from '{checkpoint.path}'.")
+            raise
         return (self._losses / self._each_epoch).tolist()
 
     def _prepare(self) -> None:
