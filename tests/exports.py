@@ -11,6 +11,7 @@ import numpy as np
 from tests.helpers import noise
 from workbench.backends._cache import cache_root
 from workbench.zoo import _hub
+from workbench.zoo._repository import Repository
 
 SENTENCES, PIPER = "sentence-transformers/all-MiniLM-L6-v2", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
@@ -35,8 +36,8 @@ class Export:
 def _pretrained(repository):
     from workbench.zoo import _transformers
 
-    _hub.download(repository, "config.json")
-    return _transformers.pretrained(_hub.download(repository, "model.safetensors").parent)
+    Repository(repository).download("config.json")
+    return _transformers.pretrained(Repository(repository).download("model.safetensors").parent)
 
 
 def _random_mobilenet():
@@ -62,7 +63,7 @@ def _exported(source, dynamo, path, half=False):
 
 
 def _downloaded(repository, file, path):
-    shutil.copyfile(_hub.download(repository, file), path)
+    shutil.copyfile(Repository(repository).download(file), path)
 
 
 def _fused(path):
@@ -72,7 +73,7 @@ def _fused(path):
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(path)
-    ort.InferenceSession(_hub.download(_hub.MINILM, "onnx/model.onnx"), options)
+    ort.InferenceSession(Repository(_hub.MINILM).download("onnx/model.onnx"), options)
 
 
 def _pictures(size):

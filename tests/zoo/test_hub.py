@@ -157,7 +157,18 @@ def test_a_repositorys_own_onnx_file_comes_with_its_side_file(hub, monkeypatch):
     assert asked == ["onnx/model.onnx", "onnx/model.onnx.data"]
 
 
-@pytest.mark.parametrize("name", ["hf://", "hf://a", "hf://a/b/c.bin", "hf://a/b/../../c.onnx"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "hf://",
+        "hf://a",
+        "hf://a/b/c.bin",
+        "hf://a/b/../../c.onnx",
+        "hf://a/b@",
+        "hf://a/b@..%2Fc",
+        "hf://a/b@c/d.onnx@e",
+    ],
+)
 def test_a_bad_name_on_the_hub(name):
     with pytest.raises(wb.WorkbenchError, match="is not like"):
         wb.load(name)

@@ -4,102 +4,79 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib.util
-import json
-import re
-import tempfile
 from importlib import metadata
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from workbench._errors import WorkbenchError, missing_extra
+from workbench._errors import WorkbenchError
 from workbench._progress import progress
+from workbench._staging import scratch_folder
 from workbench.backends._cache import cache_root
-from workbench.graph._binary import OWN_FILE, parse_without_weights
+from workbench.graph._binary import parse_without_weights
 from workbench.graph._load import load_file
 from workbench.graph._model import Model
 from workbench.graph._save import save
-from workbench.graph._validate import graphs_of
+from workbench.graph._side_files import side_files_of
+from workbench.zoo._processors import SETTINGS, preprocessing_on_hub
+from workbench.zoo._repository import PREFIX, NotDownloaded, Repository, is_within, need_transformers, split
 from workbench.zoo._resnet import resnet
 
-PREFIX = "hf://"
 MOBILENET, RESNET, VIT = "google/mobilenet_v2_1.0_224", "microsoft/resnet-50", "google/vit-base-patch16-224"
 GPT2, MINILM = "openai-community/gpt2", "Xenova/all-MiniLM-L6-v2"
 _ONNX_FILES = {MINILM: "onnx/model.onnx"}
+_WEIGHTS = "model.safetensors"
 
 
 def load_from_hub(name: str) -> Model:
     repository, file = split(name)
-    if file := file or _ONNX_FILES.get(repository):
-        return Model(load_file(_with_side_files(repository, file))._ir, name.removeprefix(PREFIX))
-    if repository != RESNET:
+    label = name.removeprefix(PREFIX)
+    if file := file or _ONNX_FILES.get(repository.name):
+        return Model(load_file(_with_side_files(repository, file))._ir, label)
+    if repository.name != RESNET:
         need_transformers()
-    config, path = read_json(repository, "config.json"), download(repository, "model.safetensors")
-    if repository != RESNET:
-        return Model(load_file(_exported(repository, path))._ir, repository)
+    config, shards = repository.json("config.json"), _shards(repository)
+    if repository.name != RESNET:
+        return Model(load_file(_exported(repository, shards))._ir, label)
     from safetensors import SafetensorError, numpy
 
     try:
-        return resnet(numpy.load_file(path), config["depths"], repository)  # so that it needs no PyTorch
+        weights = {name: array for shard in shards for name, array in numpy.load_file(shard).items()}
+        return resnet(weights, config["depths"], label)  # so that it needs no PyTorch
     except (KeyError, OSError, SafetensorError) as error:
-        raise WorkbenchError(f"The files of '{repository}' in '{path.parent}' are not a ResNet's: {error}.") from error
+        folder = shards[0].parent
+        raise WorkbenchError(f"The files of '{repository}' in '{folder}' are not a ResNet's: {error}.") from error
 
 
-def split(name: str) -> tuple[str, str | None]:
-    """The repository, and the file in it if one is named."""
-    match = re.fullmatch(r"([\w-][\w.-]*/[\w-][\w.-]*)(?:/(.+\.onnx))?", name.removeprefix(PREFIX), re.ASCII)
-    if not match or ".." in PurePosixPath(match[2] or "").parts:
-        raise WorkbenchError(
-            f"{name!r} is not like '{PREFIX}owner/repository', or '{PREFIX}owner/repository/file.onnx'."
-        )
-    return match[1], match[2]
-
-
-def need_transformers() -> None:
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise missing_extra("PyTorch and transformers", "transformers")
-
-
-def read_json(repository: str, file: str) -> Any:
+def _shards(repository: Repository) -> list[Path]:
+    """The weights are in one file, or in those that an index lists."""
     try:
-        return json.loads((path := download(repository, file)).read_bytes())
-    except ValueError as error:
-        raise WorkbenchError(f"'{path}' is damaged: {error}. Remove it, and try again.") from error
+        return [repository.download(_WEIGHTS)]
+    except NotDownloaded:
+        if not (index := repository.optional_json(f"{_WEIGHTS}.index.json")):
+            raise
+    places = index.get("weight_map")
+    files = list(places.values()) if isinstance(places, dict) else []
+    if not files or not all(isinstance(f, str) and f.endswith(".safetensors") and is_within(f) for f in files):
+        raise WorkbenchError(f"'{_WEIGHTS}.index.json' of '{repository}' is not a list of its own safetensors files.")
+    return [repository.download(file) for file in sorted(set(files))]
 
 
-def download(repository: str, file: str) -> Path:
-    """The hub's client shows the progress, and keeps the file for next time."""
-    if not all(map(importlib.util.find_spec, ("huggingface_hub", "safetensors"))):
-        raise missing_extra("huggingface_hub and safetensors", "hub")
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repository, file))
-    except Exception as error:  # its own exceptions and its HTTP library's share no base class
-        raise WorkbenchError(
-            f"Cannot get '{file}' of '{repository}' from the Hugging Face hub: {' '.join(str(error).split())[:300]} "
-            "The model 'fashion-mobilenetv2' needs no network."
-        ) from error
-
-
-def _with_side_files(repository: str, file: str) -> Path:
+def _with_side_files(repository: Repository, file: str) -> Path:
     from google.protobuf.message import DecodeError
 
-    path = download(repository, file)
+    path = repository.download(file)
     with contextlib.suppress(DecodeError), path.open("rb") as opened:  # loading says what is wrong with it
-        graphs = graphs_of(parse_without_weights(opened, path.stat().st_size).graph)
-        entries = (entry for graph in graphs for tensor in graph.initializer for entry in tensor.external_data)
-        for side in {
-            PurePosixPath(each.value) for each in entries if each.key == "location" and each.value != OWN_FILE
-        }:
-            if not side.is_absolute() and ".." not in side.parts:
-                download(repository, str(PurePosixPath(file).parent / side))
+        for side in filter(is_within, side_files_of(parse_without_weights(opened, path.stat().st_size))):
+            repository.download(str(PurePosixPath(file).parent / side))
     return path
 
 
-def _exported(repository: str, weights: Path) -> Path:
+def _exported(repository: Repository, shards: list[Path]) -> Path:
     """Kept in the cache, for these files and these versions of the exporting packages."""
-    files = [(str(each.resolve()), each.stat().st_mtime_ns) for each in (weights, weights.with_name("config.json"))]
+    sources = [config := repository.download("config.json"), *shards]
+    if is_classifier := "ForImageClassification" in str(repository.json("config.json").get("architectures")):
+        with contextlib.suppress(NotDownloaded):
+            sources.append(repository.download(SETTINGS))
+    files = [(str(each.resolve()), each.stat().st_mtime_ns) for each in sources]
     versions = [metadata.version(package) for package in ("torch", "transformers")]
     recipe = Path(__file__).with_name("_transformers.py").read_bytes()
     path = cache_root() / "models" / f"{hashlib.sha256(repr((files, versions, recipe)).encode()).hexdigest()[:32]}.onnx"
@@ -107,15 +84,15 @@ def _exported(repository: str, weights: Path) -> Path:
         return path
     from workbench.zoo import _transformers
 
+    size = None
+    with contextlib.suppress(WorkbenchError):  # then the model's own settings give the size
+        size = preprocessing_on_hub(repository)["size"] if is_classifier else None
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            tempfile.TemporaryDirectory(dir=path.parent) as folder,
-            progress(f"Exporting {repository}", total=3) as bar,
-        ):
-            network, task = _transformers.pretrained(weights.parent)
+        with scratch_folder(path.parent) as folder, progress(f"Exporting {repository}", total=3) as bar:
+            network, task = _transformers.pretrained(config.parent, size)
             bar.update()
-            _transformers.export(network, task, raw := Path(folder, "model.onnx"), task.needs_dynamo)
+            _transformers.export(network, task, raw := folder / "model.onnx", task.needs_dynamo)
             bar.update()
             save(load_file(raw), path)
     except Exception as error:  # transformers, safetensors and the exporters raise what they please

@@ -14,8 +14,9 @@ from workbench.graph._model import Model
 from workbench.graph._nodes import constant, is_op, name_of, required
 from workbench.passes._editor import Editor
 from workbench.zoo import _fashion
-from workbench.zoo._hub import GPT2, MINILM, MOBILENET, PREFIX, RESNET, VIT, load_from_hub
-from workbench.zoo._inputs import preprocessing_on_hub
+from workbench.zoo._hub import GPT2, MINILM, MOBILENET, RESNET, VIT, load_from_hub
+from workbench.zoo._processors import preprocessing_on_hub
+from workbench.zoo._repository import PREFIX, split
 
 FASHION_MODEL = "fashion-mobilenetv2"
 SPARSE_MODEL, NARROW_MODEL = f"{FASHION_MODEL}-sparse", f"{FASHION_MODEL}-narrow"
@@ -39,7 +40,9 @@ def models() -> dict[str, str]:
 
 
 def is_named(source: object) -> bool:
-    return isinstance(source, str) and (source in models() or source.startswith(PREFIX))
+    if not isinstance(source, str):
+        return False
+    return source in BUNDLED or source.startswith(PREFIX) or ("/" in source and source.partition("@")[0] in models())
 
 
 def preprocessing(name: str) -> dict[str, Any]:
@@ -47,7 +50,7 @@ def preprocessing(name: str) -> dict[str, Any]:
     if not is_named(name):
         check_choice("model", name, models())
     if name not in BUNDLED:
-        return preprocessing_on_hub(name)
+        return preprocessing_on_hub(split(name)[0])
     return {"size": _fashion.INPUT_SIZE, "mean": 0.5, "std": 0.5, "resample": "bilinear", "classes": _fashion.CLASSES}
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,7 +29,7 @@ class Preprocessing:
         size: int | Sequence[int],
         mean: float | Sequence[float],
         std: float | Sequence[float],
-        resize: int | str | None,
+        resize: int | str | Sequence[int] | None,
         resample: str,
         colours: str,
         layout: str,
@@ -37,7 +38,11 @@ class Preprocessing:
         if len(sides) != 2:
             raise WorkbenchError(f"size is one number, or a height and a width, not {size!r}.")
         self._height, self._width = (check_count("size", side, _MOST_SIDE) for side in sides)
-        if resize not in (None, "stretch") and check_count("resize", resize, _MOST_SIDE) < min(sides):
+        if isinstance(resize, tuple | list) and len(resize) == 2:
+            too_small = any(check_count("resize", x, _MOST_SIDE) < side for x, side in zip(resize, sides, strict=True))
+        else:
+            too_small = resize not in (None, "stretch") and check_count("resize", resize, _MOST_SIDE) < min(sides)
+        if too_small:
             raise WorkbenchError(f"resize is {resize}, so a picture would be smaller than its size, {size}.")
         check_choice("resample", resample, ("nearest", "bilinear", "bicubic", "lanczos"))
         check_choice("colours", colours, ("RGB", "BGR", "grey"))
@@ -49,34 +54,45 @@ class Preprocessing:
             raise WorkbenchError(f"mean and std are for values from 0 to 1, such as 0.5, and not {mean} and {std}.")
 
     def __call__(self, paths: Sequence[Path]) -> np.ndarray:
-        pixels = np.stack([self._read(path) for path in paths]).reshape(len(paths), self._height, self._width, -1)
+        return self.of(map(_read, paths))
+
+    def of(self, pictures: Iterable[Image]) -> np.ndarray:
+        """They are in RGB."""
+        pixels = np.stack([np.atleast_3d(np.asarray(self._fitted(picture))) for picture in pictures])
         pixels = pixels[..., ::-1] if self._colours == "BGR" else pixels
         batch = (pixels.astype(np.float32) / 255 - self._mean) / self._std
         return np.ascontiguousarray(batch.transpose(0, 3, 1, 2) if self._layout == CHANNELS_FIRST else batch)
 
-    def _read(self, path: Path) -> np.ndarray:
-        from PIL import Image, ImageOps
+    def _fitted(self, picture: Image) -> Image:
+        """Resized to whole pixels, and then cropped to its centre, as transformers does it."""
+        from PIL import Image
 
-        with opened(path) as file:
-            picture = _opaque(ImageOps.exif_transpose(file), file.format).convert("RGB")
         picture = picture.convert("L") if self._colours == "grey" else picture
-        resample = Image.Resampling[self._resample.upper()]
-        return np.asarray(picture.resize((self._width, self._height), resample, self._box(*picture.size)))
+        resample, (width, height) = Image.Resampling[self._resample.upper()], self._resized(*picture.size)
+        left, top = (width - self._width) // 2, (height - self._height) // 2
+        right, bottom = left + self._width, top + self._height
+        if width * height <= 4 * self._width * self._height:
+            return picture.resize((width, height), resample).crop((left, top, right, bottom))
+        # Of a long strip, only the part that stays is resized. That is the same but for rounding.
+        across, down = picture.width / width, picture.height / height
+        box = left * across, top * down, min(right * across, picture.width), min(bottom * down, picture.height)
+        return picture.resize((self._width, self._height), resample, box)
 
-    def _box(self, width: int, height: int) -> tuple[float, float, float, float]:
-        """The part that is left by resizing and then cropping the centre."""
+    def _resized(self, width: int, height: int) -> tuple[int, int]:
         if isinstance(self._resize, str):
-            return 0, 0, width, height
-        zoom = max((self._resize or 0) / min(width, height), self._width / width, self._height / height)
-        left, top = (
-            max(0, int(side * zoom - own)) // 2 for side, own in ((width, self._width), (height, self._height))
-        )
-        return (
-            left / zoom,
-            top / zoom,
-            min((left + self._width) / zoom, width),
-            min((top + self._height) / zoom, height),
-        )
+            return self._width, self._height
+        if isinstance(self._resize, Sequence):
+            return int(self._resize[1]), int(self._resize[0])
+        zooms = (self._resize or 0, min(width, height)), (self._width, width), (self._height, height)
+        zoom = max(Fraction(int(new), old) for new, old in zooms)
+        return int(width * zoom), int(height * zoom)
+
+
+def _read(path: Path) -> Image:
+    from PIL import ImageOps
+
+    with opened(path) as file:
+        return _opaque(ImageOps.exif_transpose(file), file.format).convert("RGB")
 
 
 @contextlib.contextmanager

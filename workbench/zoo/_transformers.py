@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 import torch
 import transformers
 
-from workbench._errors import WorkbenchError
+from workbench._errors import WorkbenchError, listed
+
+Size = int | Sequence[int]
 
 _BATCH, _TOKENS = {0: "N"}, {0: "N", 1: "tokens"}
 
@@ -24,12 +27,12 @@ class Task:
     needs_dynamo: bool = False  # tracing fails on it
 
     @classmethod
-    def of(cls, config: Any) -> Task:
-        """Examples have no size of 1, which an exporter would take to be fixed."""
+    def of(cls, config: Any, size: Size | None = None) -> Task:
+        """Examples have no size of 1, which an exporter would take to be fixed. `size` is that of a picture."""
         kind, ids = (config.architectures or [""])[0], torch.ones(2, 5, dtype=torch.int64)
         text = {"input_ids": ("input_ids", ids, _TOKENS), "attention_mask": ("attention_mask", ids.clone(), _TOKENS)}
-        side = getattr(config, "image_size", 224)
-        image = torch.zeros(2, getattr(config, "num_channels", 3), side, side)
+        size = size or getattr(config, "image_size", 224)
+        image = torch.zeros(2, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
         if kind.endswith("ForImageClassification"):
             return cls(
                 "AutoModelForImageClassification", {"image": ("pixel_values", image, _BATCH)}, {"logits": _BATCH}
@@ -67,15 +70,21 @@ class _Plain(torch.nn.Module):
         return tuple(results[name] for name in self._task.outputs)
 
 
-def pretrained(folder: Path) -> tuple[torch.nn.Module, Task]:
+def pretrained(folder: Path, size: Size | None = None) -> tuple[torch.nn.Module, Task]:
     """No code and no pickle of the repository's is ever loaded."""
     safely = {"local_files_only": True, "trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(folder, **safely)
-    config.use_cache, task = False, Task.of(config)
+    config.use_cache, task = False, Task.of(config, size)
     options = {"config": config, "use_safetensors": True, "attn_implementation": "eager", "dtype": torch.float32}
     if getattr(config, "use_pretrained_backbone", False):  # its weights are among these, and need no download
         config.use_pretrained_backbone = False
-    return getattr(transformers, task.loader).from_pretrained(folder, **options, **safely), task
+    network, found = getattr(transformers, task.loader).from_pretrained(
+        folder, output_loading_info=True, **options, **safely
+    )
+    # It would make them up at random. No export reads a bare encoder's pooler, or a count of batches.
+    if missing := sorted(key for key in found["missing_keys"] if not re.search(r"^pooler\.|batches_tracked$", key)):
+        raise WorkbenchError(f"Its files lack the weights {listed(missing, 3)}.")
+    return network, task
 
 
 def export(model: torch.nn.Module, task: Task, path: Path, dynamo: bool = False) -> None:
