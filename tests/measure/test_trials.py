@@ -86,6 +86,7 @@ def test_a_text_models_inputs():
             "m = Add(n, one) y = Gather(x, m)",
             "m = Mul(n, n) k = Add(m, one) j = Min(k, five) y = Gather(x, j)",
         ),
+        ("int64[4] n", "u = Unique(n) y = Gather(x, u)", "u = Unique(one) y = Gather(x, u)"),
         ("int64[6,8] keep", "f = Cast<to=1>(keep) y = Mul(x, f)", "y = Identity(x)"),
         ("bool[6,1] real", "n = Neg(x) y = Where(real, x, n)", "y = Identity(x)"),
         ("bool on", "n = Neg(x) y = Where(on, x, n)", "y = Identity(x)"),

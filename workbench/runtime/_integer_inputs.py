@@ -20,9 +20,10 @@ Squeeze Tile Transpose Unsqueeze""".split()
 _JOINS = ("Concat", "Where")
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _ARITHMETIC = (*UNARY_OPS, *BROADCASTING_OPS)
-_SUMS = ("CumSum", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")
 _PRODUCTS = "Conv ConvInteger Einsum Gemm MatMul MatMulInteger QLinearConv QLinearMatMul".split()
-_SIZED_BY_FIRST = ("ConstantOfShape", "Loop", "OneHot", "Range")
+_OF_SIZES = ("CumSum", "Range", "ReduceMax", "ReduceSum", "Resize")  # the others that make a size of floats
+_POSITIONS = ("ArgMax", "ArgMin", "NonZero", "Shape", "Size")  # their results are valid whatever the numbers
+_DELICATE_FIRST = ("ConstantOfShape", "Loop", "OneHot", "Range", "Scan", "SequenceMap")
 # For an operand that holds indices: the operand that they index, and the axis unless an attribute names it.
 _INDEXED = {
     **{(op, 1): (0, 0) for op in "Gather GatherBlockQuantized GatherElements Scatter ScatterElements".split()},
@@ -90,16 +91,18 @@ def _follow(use: Use, node: ir.Node, position: int, plain: bool) -> Iterator[tup
             use.is_delicate = True  # a length, beside positions
     elif op in _JOINS or (op in _MOVES and position == 0):
         yield from ((result, plain) for result in node.outputs)
-    elif op in _ARITHMETIC or (op in _SUMS and position == 0):
+    elif op in _ARITHMETIC:
         if op in ("Log", "Reciprocal") or (op in ("Div", "Mod") and position == 1):
             use.divides |= plain or bool(value.dtype and value.dtype.is_integer())
             use.is_delicate |= use.divides
         yield from ((result, False) for result in node.outputs)
-    elif op in _PRODUCTS or (value.dtype and value.dtype.is_floating_point() and op not in ("Range", "Resize")):
+    elif op in _PRODUCTS or (value.dtype and value.dtype.is_floating_point() and op not in _OF_SIZES):
         pass
-    elif position > 0 or node.domain or op in _SIZED_BY_FIRST:
+    elif position > 0 or node.domain or op in _DELICATE_FIRST:
         use.is_delicate = True
         use.suits = _suiting(node, position, value) if value.is_graph_input() else use.suits
+    elif op not in _POSITIONS:
+        yield from ((result, False) for result in node.outputs)
 
 
 def _size_indexed(node: ir.Node, position: int) -> int | None:

@@ -29,7 +29,7 @@ class PruningSlider(Panel):
             layout={"width": "28em"},
         )
         self._scope = ipywidgets.Dropdown(
-            options={"in each layer": "layer", "over all layers": "global"},
+            options={"over all layers": "global", "in each layer": "layer"},
             description="Counted",
             layout={"width": "18em"},
         )
