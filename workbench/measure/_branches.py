@@ -83,7 +83,7 @@ class Traced:
 def _settled(model: ir.Model) -> set[str]:
     """The nodes whose way is fixed by constants and static sizes. Exporters leave many."""
     infer_shapes(model)
-    facts, settled = Facts(model.opset_imports.get("", 0)), set()
+    facts, settled = Facts(model.graph, model.opset_imports.get("", 0)), set()
     varying = {value for graph in model.graphs() for value in graph.inputs}
     for node in model.graph.all_nodes():
         facts.visit(node)
