@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from workbench import _staging
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError, check_bytes
 from workbench._files import StrPath, as_path
@@ -53,12 +54,13 @@ def in_turns(tools: list[str], rounds: int) -> list[str]:
 @contextlib.contextmanager
 def scratch_folder(within: StrPath | None) -> Iterator[Path]:
     parent = Path(tempfile.gettempdir()) if within is None else as_path(within)
-    try:
-        made = tempfile.TemporaryDirectory(prefix="workbench-", dir=parent)
-    except OSError as error:
-        raise WorkbenchError(f"Cannot make temporary files in '{parent}': {error.strerror}.") from error
-    with made as name:
-        yield Path(name)
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = stack.enter_context(_staging.scratch_folder(None if within is None else parent))
+            folder.chmod(0o700)  # it will hold the model
+        except OSError as error:
+            raise WorkbenchError(f"Cannot make temporary files in '{parent}': {error.strerror}.") from error
+        yield folder
 
 
 def binary_file(given: Model | StrPath, loaded: Model, scratch: Path) -> Path:

@@ -35,7 +35,7 @@ def pictures(
     size: int | Sequence[int],
     mean: float | Sequence[float],
     std: float | Sequence[float],
-    resize: int | str | None = None,
+    resize: int | str | Sequence[int] | None = None,
     resample: str = "bicubic",
     colours: str = "RGB",
     layout: str = CHANNELS_FIRST,
@@ -47,7 +47,8 @@ def pictures(
 
     size:      of the model's input: a side, or a height and a width. The centre is cropped to that.
     mean, std: a value from 0 to 1 becomes (value - mean) / std. Each is one number, or one for each channel.
-    resize:    the short side before cropping, or "stretch" not to crop. By default as little is cropped as can be.
+    resize:    the short side before cropping, a height and a width, or "stretch" not to crop. By default as little is
+               cropped as can be.
     colours:   "RGB", "BGR" or "grey".
     input:     the name of the model's input.
     classes:   the model's, in its order, or how many it has. By default whole numbers are taken as they are, and

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +11,7 @@ import numpy as np
 from workbench._errors import WorkbenchError
 from workbench._files import StrPath, as_path
 from workbench._sampling import spread
+from workbench._staging import scratch_folder
 from workbench.plots._style import image_of
 from workbench.runtime._feeds import Feeds
 
@@ -25,22 +24,20 @@ _IMAGES = ("svg", "png")
 
 def write_folder(folder: StrPath, files: Mapping[str, Writer]) -> Path:
     folder = as_path(folder)
-    partial = folder.parent / f".{uuid.uuid4().hex}.partial"
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise WorkbenchError(f"'{folder}' is there already, and is not an empty folder. Choose another name.")
-        partial.mkdir(parents=True)
-        for name, write in files.items():
-            write(partial / name)
-        if folder.exists():
-            folder.rmdir()
-        partial.rename(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(folder.parent) as partial:
+            for name, write in files.items():
+                write(partial / name)
+            if folder.exists():
+                folder.rmdir()
+            partial.rename(folder)
     except (OSError, ValueError) as error:
         raise WorkbenchError(
             f"Cannot export to {str(folder)!r}: {getattr(error, 'strerror', None) or error}."
         ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 
