@@ -18,6 +18,7 @@ from tests.helpers import ROOT, assert_same, noise, parse, reference, small_netw
 from tests.tiers import portion
 from workbench.backends._interpreter import Interpreted
 from workbench.backends.cpu import _objects, _team
+from workbench.measure._measurer import Measurer
 from workbench.runtime._bundle import Bundle
 
 pytestmark = pytest.mark.posix
@@ -148,6 +149,14 @@ def test_at_any_moment_of_compiling_and_running(monkeypatch):
     with another_thread(lambda _: function.run({"x": noise(next(sizes), 8, 8)})):
         for _ in range(portion(10)):
             assert in_a_child(lambda: assert_same(function.run(feeds), expected, 1e-4)) == 0
+
+
+def test_a_child_leaves_its_parents_temporary_files():
+    measurer = Measurer(with_a_fallback(), None)
+    assert in_a_child(measurer.close) == 0
+    assert measurer._folder.is_dir()
+    measurer.close()
+    assert not measurer._folder.exists()
 
 
 def test_reading_leaves_the_position_that_parent_and_child_share(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import os
 import shutil
 import tempfile
 import weakref
@@ -40,7 +41,7 @@ class Measurer:
         self._model, self._inputs, self._written = model, inputs, set[str]()
         self._folder = Path(tempfile.mkdtemp(prefix="workbench-"))
         self._worker, self._numbers = Worker(self._folder), itertools.count()
-        self.close = weakref.finalize(self, _close, self._worker, self._folder)
+        self.close = weakref.finalize(self, _close, self._worker, self._folder, os.getpid())
 
     def measure(
         self, model: Model, configuration: Configuration, seconds: float, steps: Sequence[str] = STEPS
@@ -88,6 +89,7 @@ class Measurer:
         self._written.add("pictures")
 
 
-def _close(worker: Worker, folder: Path) -> None:
-    worker.close()
-    shutil.rmtree(folder, ignore_errors=True)
+def _close(worker: Worker, folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child
+        worker.close()
+        shutil.rmtree(folder, ignore_errors=True)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from workbench._display import printable
+from workbench._forks import freed_in_child
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -63,7 +64,7 @@ RC: dict[Any, Any] = {
 }
 
 
-_STYLING = threading.RLock()
+_STYLING = freed_in_child(threading.RLock())
 
 
 @contextlib.contextmanager
