@@ -65,7 +65,7 @@ def rows(path, folder):
     model, bundled = wb.load(path), wb.load("fashion-mobilenetv2")
     pairs = {
         "dense": (model, wb.prune(model, 0.1).model),
-        "80% to 90% zeros": (wb.prune(model, 0.8).model, wb.prune(model, 0.9).model),
+        "80% to 90% zeros": (*(wb.prune(model, zeros, scope="layer").model for zeros in (0.8, 0.9)),),
         "bundled": (bundled, wb.prune(bundled, 0.1).model),
     }
     for name, pair in pairs.items():

@@ -13,7 +13,8 @@ from workbench.measure._quality import accuracy, drift
 from workbench.measure._timing import interleave, latency
 
 VIT, SHAPES, SAMPLES = "google/vit-base-patch16-224", {"image": (1, 3, 224, 224)}, 64
-SCHEMES = {"int8": {}, "int4": {"weights": "int4"}, "int4 throughout": {"weights": "int4", "activations": "int4"}}
+INT4 = {"weights": "int4", "scales": "channel"}
+SCHEMES = {"int8": {}, "int4": INT4 | {"activations": "int8"}, "int4 throughout": INT4 | {"activations": "int4"}}
 
 
 def quantised_by_the_peer(source, form, calibration, all_operators=False):

@@ -28,7 +28,7 @@ def products(mobilenet):
     proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
     shapes = {v.name: v.type.tensor_type.shape.dim for v in onnx.shape_inference.infer_shapes(proto).graph.value_info}
     for zeros in (0.5, 0.8, 0.9):
-        weights, layers = weights_of(wb.prune(wb.load(proto), zeros, layers="pointwise").model), []
+        weights, layers = weights_of(wb.prune(wb.load(proto), zeros, layers="pointwise", scope="layer").model), []
         for node in proto.graph.node:
             if node.op_type == "Conv" and (w := weights[node.input[1]]).shape[2:] == (1, 1):
                 x = noise(w.shape[1], math.prod(dim.dim_value for dim in shapes[node.input[0]][2:]))

@@ -29,7 +29,10 @@ def main(model, options):
     for sparsity, target in SPEEDUPS.items():
         for threads in (1, 2):
             with tempfile.TemporaryDirectory() as folder:
-                wb.save(wb.prune(dense, sparsity, layers="pointwise").model, path := Path(folder, "model.onnx"))
+                wb.save(
+                    wb.prune(dense, sparsity, layers="pointwise", scope="layer").model,
+                    path := Path(folder, "model.onnx"),
+                )
                 record = measure(path, threads, folder, ["--seconds=10", *options])
             rows = {row["engine"]: row for row in record.tables["engines"]}
             ours = rows["workbench"]

@@ -72,9 +72,9 @@ def test_a_stream_that_knows_its_length_is_read_to_its_end():
 @pytest.mark.parametrize("form", [list, iter, _samples.listed_samples])
 def test_calibration_meets_both_halves_of_a_sorted_list(monkeypatch, form):
     monkeypatch.setattr(_samples, "_MOST_BYTES", 20 * 32 - 1)
-    graph = wb.load(parse("g (float[8] x) => (y) { y = MatMul(x, w) }", w=noise(8, 8)))._ir.graph
-    samples = _samples.Samples(graph, form([{"x": np.full(8, n, "f")} for n in range(256)]))
-    assert (samples.given, samples.offered) == (20, 256)
+    model = wb.load(parse("g (float[8] x) => (y) { y = MatMul(x, w) }", w=noise(8, 8)))._ir
+    samples = _samples.Samples(model, form([{"x": np.full(8, n, "f")} for n in range(256)]))
+    assert (len(samples.given), samples.given.offered) == (20, 256)
     assert numbers(samples[at] for at in range(20)) == spread(256)[:20].tolist()
     assert sum(samples[at]["x"][0] < 128 for at in range(20)) == 10
 

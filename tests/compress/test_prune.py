@@ -66,7 +66,7 @@ def test_a_matmul_weight_is_rescaled_along_its_columns():
 
 
 def test_layers_by_kind_and_name():
-    shares = zeros(wb.prune(wb.load(small_network()), 0.5, layers=["depthwise", "y"]).model)
+    shares = zeros(wb.prune(wb.load(small_network()), 0.5, layers=["depthwise", "y"], scope="layer").model)
     assert shares == {"w0": 0, "w1": 0, "w2": 0.5, "w3": 0, "w4": 0.5}
 
 
@@ -108,3 +108,11 @@ def test_bad_sparsity(sparsity):
 def test_bad_requests(proto, options, cause):
     with pytest.raises(wb.WorkbenchError, match=cause):
         wb.prune(wb.load(proto), 0.5, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folded", [False, True])
+def test_the_default_keeps_the_bundled_model_useful(fashion, folded):
+    model, data = wb.optimize(fashion).model if folded else fashion, wb.zoo.dataset("fashion-mnist")[:300]
+    scores = reference(wb.prune(model, 0.6).model, data._batch(range(len(data))))
+    assert np.mean(next(iter(scores.values())).argmax(1) == data.labels) > 0.9

@@ -41,7 +41,7 @@ def checked(result, proto, feeds):
 
 
 @pytest.mark.parametrize("calibration", [None, SAMPLES], ids=["blind", "calibrated"])
-@pytest.mark.parametrize("scales", [{"scales": "tensor"}, {}, {"group_size": 16}], ids=str)
+@pytest.mark.parametrize("scales", [{"scales": "tensor"}, {"scales": "channel"}, {"group_size": 16}], ids=str)
 @pytest.mark.parametrize(
     ("weights", "activations", "most"),
     [
@@ -67,7 +67,7 @@ def test_every_scheme(weights, activations, most, scales, calibration):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_reported_error_is_the_real_one(dynamic):
     model, samples = dense(noise(64, 20)), [{"x": noise(50, 64) * np.abs(noise(64)) ** 3}]
-    result = wb.quantize(model, weights="int4", calibration=samples, dynamic=dynamic)
+    result = wb.quantize(model, weights="int4", activations="int8", calibration=samples, dynamic=dynamic)
     (layer,) = result.report.layers
     assert layer.error == pytest.approx(drift(reference(result.model, samples[0]), reference(model, samples[0])), 1e-3)
 
@@ -108,7 +108,9 @@ def test_compensated_rounding_beats_the_nearest_on_unseen_inputs():
     assert compensated < nearest / 3
 
 
-@pytest.mark.parametrize("options", [{}, {"weights": "int4"}, {"weights": "int4", "group_size": 16}])
+@pytest.mark.parametrize(
+    "options", [{}, {"weights": "int4"}, {"weights": "int4", "activations": "int8", "group_size": 16}]
+)
 def test_zeros_stay_and_an_empty_channel_is_no_trouble(options):
     w, x = noise(64, 20, zeros=0.7), noise(40, 64)
     w[:, 3] = w[5] = x[:, 7] = x[0] = 0
@@ -123,7 +125,9 @@ def test_zeros_stay_and_an_empty_channel_is_no_trouble(options):
         assert np.abs(y[0]).max() < 1e-4
 
 
-@pytest.mark.parametrize("options", [{}, {"weights": "int4", "dynamic": True}, {"activations": "float"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"weights": "int4", "activations": "int8", "dynamic": True}, {"activations": "float"}]
+)
 def test_pointwise_convolutions_and_what_stays_float(options):
     feeds = {"x": noise(2, 3, 12, 12)}
     result = wb.quantize(wb.load(small_network()), calibration=[feeds], **options)
@@ -208,18 +212,6 @@ def test_onnx_runtime_multiplies_it_in_integers(tmp_path):
     assert "MatMulIntegerToFloat" in [node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node]
 
 
-@pytest.mark.parametrize("scales", ["tensor", "channel"])
-def test_the_form_for_hosts_without_vnni_is_the_same_model(scales):
-    def quantised(saturates):
-        with mock.patch("workbench.compress.quantisation._rewrite._signed_weights_saturate", return_value=saturates):
-            return wb.quantize(wb.load(attention()), calibration=SAMPLES, scales=scales)
-
-    signed, unsigned, feeds = quantised(False), quantised(True), {"x": noise(3, 6, 64, seed=9)}
-    assert "w.zero" in weights_of(unsigned.model).keys() - weights_of(signed.model).keys()
-    np.testing.assert_array_equal(reference(unsigned.model, feeds)["y"], reference(signed.model, feeds)["y"])
-    assert checked(unsigned, attention(), feeds) < 0.04
-
-
 def test_choosing_layers_and_quantising_again():
     first = wb.quantize(wb.load(attention()), layers=["q", "attention"], calibration=SAMPLES)
     assert list(first.report.stayed_float) == ["k", "y"]
@@ -280,7 +272,7 @@ def test_names_are_escaped():
 def test_the_command(tmp_path, capsys):
     assert main(["quantize", "fashion-vit", "-o", str(tmp_path / "m.onnx"), "--weights=int4", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["weights"], report["layers"][0]["activations"], len(report["layers"])) == ("int4", "dynamic", 33)
+    assert (report["weights"], report["layers"][0]["activations"], len(report["layers"])) == ("int4", "float", 25)
     assert "DequantizeLinear" in op_types(wb.load(tmp_path / "m.onnx"))
     assert main(["quantize", "fashion-vit", "-o", str(tmp_path / "n.onnx"), "--weights=int2"]) == 1
     assert "Unknown width" in capsys.readouterr().err

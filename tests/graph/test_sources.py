@@ -90,3 +90,12 @@ def test_a_large_source_is_not_read_until_it_is_sealed(source, tmp_path, monkeyp
     _side_files.seal_sources(model._ir)
     HARMLESS["touch"](source)
     assert_same(weights_of(model), WEIGHTS, 0)
+
+
+@pytest.mark.parametrize("work", [lambda model: wb.prune(model, 0.5), lambda model: wb.quantize(model, layers=["b"])])
+def test_costly_work_seals_a_large_source(source, tmp_path, monkeypatch, work):
+    monkeypatch.setattr(_side_files, "SEALED_AT_ONCE_BYTES", 0)
+    result = work(wb.load(tmp_path / "m.onnx")).model
+    expected = saved(result, tmp_path / "before")
+    HARMLESS["touch"](source)
+    assert saved(result, tmp_path / "after") == expected

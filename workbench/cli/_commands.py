@@ -93,7 +93,7 @@ def diff(arguments: argparse.Namespace) -> None:
     print(json.dumps(found, default=_public_fields, indent=1) if arguments.json else found)
     if not found.agrees:
         sys.stdout.flush()
-        raise wb.WorkbenchError(found.not_run or "The results differ.")
+        raise wb.WorkbenchError("The results differ." if found.agrees is False else str(found.not_run))
 
 
 def figures(arguments: argparse.Namespace) -> None:

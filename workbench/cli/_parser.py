@@ -89,9 +89,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     quantize = command("quantize", _commands.quantize, "quantise matrix products to int8 or int4", writes_model=True)
     quantize.add_argument("--weights", default="int8", help="int8 (the default) or int4")
-    quantize.add_argument("--activations", default="int8", help="int8 (the default), int4 or float")
-    quantize.add_argument("--scales", help="of the weights: tensor, channel (the default) or group")
-    quantize.add_argument("--group-size", type=int, help="the inputs that share a scale, by default 128")
+    quantize.add_argument("--activations", help="int8, int4 or float; by default int8, or float with int4 weights")
+    quantize.add_argument("--scales", help="of the weights: tensor, channel (int8's default) or group (int4's)")
+    quantize.add_argument("--group-size", type=int, help="the inputs that share a scale: 128, or 32 for int4")
     quantize.add_argument(
         "--dynamic", action=argparse.BooleanOptionalAction, help="scale all activations at run time, or none"
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import onnx_ir as ir
 
 from workbench._onnxruntime import Session
 from workbench.backends._partition import cut_out
-from workbench.compress._samples import Samples
+from workbench.compress._samples import THREADS, Samples
 from workbench.graph._model import Model
 from workbench.graph._nodes import held_by, name_of, reads, required
 from workbench.graph._session import open_session
@@ -26,34 +25,42 @@ class Pieces:
     """A position is the number of nodes that have run. A piece keeps the weights that it was first run with."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.model, self.nodes, self._threads = model, list(model.graph), min(os.cpu_count() or 1, 8)
+        self.model, self.nodes = model, list(model.graph)
         self.places = {node: at for at, node in enumerate(self.nodes)}
         self._born = dict.fromkeys(model.graph.inputs, 0)
         self._born |= {value: at + 1 for at, node in enumerate(self.nodes) for value in node.outputs}
         self._dies = {value: at for at, node in enumerate(self.nodes) for value in reads(node) if value in self._born}
         self._dies |= {value: len(self.nodes) for value in model.graph.outputs if value in self._born}
         self._defaults = {name_of(v): recipe.evaluate() for v in model.graph.inputs if (recipe := held_by(v))}
+        self._types: dict[str, ir.TensorType] = {}  # ONNX infers none after an operator of another domain
         self._session = functools.lru_cache(maxsize=4)(self._open)
         self._live = functools.lru_cache(maxsize=8)(self._live_at)
 
     def run(self, values: Values, start: int, stop: int) -> Values:
         """From the values that are live at one position, to those at a later one."""
         values = self._defaults | dict(values)
+        self._note_types(values)
         if opened := self._session(start, stop):
             session, inputs = opened
             values |= session.run({name: values[name] for name in inputs})
+            self._note_types(values)
         return {name_of(value): values[name_of(value)] for value in self._live(stop)}
 
     def with_weight(self, node: ir.Node, weight: np.ndarray) -> Callable[[Values], np.ndarray]:
         """A layer alone, with another weight."""
         piece, inputs = self._cut(self.places[node], self.places[node] + 1, node.outputs)
         required(piece.graph[0], 1).const_value = ir.Tensor(weight)
-        session = open_session(Model(piece, "piece"), threads=self._threads, optimized=False, spin=False)
+        session = open_session(Model(piece, "piece"), threads=THREADS, optimized=False, spin=False)
         return lambda values: session.run({name: values[name] for name in inputs})[name_of(node.outputs[0])]
 
     def forget(self) -> None:
         """After a weight has changed."""
         self._session.cache_clear()
+
+    def _note_types(self, values: Values) -> None:
+        for name in values.keys() - self._types.keys():
+            if isinstance(array := values[name], np.ndarray):
+                self._types[name] = ir.TensorType(ir.DataType.from_numpy(array.dtype))
 
     def _live_at(self, position: int) -> list[ir.Value]:
         return [value for value, last in self._dies.items() if self._born[value] <= position <= last]
@@ -62,14 +69,14 @@ class Pieces:
         if not (results := [value for value in self._live(stop) if self._born[value] > start]):
             return None
         piece, inputs = self._cut(start, stop, results)
-        return open_session(Model(piece, "piece"), threads=self._threads, optimized=True, spin=False), inputs
+        return open_session(Model(piece, "piece"), threads=THREADS, optimized=True, spin=False), inputs
 
     def _cut(self, start: int, stop: int, results: Sequence[ir.Value]) -> tuple[ir.Model, list[str]]:
         nodes = self.nodes[start:stop]
         inputs = list(dict.fromkeys(v for node in nodes for v in reads(node) if self._born.get(v, stop) <= start))
         piece = cut_out(self.model, nodes, inputs, results)
         for value in piece.graph.inputs:
-            value.const_value = None
+            value.const_value, value.type = None, value.type or self._types.get(name_of(value))
         return piece, [name_of(value) for value in inputs]
 
 

@@ -32,7 +32,7 @@ def prune(
                   each M input channels and needs no `sparsity`.
     scope:        "layer" gives each layer that share, and "size" gives small ones less. "global" ranks the weights of
                   all layers together, and "speed" also leans on large maps, which needs calibration. By default
-                  it is "global" with calibration, and "layer" without.
+                  it is "global" with calibration, and "size" without.
     layers:       node names, or kinds: "pointwise", "depthwise", "convolution", "matmul", "all". By default all
                   convolutions and matrix products with constant weights, except depthwise ones, the first and the last.
     rescale_rows: without calibration, measure each weight against the others of its output channel. A folded batch
@@ -48,7 +48,7 @@ def prune(
         return Reconstruction(model, calibration, layers, "global" if scope is None else scope, shape).prune(share)
     if scope == "speed":
         raise WorkbenchError("scope='speed' needs calibration=.")
-    check_choice("scope", scope := "layer" if scope is None else scope, SCOPES)
+    check_choice("scope", scope := "size" if scope is None else scope, SCOPES)
     return _by_magnitude(Pruning(model, layers, scope, shape), share, rescale_rows)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
+from workbench.compress._moved import moved
 from workbench.compress._patterns import Pattern, as_rows, from_rows
 from workbench.compress._prunable import prunable_layers
 from workbench.compress._report import PrunedLayer, PruneReport
@@ -18,7 +19,11 @@ from workbench.constants._sparse_weight import SparseWeight
 from workbench.graph._layers import Layer
 from workbench.graph._model import Model, Result
 from workbench.graph._nodes import name_of, operand, required
+from workbench.graph._session import refuse_sticks
+from workbench.graph._side_files import seal_sources
 from workbench.passes._editor import Editor
+from workbench.passes._pipeline import optimize
+from workbench.runtime._feeds import Feeds
 
 SCOPES = ("layer", "size", "global")
 
@@ -52,7 +57,8 @@ class Target:
 
 class Pruning:
     def __init__(self, model: Model, layers: Iterable[str] | None, scope: str, pattern: Pattern) -> None:
-        self.copy, self.scope, self.pattern, self._label = model.to_ir(), scope, pattern, model._label
+        seal_sources(model._ir)
+        self.copy, self.scope, self.pattern, self._dense = model.to_ir(), scope, pattern, model
         sharing: dict[ir.Value, Target] = {}
         for layer in prunable_layers(self.copy, layers):
             sharing.setdefault(required(layer.node, 1), Target([])).readers.append(layer)
@@ -93,12 +99,26 @@ class Pruning:
         else:
             self.editor.set_input(node, 2, self.editor.add_constant(node, f"{node.name}.bias", ir.Tensor(bias)))
 
-    def result(self, method: str, **findings: Any) -> Result[PruneReport]:
+    def result(self, method: str, feeds: Sequence[Feeds] = (), **findings: Any) -> Result[PruneReport]:
         zeros = sum(self._pruned[target][0].zeros for target in self.targets)
         layers = tuple(each for target in self.targets for each in self._pruned[target])
         share = zeros / sum(target.size for target in self.targets)
-        report = PruneReport(share, method, self.scope, self.pattern.name, layers, **findings)
-        return Result(Model(self.copy, self._label), report)
+        pruned = Model(self.copy, self._dense._label)
+        findings |= moved(self._dense, pruned, feeds)
+        return Result(pruned, PruneReport(share, method, self.scope, self.pattern.name, layers, **findings))
+
+
+def prepared(model: Model) -> Model:
+    """With each layer's padding, bias and batch normalisation in the layer itself, in standard operators."""
+    refuse_sticks(model._ir.graph)
+    return optimize(model).model
+
+
+def check_float32(pruning: Pruning) -> None:
+    for target in pruning.targets:
+        target.rows()  # refuses NaN
+        if target.layer.weight.dtype != ir.DataType.FLOAT:
+            raise WorkbenchError(f"'{target.layer.name}' is not float32, so it can be pruned by magnitude only.")
 
 
 def magnitudes(rows: np.ndarray, rescale: bool) -> np.ndarray:

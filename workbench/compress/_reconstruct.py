@@ -11,10 +11,10 @@ from workbench._errors import check_choice
 from workbench._progress import progress
 from workbench.compress._frontier import Frontier, Pieces, Values
 from workbench.compress._patterns import Pattern
-from workbench.compress._pruning import SCOPES, Pruning, Target, magnitudes
+from workbench.compress._pruning import SCOPES, Pruning, Target, check_float32, magnitudes, prepared
 from workbench.compress._regression import gather, own_bias
 from workbench.compress._report import PruneReport
-from workbench.compress._samples import Samples, check_float32, prepared
+from workbench.compress._samples import Samples
 from workbench.compress._sensitivity import Sensitivity, measure
 from workbench.compress._solver import solve
 from workbench.graph._model import Model, Result
@@ -40,7 +40,7 @@ class Reconstruction:
         self._start = functools.partial(Pruning, prepared(model), wanted, scope, pattern)
         check_float32(dense := self._start())
         infer_shapes(dense.copy)
-        self._samples, self._dense = Samples(dense.copy.graph, calibration), Pieces(dense.copy)
+        self._samples, self._dense = Samples(dense.copy, calibration), Pieces(dense.copy)
         fitted = [target.layer for target in dense.targets if _can_fit(target, self._dense)]
         self._found = dict(zip((x.name for x in fitted), measure(self._dense, fitted, self._samples), strict=True))
 
@@ -53,7 +53,8 @@ class Reconstruction:
             for target, own in progress("Pruning", shares.items(), unit=" layers"):
                 _fit(pruning, target, own, self._found[target.layer.name], frontier.advance(positions[target]))
                 pruned.forget()
-        return pruning.result("reconstruction", samples=self._samples.given)
+        given = self._samples.given
+        return pruning.result("reconstruction", given, samples=len(given), offered=given.offered)
 
     def _shares(self, pruning: Pruning, share: float) -> dict[Target, float]:
         """Of the layers to fit. The others are pruned here and now, by magnitude."""

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
 from workbench.compress._frontier import Values
+from workbench.compress._samples import finite
 from workbench.graph._layers import Layer
 from workbench.graph._nodes import argument, attributes, constant, is_op, name_of, only_reader, operand, required
 from workbench.graph._window import window_axes
@@ -85,7 +86,7 @@ def gather(layer: Layer, weight: np.ndarray, pairs: Sequence[tuple[Values, ...]]
     end = 0
     for index, (dense, pruned) in enumerate(pairs):
         (theirs, places), (ours, _) = (
-            patches(layer, values[source], np.random.default_rng(index), count) for values in (dense, pruned)
+            patches(layer, finite(values[source]), np.random.default_rng(index), count) for values in (dense, pruned)
         )
         if not len(places) or len(ours) != len(theirs):  # a size that depends on the data may have changed
             continue
@@ -96,8 +97,8 @@ def gather(layer: Layer, weight: np.ndarray, pairs: Sequence[tuple[Values, ...]]
         )
         if skip:
             shape = _result_shape(layer, dense[source])
-            added[rows] = _at(pruned[skip], shape, places)
-            y[rows] += _at(dense[skip], shape, places) - added[rows]
+            added[rows] = _at(finite(pruned[skip]), shape, places)
+            y[rows] += _at(finite(dense[skip]), shape, places) - added[rows]
     x, y, shift = x[:end], y[:end], added[:end] if skip else 0
     if not end or not np.isfinite(x.sum() + y.sum()):
         raise WorkbenchError(f"On the calibration samples, '{source}' is empty, or holds NaN or infinity.")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from workbench._display import Displayed, Table, counted
+from workbench.compress._moved import in_words
+from workbench.compress._samples import samples_used
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,17 @@ class PruneReport(Displayed):
     scope: str
     pattern: str
     layers: tuple[PrunedLayer, ...]
+    drift: float | None  # of the outputs from the dense model's, at worst
+    drift_note: str
     samples: int = 0  # that it calibrated or trained on
+    offered: int = 0  # that those were chosen from
     losses: tuple[float, ...] = ()  # the mean of each epoch of retraining
     candidates: tuple[Candidate, ...] = ()
 
     def _headline(self) -> str:
-        samples = f" on {counted(self.samples, 'sample')}" * bool(self.samples)
+        samples = f" on {samples_used(self.samples, self.offered)}" * bool(self.samples)
         return (
+            f"{in_words(self.drift, self.drift_note)} "
             f"{self.sparsity:.1%} zeros over {counted(len(self.layers), 'layer')}, by {self.method}{samples} "
             f"(scope: {self.scope}, pattern: {self.pattern})"
         )

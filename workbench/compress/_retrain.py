@@ -20,12 +20,13 @@ from workbench._dataset import Dataset, check_scores, labels_of
 from workbench._errors import WorkbenchError, check_choice, check_choices, check_count, is_share, missing_extra
 from workbench._files import StrPath, as_path, check_destination
 from workbench._progress import progress
+from workbench._sampling import spread
 from workbench.compress._augment import AUGMENTATIONS
 from workbench.compress._checkpoint import CachedCheckpoint, Checkpoint
+from workbench.compress._moved import MOST_SAMPLES
 from workbench.compress._patterns import UNSTRUCTURED, Pattern, as_rows
-from workbench.compress._pruning import SCOPES, Pruning
+from workbench.compress._pruning import SCOPES, Pruning, check_float32, prepared
 from workbench.compress._report import PruneReport
-from workbench.compress._samples import check_float32, prepared
 from workbench.graph._model import Model, Result, check_model
 from workbench.graph._nodes import attributes, held_by, name_of, static_shape
 from workbench.graph._session import open_session
@@ -94,7 +95,9 @@ def retrain(
     kept = Checkpoint(path, run, same_data) if path else CachedCheckpoint(_run_digest(run, data), run)
     losses = trainer.run(kept)
     _take_weights(trainer.student, pruning)
-    result = pruning.result("retraining", samples=len(data), losses=tuple(losses))
+    single = (static_shape(pruning.copy.graph.inputs[0]) or [1])[0]  # a fixed batch is filled with copies
+    feeds = [data._batch([int(index)] * single) for index in spread(len(data))[:MOST_SAMPLES]]
+    result = pruning.result("retraining", feeds, samples=len(data), offered=len(data), losses=tuple(losses))
     kept.finish()
     return result
 

@@ -1,64 +1,62 @@
-"""What the methods that run the model need of it, and of its samples."""
+"""The samples of the methods that run the model."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from workbench._dataset import Feed
+from workbench._display import counted
 from workbench._errors import WorkbenchError
+from workbench._onnxruntime import Session
 from workbench._sampling import Sample, sample
 from workbench.compress._augment import augmented, is_pictures
-from workbench.compress._pruning import Pruning
 from workbench.graph._model import Model
 from workbench.graph._nodes import name_of
-from workbench.graph._session import refuse_sticks
-from workbench.passes._pipeline import optimize
+from workbench.graph._session import open_session
 from workbench.runtime._feeds import Feeds, Input, check_feeds, settle_shapes
 
+THREADS = min(os.cpu_count() or 1, 8)  # to run them on
 _MOST_BYTES = 2**29  # of samples. Where there are more, they are chosen from all over
 _VIEWS, _VIEWS_EACH = 1000, 5  # of pictures, at most
 
 
-def prepared(model: Model) -> Model:
-    """With each layer's padding, bias and batch normalisation in the layer itself, in standard operators."""
-    refuse_sticks(model._ir.graph)
-    return optimize(model).model
-
-
-def check_float32(pruning: Pruning) -> None:
-    for target in pruning.targets:
-        target.rows()  # refuses NaN
-        if target.layer.weight.dtype != ir.DataType.FLOAT:
-            raise WorkbenchError(f"'{target.layer.name}' is not float32, so it can be pruned by magnitude only.")
+def finite(x: np.ndarray) -> np.ndarray:
+    """With zeros for NaN and infinity. A model may compute those where a mask hides them, as for padded tokens."""
+    return x if np.isfinite(x).all() else np.nan_to_num(x, posinf=0, neginf=0)
 
 
 class Samples:
     """Calibration feeds. Where they are few and are pictures, zoomed and mirrored `views` of them follow.
 
-    `given` of the `offered` are used. The first few of them, however many, are from all over the data.
+    The first few that were `given`, however many, are from all over the data.
     """
 
-    def __init__(self, graph: ir.Graph, calibration: Iterable[Feeds], views: bool = True) -> None:
+    def __init__(self, model: ir.Model, calibration: Iterable[Feeds], views: bool = True) -> None:
         _check_iterable(calibration)
-        self._feeds = sample(calibration, _MOST_BYTES, functools.partial(_checked, graph))
-        if not self._feeds:
+        session = functools.cache(lambda: open_session(Model(model, "calibrated"), optimized=False))
+        self.given = sample(calibration, _MOST_BYTES, functools.partial(_checked, model.graph, session))
+        if not self.given:
             raise WorkbenchError("calibration has no samples in it.")
-        self.given, self.offered, self.ended = len(self._feeds), self._feeds.offered, self._feeds.ended
-        arrays = list(self._feeds[0].values())
+        arrays, count = list(self.given[0].values()), len(self.given)
         batch = len(arrays[0]) if views and len(arrays) == 1 and is_pictures(arrays[0]) else None
-        self._count = max(self.given, min(_VIEWS // batch, _VIEWS_EACH * self.given)) if batch else self.given
+        self._count = max(count, min(_VIEWS // batch, _VIEWS_EACH * count)) if batch else count
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, index: int) -> Feeds:
-        ways, rng = ("mirror", "zoom") * (index >= self.given), np.random.default_rng(index)
-        return {name: augmented(array, ways, rng) for name, array in self._feeds[index % self.given].items()}
+        ways, rng = ("mirror", "zoom") * (index >= len(self.given)), np.random.default_rng(index)
+        return {name: augmented(array, ways, rng) for name, array in self.given[index % len(self.given)].items()}
+
+
+def samples_used(used: int, offered: int) -> str:
+    return f"{used:,} of " * (used < offered) + counted(max(used, offered), "sample")
 
 
 def listed_samples(calibration: Iterable[Feeds] | None) -> Sample | None:
@@ -83,7 +81,7 @@ def _check_iterable(calibration: object) -> None:
         )
 
 
-def _checked(graph: ir.Graph, feeds: Feeds, number: int) -> Feed:
+def _checked(graph: ir.Graph, session: Callable[[], Session], feeds: Feeds, number: int) -> Feed:
     """Copies, since a generator may fill the same array again. Sizes that are not static may differ between samples."""
     try:
         shapes = {name: np.shape(array) for name, array in feeds.items()} if isinstance(feeds, Mapping) else {}
@@ -92,7 +90,10 @@ def _checked(graph: ir.Graph, feeds: Feeds, number: int) -> Feed:
         arrays = {name: np.array(array) for name, array in check_feeds(inputs, feeds).items()}
     except (WorkbenchError, ValueError) as error:
         raise WorkbenchError(f"Calibration sample {number} does not fit the model. {error}") from error
-    for name, array in arrays.items():
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            raise WorkbenchError(f"Calibration sample {number} has NaN or infinity in '{name}'.")
+    if odd := [name for name, array in arrays.items() if array.dtype.kind == "f" and not np.isfinite(array).all()]:
+        for name, output in session().run(arrays).items():
+            if (array := np.asarray(output)).dtype.kind == "f" and array.size and not np.isfinite(array).any():
+                raise WorkbenchError(
+                    f"Calibration sample {number} has NaN or infinity in '{odd[0]}', and that fills all of '{name}'."
+                )
     return arrays

@@ -12,7 +12,7 @@ from workbench._progress import progress
 from workbench.compress._frontier import Pieces, Values
 from workbench.compress._patterns import Pattern, as_rows, from_rows
 from workbench.compress._regression import expected_spread, own_bias, patches
-from workbench.compress._samples import Samples
+from workbench.compress._samples import Samples, finite
 from workbench.graph._layers import Layer
 from workbench.graph._nodes import is_op, name_of, required
 
@@ -51,7 +51,7 @@ def measure(network: Pieces, layers: Sequence[Layer], samples: Samples) -> list[
 @np.errstate(all="ignore")  # it checks for NaN and infinity itself
 def _probe(network: Pieces, layer: Layer, states: list[Values], outputs: list[Values]) -> Sensitivity:
     source, result, rng = name_of(required(layer.node, 0)), name_of(layer.node.outputs[0]), np.random.default_rng(0)
-    x = np.concatenate([patches(layer, values[source], rng, _ROWS)[0] for values in states])
+    x = np.concatenate([patches(layer, finite(values[source]), rng, _ROWS)[0] for values in states])
     weight, at = as_rows(layer.weight.evaluate(), layer.output_axis), network.places[layer.node]
     if not len(x):
         raise WorkbenchError(f"On the first calibration samples, '{source}' is empty.")
@@ -72,8 +72,8 @@ def _probe(network: Pieces, layer: Layer, states: list[Values], outputs: list[Va
         pixels += y.size / layer.channels / len(states)
         for name, got in network.run({**values, result: y}, at + 1, len(network.nodes)).items():
             if np.asarray(got).dtype.kind == "f" and np.shape(got) == np.shape(expected[name]):
-                moved += np.square(got - expected[name], dtype=np.float64).sum()
-                total += np.square(expected[name], dtype=np.float64).sum()
+                moved += np.square(finite(got - expected[name]), dtype=np.float64).sum()
+                total += np.square(finite(expected[name]), dtype=np.float64).sum()
     if not np.isfinite(moved + total + local.sum()):
         raise WorkbenchError(f"On the calibration samples, '{source}' or an output holds NaN or infinity.")
     # With no float output to go by, the layer's own relative error stands in.

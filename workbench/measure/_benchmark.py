@@ -77,10 +77,11 @@ def sweep_sparsity(
     engines: Iterable[str] | None = None,
     data: Dataset | None = None,
     seconds: float = 1.0,
+    scope: str | None = None,
 ) -> Record:
     """Prune by magnitude to each sparsity, and measure latency as `benchmark` does, with what the pruning cost:
     accuracy if there is `data`, and always the drift of the outputs from the dense model's.
-    `seconds` is for each sparsity."""
+    `seconds` is for each sparsity, and `scope` is as for `prune`."""
     bench = _Bench(model, shapes, threads, engines, data, seconds, None)
     if not isinstance(sparsities, Iterable) or not (shares := [check_sparsity(each) for each in sparsities]):
         raise WorkbenchError(f"sparsities is a list of shares from 0 to 1, not {sparsities!r}.")
@@ -90,7 +91,7 @@ def sweep_sparsity(
     together = max(1, _TOGETHER_BYTES // max(1, weight_bytes(model._ir)))
     for first in progress("Sweeping", range(0, len(shares), together), disable=len(shares) <= together):
         group = shares[first : first + together]
-        models = [prune(model, sparsity).model for sparsity in group]
+        models = [prune(model, sparsity, scope=scope).model for sparsity in group]
         for sparsity, pruned, (opened, rows) in zip(group, models, bench.race(models), strict=True):
             ours = opened.get(OURS) or compile(pruned, bench.settings["shapes"])
             scores = {} if data is None else accuracy(ours, data)

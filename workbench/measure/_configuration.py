@@ -46,7 +46,7 @@ class Configuration:
     scope: str | None = None
     reconstruct: bool = False
     weights: str | None = None
-    activations: str = "int8"
+    activations: str | None = None
     backend: str = "cpu"
     threads: int = 1
 
@@ -63,7 +63,9 @@ class Configuration:
         check_choice("backend", made.backend, BACKENDS)
         check_choice("scope", "layer" if made.scope is None else made.scope, (*SCOPES, "speed"))
         check_choice("width of weights", "int8" if made.weights is None else made.weights, ("int8", "int4"))
-        check_choice("width of activations", made.activations, ("int8", "int4", "float"))
+        check_choice(
+            "width of activations", "int8" if made.activations is None else made.activations, ("int8", "int4", "float")
+        )
         Pattern.named(made.pattern)
         if not isinstance(made.reconstruct, bool | np.bool_):
             raise WorkbenchError(f"reconstruct is True or False, not {made.reconstruct!r}.")

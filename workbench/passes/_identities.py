@@ -2,8 +2,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from workbench.graph._nodes import argument, constant, is_op, is_random, is_used, operand, required, static_shape
-from workbench.graph._quantisation import BYTES
+from workbench.graph._nodes import argument, constant, is_op, is_random, is_used, operand, static_shape
 from workbench.passes._driver import Declined, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 
@@ -15,14 +14,14 @@ def remove_identity(node: ir.Node, editor: Editor) -> Outcome:
     of one tensor; a Reshape, Flatten or Expand to the same static shape.
 
     Declines where an input and an output, or two outputs, would have to share a name, and a Reshape that keeps ONNX
-    Runtime from misreading a weight's groups.
+    Runtime from mishandling a quantised weight.
     """
     source = operand(node, 0)
     if node.domain or source is None or not _changes_nothing(node, source):
         return None
     result, *others = node.outputs
-    if is_op(node, "Reshape") and is_in_groups_of_bytes(source):
-        return Declined("it keeps ONNX Runtime from taking the groups of an 8-bit weight for channels")
+    if is_op(node, "Reshape") and is_dequantised_weight(source):
+        return Declined("it keeps ONNX Runtime from misreading a quantised weight, or rounding what that multiplies")
     if any(is_used(value) for value in others):
         return Declined("its mask is needed")
     if result.is_graph_output() and not editor.can_rename(source, result):
@@ -33,11 +32,9 @@ def remove_identity(node: ir.Node, editor: Editor) -> Outcome:
     return Rewritten("it changes nothing")
 
 
-def is_in_groups_of_bytes(value: ir.Value) -> bool:
+def is_dequantised_weight(value: ir.Value) -> bool:
     source = value.producer()
-    if source is None or not is_op(source, "DequantizeLinear"):
-        return False
-    return source.attributes.get_int("block_size", 0) > 0 and required(source, 0).dtype in BYTES
+    return source is not None and is_op(source, "DequantizeLinear") and constant(source.inputs[0]) is not None
 
 
 def _changes_nothing(node: ir.Node, source: ir.Value) -> bool:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from workbench.graph._nodes import BROADCASTING_OPS, UNARY_OPS, constant, count_uses, is_op, required
 from workbench.graph._symbolic import Facts
 from workbench.passes._editor import Editor
-from workbench.passes._identities import is_in_groups_of_bytes
+from workbench.passes._identities import is_dequantised_weight
 
 RESHAPING = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _MOST_NODES = 32
@@ -32,7 +32,7 @@ def cancel_across(last: ir.Node, facts: Facts, editor: Editor) -> bool:
         if (node := value.producer()) is None or facts.shape(value) != inner or len(region) > _MOST_NODES:
             return False
         if is_op(node, *RESHAPING) and facts.shape(source := required(node, 0)) == outer:
-            if is_in_groups_of_bytes(source):
+            if is_dequantised_weight(source):
                 return False
             entries.append((reader, index, node))
         elif not is_op(node, *UNARY_OPS, *BROADCASTING_OPS) or len(node.outputs) > 1:

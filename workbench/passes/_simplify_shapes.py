@@ -8,7 +8,7 @@ from workbench.graph._nodes import constant, is_op, is_used, name_of, only_reade
 from workbench.graph._symbolic import Facts, Sizes
 from workbench.passes._driver import Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
-from workbench.passes._identities import is_in_groups_of_bytes
+from workbench.passes._identities import is_dequantised_weight
 from workbench.passes._permuting import become_reshape, become_unsqueeze
 from workbench.passes._reshaped_regions import RESHAPING, cancel_across
 
@@ -126,7 +126,7 @@ def _goes_forward(node: ir.Node, facts: Facts) -> bool:
 
 
 def _may_replace(result: ir.Value, source: ir.Value, editor: Editor) -> bool:
-    return not is_in_groups_of_bytes(source) and (not result.is_graph_output() or editor.can_rename(source, result))
+    return not is_dequantised_weight(source) and (not result.is_graph_output() or editor.can_rename(source, result))
 
 
 def _constant_target(node: ir.Node, source: Sizes | None, shape: Sizes, facts: Facts) -> list[int] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from workbench import measure
 from workbench._dataset import Dataset
@@ -66,7 +67,9 @@ def zeros(subjects: Subjects) -> Record:
 
 def sweep(subjects: Subjects) -> Record:
     subject = subjects.convolutional
-    record = measure.sweep_sparsity(subject.optimised, shapes=subject.shapes, data=subject.pictures, seconds=2)
+    record = measure.sweep_sparsity(
+        subject.optimised, shapes=subject.shapes, data=subject.pictures, seconds=2, scope="layer"
+    )
     return _of_all(subject, record)
 
 
@@ -95,7 +98,8 @@ def bits(subjects: Subjects) -> Record:
     pictures, models = _labelled(subject), {"float32": subject.model}
     forms = {"int8": ("int8", "int8"), "int4 weights": ("int4", "int8"), "int4 throughout": ("int4", "int4")}
     for name, (weights, activations) in forms.items():
-        result = quantize(subject.model, weights=weights, activations=activations, calibration=subject.calibration)
+        options: dict[str, Any] = {"weights": weights, "activations": activations, "scales": "channel"}
+        result = quantize(subject.model, calibration=subject.calibration, **options)
         models[name] = result.model
     return _of_all(subject, measure.compare_models(models, pictures, seconds=5))
 

@@ -52,7 +52,7 @@ class Subject:
 
     @functools.cached_property
     def sparse(self) -> Model:
-        return load(SPARSE_MODEL) if self.is_bundled else prune(self.optimised, 0.9).model
+        return load(SPARSE_MODEL) if self.is_bundled else prune(self.optimised, 0.9, scope="layer").model
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class PruningSlider(Panel):
             layout={"width": "28em"},
         )
         self._scope = ipywidgets.Dropdown(
-            options={"over all layers": "global", "in each layer": "layer"},
+            options={"by each layer's size": "size", "over all layers": "global", "in each layer": "layer"},
             description="Counted",
             layout={"width": "18em"},
         )

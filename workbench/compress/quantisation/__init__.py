@@ -1,1 +1,1 @@
-"""Turning the matrix products of a float32 model into Q/DQ form."""
+"""Turning the matrix products of a model into Q/DQ form."""

@@ -4,56 +4,24 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from onnx_ir import DataType
 
-from workbench._errors import WorkbenchError
+from workbench.compress.quantisation._observed import Observed, Range
 from workbench.graph._quantisation import bounds_of
 
 LEAST_SCALE = np.float32(2**-100)  # so that a row of zeros is not divided by zero
-_MOST_ROWS, _MOST_BYTES, _TRIAL_ROWS = 2**14, 2**28, 2048
 _STRENGTHS = (0.25, 0.5, 0.75)
 _CLIPS = (1.5, 1, 0.8, 0.6, 0.4, 0.25, 0.1)  # of the range that was seen
 # A scale for each row costs a sweep at run time. So it must divide the noise by the first, and save the second.
 _DYNAMIC_PRICE, _HARMLESS = 3, 0.01
 
-
-class Range(NamedTuple):
-    """Of each channel."""
-
-    low: np.ndarray
-    high: np.ndarray
-
-
-@dataclass(frozen=True)
-class Observed:
-    """A random sample of an activation's rows, and its range over all of them.
-
-    A range that fits the samples closely will clip other inputs, and only other inputs can show that. So choices are
-    tried with the range of half the samples, on rows of the other half.
-    """
-
-    rows: np.ndarray
-    range: Range
-    trial_rows: np.ndarray
-    trial_range: Range
-
-    @classmethod
-    def of(cls, name: str, arrays: Sequence[np.ndarray], as_rows: Callable[[np.ndarray], np.ndarray]) -> Observed:
-        rng, rows, ends = np.random.default_rng(0), [], []
-        for matrix in (as_rows(array) for array in arrays if array.size):
-            count = -(-min(_MOST_ROWS, _MOST_BYTES // matrix[0].nbytes or 1) // len(arrays))
-            rows.append(matrix[rng.permutation(len(matrix))[:count]])
-            ends.append((matrix.min(0), matrix.max(0)))
-        if not rows or not np.isfinite(ends).all():
-            raise WorkbenchError(f"On the calibration samples, '{name}' is empty, or holds NaN or infinity.")
-        whole, half = (Range(np.min(own, (0, 1)), np.max(own, (0, 1))) for own in (ends, ends[::2]))
-        others = np.concatenate(rows[1::2] or rows)
-        return cls(np.concatenate(rows), whole, others[rng.permutation(len(others))[:_TRIAL_ROWS]], half)
+# Gives the noise's energy over the signal's, for a share of the range, or with None for dynamic scales.
+Trial = Callable[[float | None], float]
 
 
 @dataclass(frozen=True)
@@ -88,7 +56,8 @@ class Quantiser:
         low, high = min(self.smoothed(seen.low).min(), 0), max(self.smoothed(seen.high).max(), 0)
         size, wider, most = clip * max(-low, high), max(clip, 1), bounds_of(self.dtype)[1]
         low, high = (0, size) if self.dtype.is_signed() else (max(low * wider, -size), min(high * wider, size))
-        scale = np.float32(max(high / most - low / most, LEAST_SCALE) if size else 1)
+        low, high = -_coarse(-low, 64, np.ceil), _coarse(high, 64, np.ceil)
+        scale = np.float32(max(high / most - low / most, LEAST_SCALE))
         return replace(self, scale=scale, zero=round(-float(low) / float(scale)))
 
 
@@ -107,37 +76,48 @@ class Choosing:
 
     def best(self, dynamic: bool | None, smooth: bool = False) -> Quantiser:
         """`dynamic` is None where the samples are to decide."""
-        options, trial = list[tuple[float, float | None, float | None]](), self.seen.trial_range
-        judges = {strength: self._judge(strength) for strength in (None, *_STRENGTHS * smooth)}
+        if not self.seen.is_telling and dynamic is not False:
+            return self.dynamic  # other inputs may be any amount louder
+        trials = {strength: self._trials(strength) for strength in (None, *_STRENGTHS * smooth)}
 
-        def option(strength: float | None, clip: float | None) -> tuple[float, float | None, float | None]:
-            noise = judges[strength](self._made(trial, strength, clip))
-            return noise if clip else _DYNAMIC_PRICE * noise + _HARMLESS**2, strength, clip
+        def worst(strength: float | None, clip: float | None, count: int | None = None) -> float:
+            return max(trial(clip) for trial in trials[strength][:count])
 
-        if dynamic is not True:
-            _, strength, _ = min((option(each, 1) for each in judges), key=_noise)
-            options += [option(strength, clip) for clip in _CLIPS]
+        options = list[tuple[float, float | None, float | None]]()
+        if dynamic is not True:  # a quiet sample may speak for dynamic scales, but never for clipping a loud one
+            strength = min(trials, key=lambda each: worst(each, 1, count=2))
+            clip = min(_CLIPS, key=lambda each: worst(strength, each, count=2))
+            options.append((worst(strength, clip), strength, clip))
         if dynamic is not False:
-            options += [option(each, None) for each in judges]
-        return self._made(self.seen.range, *min(options, key=_noise)[1:])
+            options += [(_DYNAMIC_PRICE * worst(each, None) + _HARMLESS**2, each, None) for each in trials]
+        _, chosen, share = min(options, key=operator.itemgetter(0))
+        smoothing = self._smoothing(self.seen.range, chosen)
+        return smoothing.spanning(self.seen.range, share) if share else smoothing
 
-    def _made(self, seen: Range, strength: float | None, clip: float | None) -> Quantiser:
-        factors = None
-        if strength is not None:
-            factors = self._heavy ** (1 - strength) / _lifted(np.maximum(-seen.low, seen.high)) ** strength
-        own = replace(self.dynamic, factors=factors)
-        return own.spanning(seen, clip) if clip else own
+    def _smoothing(self, seen: Range, strength: float | None) -> Quantiser:
+        if strength is None:
+            return self.dynamic
+        factors = self._heavy ** (1 - strength) / _lifted(np.maximum(-seen.low, seen.high)) ** strength
+        return replace(self.dynamic, factors=_coarse(factors, 8, np.rint))
 
-    def _judge(self, strength: float | None) -> Callable[[Quantiser], float]:
-        """Gives the noise's energy over the signal's."""
-        smoothing = self._made(self.seen.trial_range, strength, None)
-        rows, gains, from_weight = smoothing.smoothed(self.seen.trial_rows), np.ones(1), 0.0
+    def _trials(self, strength: float | None) -> list[Trial]:
+        """On the rows that were held out, on the loudest sample, and on the other hard ones."""
+        seen = self.seen
+        held_out = self._trials_with(seen.trial_range, strength, [seen.trial_rows])
+        return held_out + self._trials_with(seen.range, strength, seen.hardest.values())
+
+    def _trials_with(self, seen: Range, strength: float | None, samples: Iterable[np.ndarray]) -> list[Trial]:
+        smoothing, gains, from_weight = self._smoothing(seen, strength), np.ones(1), 0.0
         if self.matrix is not None:
             weight = self.matrix if smoothing.factors is None else self.matrix / smoothing.factors
             steps = np.abs(weight).max(1).astype(float) / 2 ** (self.weight_bits - 1)
-            gains, from_weight = _energy(weight), _energy(rows).sum() * np.square(steps).sum() / 12
-        signal = (_energy(rows) * gains).sum() or 1
-        return lambda each: ((_energy(each.round_trip(rows) - rows) * gains).sum() + from_weight) / signal
+            gains, from_weight = _energy(weight), np.square(steps).sum() / 12
+
+        def noise(rows: np.ndarray, energy: np.ndarray, clip: float | None) -> float:
+            missed = (smoothing.spanning(seen, clip) if clip else smoothing).round_trip(rows) - rows
+            return ((_energy(missed) * gains).sum() + from_weight * energy.sum()) / ((energy * gains).sum() or 1)
+
+        return [functools.partial(noise, rows, _energy(rows)) for rows in map(smoothing.smoothed, samples)]
 
     @functools.cached_property
     def _heavy(self) -> np.ndarray:
@@ -145,7 +125,9 @@ class Choosing:
         return _lifted(np.abs(self.matrix).max(0))
 
 
-_noise = operator.itemgetter(0)
+def _coarse(sizes: Any, steps: int, rounding: np.ufunc) -> Any:
+    """To so many steps an octave. Processors disagree on an activation's last bits, and the file should not."""
+    return np.exp2(rounding(np.log2(sizes, dtype=float) * steps) / steps).astype(np.float32)
 
 
 def _energy(matrix: np.ndarray) -> np.ndarray:

@@ -6,26 +6,32 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from workbench._display import Displayed, Table, counted, in_bytes
+from workbench.compress._moved import in_words
+from workbench.compress._samples import samples_used
 
 
 @dataclass(frozen=True)
 class QuantizedLayer:
-    """An error is the length of the difference from float32, relative to the length of that."""
+    """An error is the length of the difference from floats, relative to the length of that."""
 
     name: str
     kind: str  # "matmul", "pointwise" or "attention"
-    scales: str  # of its weight
+    weights: str  # "int8" or "int4"
+    scales: str
     activations: str  # "static", "dynamic" or "float", for each
     smoothed: bool
     weight_error: float | None
-    error: float | None  # of its product on calibration samples, given the float32 network's inputs
+    error: float | None  # of its product on the hardest calibration sample, given the float32 network's inputs
 
 
 @dataclass(frozen=True, repr=False)
 class QuantizeReport(Displayed):
     weights: str
     activations: str
+    drift: float | None  # of the outputs from the float model's, at worst
+    drift_note: str
     samples: int
+    offered: int  # that the samples were chosen from
     layers: tuple[QuantizedLayer, ...]
     stayed_float: Mapping[str, str]  # why, by the name of each such product or convolution
     bytes_before: int
@@ -35,15 +41,16 @@ class QuantizeReport(Displayed):
 
     def _headline(self) -> str:
         return (
+            f"{in_words(self.drift, self.drift_note)} "
             f"{counted(len(self.layers), 'product')} with {self.weights} weights and {self.activations} activations"
-            + f", from {counted(self.samples, 'sample')}" * bool(self.samples)
+            + f", from {samples_used(self.samples, self.offered)}" * bool(self.samples)
             + f"; {len(self.stayed_float)} stayed float; {in_bytes(self.bytes_before)} to {in_bytes(self.bytes_after)}"
             + f"; opset raised from {self.opset_before} to {self.opset_after}" * (self.opset_after != self.opset_before)
         )
 
     def _tables(self) -> list[Table]:
         rows = [
-            [each.name, each.kind, each.scales, each.activations, "yes" if each.smoothed else "no"]
+            [each.name, each.kind, each.weights, each.scales, each.activations, "yes" if each.smoothed else "no"]
             + ["-" if error is None else f"{error:.2%}" for error in (each.weight_error, each.error)]
             for each in self.layers
         ]
@@ -51,7 +58,7 @@ class QuantizeReport(Displayed):
             Table("Stayed float", ["Node", "Why"], list(self.stayed_float.items()), len(self.stayed_float) > 8),
             Table(
                 "Layers",
-                ["Layer", "Kind", "Scales", "Activations", "Smoothed", "Weight error", "Error"],
+                ["Layer", "Kind", "Weights", "Scales", "Activations", "Smoothed", "Weight error", "Error"],
                 rows,
                 folded=True,
             ),

@@ -17,21 +17,12 @@ from workbench.passes._editor import Editor
 from workbench.passes._permuting import set_argument
 
 Quantised = tuple[ir.Value, ir.Value | None]  # the operand, and a scale that the product's result still needs
-_MIDDLE = 128  # of uint8
-
-
-def _signed_weights_saturate() -> bool:
-    """Without VNNI, ONNX Runtime adds pairs of uint8 by int8 products in 16 bits. With uint8 weights it is exact."""
-    from workbench.backends.cpu._target import host_target  # loads LLVM
-
-    host = host_target()
-    return host.is_x86 and not host.has_vnni
 
 
 class Rewriter:
-    def __init__(self, model: ir.Model) -> None:
-        self._editor = Editor(model)
-        self._weights: dict[tuple[ir.Value, int], tuple[ir.Value, ...]] = {}
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self._weights: dict[object, tuple[ir.Value, ...]] = {}
         self._shared: dict[tuple[ir.Value, int], Quantised] = {}
 
     def put_weight(self, site: Site, weight: Rounded) -> None:
@@ -46,17 +37,13 @@ class Rewriter:
             scales, attributes = laid_out(weight.scales), {"axis": 1 - channels, "block_size": grid.group}
         else:
             scales, attributes = weight.scales.reshape(-1 if grid.per_channel else ()), {"axis": channels}
-        if (key := (required(node, 1), channels)) not in self._weights:  # layers that share a weight round it alike
-            numbers = self._constant(node, f"{name}.quantised", laid_out(weight.numbers), grid.dtype)
-            scale = self._constant(node, f"{name}.scale", scales)
-            if grid.dtype == ir.DataType.INT8 and not grid.group and _signed_weights_saturate():
-                zero = self._constant(node, f"{name}.zero", np.full(scales.shape, _MIDDLE), ir.DataType.UINT8)
-                self._weights[key] = self._unsigned(node, numbers), scale, zero
-            else:
-                self._weights[key] = numbers, scale
+        if (key := site.weight_key) not in self._weights:  # beside the weight, where all of its readers see them
+            numbers = self._constant(key[0], f"{name}.quantised", laid_out(weight.numbers), grid.dtype)
+            self._weights[key] = numbers, self._constant(key[0], f"{name}.scale", scales)
         result = self._add(node, f"{name}.dequantised", "DequantizeLinear", self._weights[key], **attributes)
-        if grid.group and grid.dtype == ir.DataType.INT8:
-            # Without this Reshape, ONNX Runtime's optimiser takes the groups for channels, and gives a wrong result.
+        if (grid.group and grid.dtype == ir.DataType.INT8) or not (site.scheme.has_activations or is_op(node, "Conv")):
+            # Without this Reshape, ONNX Runtime's optimiser takes int8 groups for channels, and it rounds float
+            # activations to int8. Either gives a wrong result.
             same = self._constant(node, f"{name}.shape", shape, ir.DataType.INT64)
             result = self._add(node, f"{name}.whole", "Reshape", [result, same])
         self._editor.set_input(node, 1, result)
@@ -74,13 +61,6 @@ class Rewriter:
             scales += [scale] if scale else []
         if scales:
             self._rescale(site, scales)
-
-    def _unsigned(self, node: ir.Node, numbers: ir.Value) -> ir.Value:
-        """Runtimes fold these nodes, and the stored weights stay symmetric, with their zeros."""
-        wide = self._add(node, f"{numbers.name}.wide", "Cast", [numbers], to=int(ir.DataType.INT32))
-        middle = self._constant(node, f"{numbers.name}.middle", _MIDDLE, ir.DataType.INT32)
-        lifted = self._add(node, f"{numbers.name}.lifted", "Add", [wide, middle])
-        return self._add(node, f"{numbers.name}.unsigned", "Cast", [lifted], to=int(ir.DataType.UINT8))
 
     def _spread_bias(self, node: ir.Node) -> None:
         """Given static shapes and a bias of one axis, ONNX Runtime makes a float Gemm, and no integer product."""
@@ -126,7 +106,9 @@ class Rewriter:
         node, steps = site.node, [("Mul", scale) for scale in scales]
         if bias := operand(node, 2):
             if is_op(node, "Conv"):
-                axes = self._constant(node, f"{bias.name}.axes", site.shared_axes(0)[:-1], ir.DataType.INT64)
+                assert site.layer is not None
+                pixels = range(1, len(site.layer.weight.shape) - 1)
+                axes = self._constant(node, f"{bias.name}.axes", pixels, ir.DataType.INT64)
                 bias = self._add(node, f"{bias.name}.unsqueezed", "Unsqueeze", [bias, axes])
             elif beta := node.attributes.pop("beta", None):
                 bias = self._add(node, f"{bias.name}.scaled", "Mul", [bias, self._constant(node, "beta", beta.value)])
@@ -139,8 +121,10 @@ class Rewriter:
             self._editor.set_input(added, 1, other)
         node.resize_inputs(2)
 
-    def _constant(self, node: ir.Node, name: str, values: Any, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
-        return self._editor.add_constant(node, name, ir.Tensor(np.asarray(values).astype(dtype.numpy()), dtype))
+    def _constant(
+        self, beside: ir.Node | ir.Value, name: str, values: Any, dtype: ir.DataType = ir.DataType.FLOAT
+    ) -> ir.Value:
+        return self._editor.add_constant(beside, name, ir.Tensor(np.asarray(values).astype(dtype.numpy()), dtype))
 
     def _add(self, node: ir.Node, name: str, op_type: str, inputs: Sequence[ir.Value], **attributes: Any) -> ir.Value:
         return self._editor.add_node(node, name, op_type, inputs, attributes)

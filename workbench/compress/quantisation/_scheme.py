@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx_ir import DataType
 
@@ -11,7 +11,7 @@ from workbench.compress.quantisation._weights import Grid
 from workbench.graph._quantisation import check_sum
 
 _TYPES = {"int8": (DataType.UINT8, DataType.INT8), "int4": (DataType.UINT4, DataType.INT4)}  # by whether it is signed
-_GROUP, _SMALLEST_GROUP = 128, 16
+_GROUPS, _SMALLEST_GROUP = {"int8": 128, "int4": 32}, 16
 
 
 @dataclass(frozen=True)
@@ -21,24 +21,29 @@ class Scheme:
     scales: str
     group_size: int
     dynamic: bool | None  # None leaves it to the samples
+    head_activations: str  # of a language model's head
 
     @classmethod
     def of(
         cls,
         weights: str,
-        activations: str,
+        activations: str | None,
         scales: str | None,
         group_size: int | None,
         dynamic: bool | None,
         calibrated: bool,
     ) -> Scheme:
         check_choice("width of weights", weights, _TYPES)
+        # Four bits leave no accuracy to spare. Nor does a head, unless the samples can smooth its loud channels.
+        head = activations or ("int8" if weights == "int8" and calibrated else "float")
+        activations = ("int8" if weights == "int8" else "float") if activations is None else activations
         check_choice("width of activations", activations, [*_TYPES, "float"])
-        scales = ("channel" if group_size is None else "group") if scales is None else scales
+        if scales is None:
+            scales = "channel" if weights == "int8" and group_size is None else "group"
         check_choice("kind of scales", scales, ("tensor", "channel", "group"))
         if group_size is not None and scales != "group":
             raise WorkbenchError(f"group_size is for scales='group', not '{scales}'.")
-        size = _GROUP if group_size is None else check_count("group_size", group_size, 2**16)
+        size = _GROUPS[weights] if group_size is None else check_count("group_size", group_size, 2**16)
         if size % _SMALLEST_GROUP:
             raise WorkbenchError(f"group_size must be a multiple of {_SMALLEST_GROUP}, not {size}.")
         if not isinstance(dynamic, bool | None):
@@ -47,11 +52,20 @@ class Scheme:
             raise WorkbenchError(
                 "Static scales for the activations need calibration=. Give that, or leave dynamic out."
             )
-        return cls(weights, activations, scales, size, dynamic if calibrated else True)
+        return cls(weights, activations, scales, size, dynamic if calibrated else True, head)
+
+    def for_head(self) -> Scheme:
+        """The layer that scores every token of a vocabulary can lose more than all the others together."""
+        scales = self.scales if self.weights == "int8" else "channel"
+        return replace(self, weights="int8", activations=self.head_activations, scales=scales)
 
     @property
     def has_activations(self) -> bool:
         return self.activations != "float"
+
+    @property
+    def is_static(self) -> bool:
+        return self.has_activations and self.dynamic is False
 
     @property
     def opset(self) -> int:
@@ -65,9 +79,9 @@ class Scheme:
         sizes = (
             range(self.group_size, 0, -_SMALLEST_GROUP) if self.scales == "group" and self.group_size < depth else ()
         )
-        grid = Grid(
-            _TYPES[self.weights][True], next((n for n in sizes if depth % n == 0), None), self.scales != "tensor"
-        )
+        group = next((n for n in sizes if depth % n == 0), None)
+        in_pairs = self.weights == self.activations == "int8" and not group
+        grid = Grid(_TYPES[self.weights][True], group, self.scales != "tensor", in_pairs)
         self.check_depth(name, grid.group or depth, grid.dtype)
         return grid
 

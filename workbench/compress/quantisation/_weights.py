@@ -18,12 +18,18 @@ class Grid:
     dtype: DataType
     group: int | None = None  # inputs that share a scale, if not all of them
     per_channel: bool = True
+    # Without VNNI, x86 runtimes add each two products of bytes in 16 bits, which saturates beyond 255 * 128. So the
+    # weights of inputs 2k and 2k + 1 keep to 128 between them. That costs under half of the bit that 7 bits would.
+    in_pairs: bool = False
 
     def scales(self, matrix: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
         """[output channel or 1, group or 1], for a matrix with a row for each channel."""
         shape = (len(matrix), -1, self.group or matrix.shape[1]) if self.per_channel else (1, 1, -1)
         groups, (low, high) = matrix.reshape(shape), bounds_of(self.dtype)
         widest = np.maximum(groups.max(-1) / high, groups.min(-1) / low)
+        if self.in_pairs:
+            pairs = np.abs(matrix[:, :-1:2] + matrix[:, 1::2]).reshape(*widest.shape, -1)
+            widest = np.maximum(widest, pairs.max(-1, initial=0) / high)  # rounding both adds at most 1
         has_size = widest >= np.finfo(np.float32).tiny * 4
         widest = np.where(has_size, widest, np.median(widest[has_size]) if has_size.any() else np.float32(1))
         if self.dtype.bitwidth > 4:

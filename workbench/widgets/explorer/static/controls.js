@@ -31,7 +31,7 @@ class Controls {
         html("label", { title: "Needs calibration=, and takes minutes" }, this.reconstruct, " Refit on the samples")),
       group("Quantisation",
         this.menu("Weights", "weights", { float: null, ...same(["int8", "int4"]) }),
-        this.menu("Activations", "activations", same(["int8", "int4", "float"]))),
+        this.menu("Activations", "activations", { default: null, ...same(["int8", "int4", "float"]) })),
       group("Compiling", this.layout,
         this.menu("Pipeline", "constants", same(["lazy", "deferred", "eager"])),
         this.menu("Backend", "backend", same(["cpu", "interpreter", "cuda"])),
