@@ -120,6 +120,16 @@ CASES = {
         IMAGE,
         {"a": np.float32([1, 1]), "b": np.float32([0.7, 0.7]), "z": noise(7, 7)},
     ),
+    "the Reshape that states it is merged with the next": (
+        "(float[1,2,10,10] x) => (y) { s = Concat<axis=0>(a, b)  r = Resize(x, , s)  y = Flatten(r) }",
+        IMAGE,
+        {"a": np.float32([1, 1]), "b": np.float32([0.7, 0.7])},
+    ),
+    "that Reshape goes again, since ONNX only failed to infer a size": (
+        "(int64[3] x) => (y) { r = Range(start, limit, step)  y = Add(r, x) }",
+        {"x": np.arange(3)},
+        {"start": [0], "limit": [3], "step": [1]},
+    ),
     "compiling brings one to light": (
         """(float[1,2,h,w] x) => (y) {
             p = MaxPool<kernel_shape=[3,3], dilations=[2,2], auto_pad="SAME_UPPER">(x)  y = Add(p, z) }""",

@@ -23,6 +23,7 @@ class Editor:
         self.stickified: dict[ir.Value, StickifiedConstant] = {}
         self.turned: set[ir.Node] = set()  # Pads that were made channels-last
         self.disputed: set[ir.Node] = set()  # those whose sizes a runtime inferred wrongly before any rewrite
+        self.stated: set[ir.Node] = set()  # and those whose size a Reshape was added to state
         self.growth = 0  # bytes that folding has added to the model
         self.seen: dict[Hashable, Any] = {}  # a rule's notes, for the length of one sweep
         self._node_names, self._value_names = name_everything(model)

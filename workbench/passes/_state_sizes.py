@@ -14,7 +14,7 @@ def state_size(node: ir.Node, editor: Editor) -> Outcome:
 
     What follows then has static shapes, and ONNX's inference no longer takes the other size there.
     """
-    if editor.opset < 5 or not node.outputs:
+    if editor.opset < 5 or not node.outputs or node in editor.stated:
         return None
     result = node.outputs[0]
     if static_shape(result) is not None or not (dims := dims_when_run(node)) or not all(dims):
@@ -22,6 +22,7 @@ def state_size(node: ir.Node, editor: Editor) -> Outcome:
     leaves_a_subgraph = result.is_graph_output() and node.graph is not editor.model.graph
     if not leaves_a_subgraph and all(map(_states_its_shape, result.consumers())):
         return None
+    editor.stated.add(node)  # once only, since another pass may merge the Reshape with the next
     stated = editor.add_after(result, "unsized", "Reshape", {})
     stated.shape, reshape = ir.Shape(dims), stated.producer()
     assert reshape is not None
