@@ -125,10 +125,13 @@ CASES = {
         IMAGE,
         {"a": np.float32([1, 1]), "b": np.float32([0.7, 0.7])},
     ),
-    "that Reshape goes again, since ONNX only failed to infer a size": (
-        "(int64[3] x) => (y) { r = Range(start, limit, step)  y = Add(r, x) }",
-        {"x": np.arange(3)},
-        {"start": [0], "limit": [3], "step": [1]},
+    "one that cannot be worked out leaves a branch": (
+        """(float[n] x, bool c) => (y) { y = If(c) <
+            else_branch = e () => (q) { z = Constant<value_ints=[0]>()  q = Slice(x, z, z) },
+            then_branch = t () => (p) { m = Constant<value_ints=[-1]>()  a = Constant<value_ints=[0]>()
+                end = Constant<value_ints=[2147483647]>()  p = Slice(x, m, end, a, m) }> }""",
+        {"x": noise(3), "c": np.array(True)},
+        {},
     ),
     "compiling brings one to light": (
         """(float[1,2,h,w] x) => (y) {
@@ -204,6 +207,12 @@ CASES = {
 def test_cases(case):
     text, feeds, constants = CASES[case]
     check(parse(f"g {text}", **constants), feeds, WAYS[:2] if "Concat has" in case else WAYS)
+
+
+def test_a_saved_function_keeps_the_shape_of_a_loop_that_never_turns(tmp_path):
+    text, feeds, _ = CASES["a loop that never turns"]
+    wb.compile(wb.load(parse(f"g {text}"))).save(tmp_path / "f")
+    assert wb.runtime.load(tmp_path / "f").run(feeds)["z"].shape == (0, 4)
 
 
 def test_the_tensors_of_a_sequence_may_differ():

@@ -14,6 +14,7 @@ from workbench.backends._partition import Part, constants_read_by, cut_out
 from workbench.backends._stage import Memory, Runner, Stage
 from workbench.constants._tensors import is_readable
 from workbench.graph._deciding import INDEX_TYPES
+from workbench.graph._disputes import has_disputed_size
 from workbench.graph._model import PROTOBUF_LIMIT, Model, weight_bytes
 from workbench.graph._serialize import serialize
 from workbench.graph._session import open_session, refuse_sticks
@@ -36,6 +37,8 @@ class Fallback(Stage):
         model = cut_out(self._whole, self.part.nodes, self.part.inputs, self.part.outputs)
         for value in model.graph.inputs:
             value.const_value = None  # the function fills in defaults
+        if any(map(has_disputed_size, model.graph.all_nodes())):
+            _forget_sizes(model.graph)
         lent, fed = {}, {}
         for packing in self.packings:
             slot, value = packing.slot, model.graph.initializers[packing.slot.name]
@@ -62,6 +65,13 @@ class Fallback(Stage):
         for name, array in lent.items():
             model.graph.initializers[name].const_value = reference_to(ir.Tensor(array), "lent")
         return Session(serialize(model), threads=self._threads, optimized=False, spin=False, lent=lent)
+
+
+def _forget_sizes(graph: ir.Graph) -> None:
+    """Given sizes that the user's model left open, ONNX Runtime could infer the other one, and refuse the graph."""
+    for value in (*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)):
+        if value.shape is not None:
+            value.shape = ir.Shape([None] * len(value.shape))
 
 
 def _can_lend(slot: Slot) -> bool:

@@ -10,7 +10,6 @@ from enum import IntEnum
 import onnx_ir as ir
 
 from workbench.constants._elementwise import PLAIN_TYPES
-from workbench.graph._disputes import has_disputed_size
 from workbench.graph._layers import Layer, as_layer
 from workbench.graph._nodes import constant, is_op, name_of, reads, required
 
@@ -57,13 +56,10 @@ def partition(graph: ir.Graph, routes: Routes) -> tuple[list[Part], dict[str, st
     def route_of(node: ir.Node) -> Route:
         return Route.FALLBACK if node in reasons else Route(routes[node])  # type: ignore[arg-type]
 
-    # A session ends at a disputed size, or ONNX Runtime might refuse what follows for not fitting the other one.
-    last = set(filter(has_disputed_size, graph))
-
     # Each node takes the earliest level of its engine that its operands allow.
     level: dict[ir.Node, int] = {}
     for node in graph:
-        earliest = max((level[p] + (p in last) for value in operands[node] if (p := value.producer())), default=0)
+        earliest = max((level[p] for value in operands[node] if (p := value.producer())), default=0)
         level[node] = earliest + (route_of(node) - earliest) % len(Route)
     for node in reversed(_deferred(graph, reasons)):
         latest = min((level.get(reader, level[node]) for reader in node.successors()), default=level[node])

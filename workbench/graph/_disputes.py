@@ -137,11 +137,11 @@ def _resize(node: ir.Node, source: Dims, dims: DimsOf) -> Dims | None:
     return _with(source, axes, [int(size) if math.isfinite(size) else None for size in sizes])
 
 
-def _range(node: ir.Node, source: Dims, dims: DimsOf) -> Dims:
+def _range(node: ir.Node, source: Dims, dims: DimsOf) -> Dims | None:
     """It subtracts in float64, and ONNX in the operands' type."""
     start, limit, step = (argument(node, "", position) for position in range(3))
-    if start is None or limit is None or step is None or not step.item():
-        return (None,)
+    if start is None or limit is None or step is None or step.dtype.kind == "i":
+        return None
     return (max(math.ceil((float(limit.item()) - float(start.item())) / step.item()), 0),)
 
 

@@ -30,7 +30,7 @@ from workbench.graph._nodes import name_of, static_shape
 from workbench.graph._permutations import LAYOUTS
 from workbench.graph._save import check_room, protect_readers
 from workbench.graph._serialize import serialize
-from workbench.graph._shapes import infer_shapes
+from workbench.graph._shapes import infer_shapes, loops_as_declared
 from workbench.graph._tensors import reference_to, replace_tensors, tensors_of
 from workbench.graph._text import ELIDED
 from workbench.runtime._code import BACKENDS, MOST_THREADS, Code
@@ -186,7 +186,8 @@ def _source(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Weightless:
         if isinstance(value.type, ir.TensorType) and static_shape(value) is None:
             raise ValueError(f"the shape of '{value.name}' is not static")
     name_everything(model)
-    infer_shapes(model)
+    with loops_as_declared(model):
+        infer_shapes(model)
     outputs = [name_of(value) for value in model.graph.outputs]
     values = {name: (str(digest), str(words)) for name, (digest, words) in manifest["fingerprint"].items()}
     if missing := [name for name in outputs if name not in values]:
