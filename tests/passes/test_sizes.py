@@ -173,7 +173,7 @@ CASES = {
         {},
     ),
     "negative sizes are not multiplied": (
-        "(float[-1,-1] x) => (y) { f = Flatten<axis=0>(x)  y = Shape(f) }",
+        "(float[-1,-1] x) => (y) { a = Identity(x)  f = Flatten<axis=0>(a)  y = Shape(f) }",
         {"x": noise(5, 4)},
         {},
     ),
