@@ -8,6 +8,7 @@ from tests import (
     compiling_targets,
     conformance,
     cuda_targets,
+    default_targets,
     explorer_targets,
     export_targets,
     folding_targets,
@@ -20,7 +21,7 @@ from tests import (
 from tests.helpers import shared_data
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fashion-mnist puts it
-ON_MOBILENET = ("speed", "layouts", "sparse", "pruning", "quantisation", "explorer", "compiling")
+ON_MOBILENET = ("speed", "layouts", "sparse", "pruning", "quantisation", "defaults", "explorer", "compiling")
 OTHERS = ("cuda", "folding", "exports", "conformance")
 
 
@@ -42,6 +43,7 @@ def main():
         "sparse": lambda: sparse_targets.main(model),
         "pruning": lambda: pruning_targets.main(model, arguments.fashion),
         "quantisation": lambda: quantisation_targets.main(model.with_name("labels.csv"), arguments.folder),
+        "defaults": lambda: default_targets.main(model),
         "cuda": cuda_targets.main,
         "explorer": lambda: explorer_targets.main(model),
         "compiling": lambda: compiling_targets.main(model, arguments.folder),

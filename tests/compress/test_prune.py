@@ -116,3 +116,12 @@ def test_the_default_keeps_the_bundled_model_useful(fashion, folded):
     model, data = wb.optimize(fashion).model if folded else fashion, wb.zoo.dataset("fashion-mnist")[:300]
     scores = reference(wb.prune(model, 0.6).model, data._batch(range(len(data))))
     assert np.mean(next(iter(scores.values())).argmax(1) == data.labels) > 0.9
+
+
+def test_the_default_scope_goes_by_what_the_model_reads():
+    text = "g (int64[N] ids) => (float[N,8] y) { x = Gather(table, ids) y = MatMul(x, w) }"
+    tokens = wb.load(parse(text, table=noise(9, 8), w=noise(8, 8)))
+    assert [wb.prune(each, 0.5, layers="all").report.scope for each in (tokens, wb.load(small_network()))] == [
+        "layer",
+        "size",
+    ]

@@ -39,7 +39,7 @@ def _add_picture_options(command: argparse.ArgumentParser, purpose: str, flag: s
         pictures.add_argument(f"--{name}", type=float, nargs="+", help="of values from 0 to 1: one, or one a channel")
     pictures.add_argument("--resize", type=int, help="the short side, before the centre is cropped")
     pictures.add_argument("--colours", help="RGB, BGR or grey")
-    pictures.add_argument("--split", help="only the CSV's rows with this in their column 'split'")
+    pictures.add_argument("--split", help="only this split: a folder, or a value of the CSV's column 'split'")
     pictures.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
 
 

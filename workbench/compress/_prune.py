@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from onnx_ir import DataType
+
 from workbench._errors import WorkbenchError, check_choice
 from workbench._progress import progress
 from workbench.compress._patterns import UNSTRUCTURED, Pattern
@@ -32,7 +34,7 @@ def prune(
                   each M input channels and needs no `sparsity`.
     scope:        "layer" gives each layer that share, and "size" gives small ones less. "global" ranks the weights of
                   all layers together, and "speed" also leans on large maps, which needs calibration. By default
-                  it is "global" with calibration, and "size" without.
+                  it is "global" with calibration, and without it "size", or "layer" for a model of tokens.
     layers:       node names, or kinds: "pointwise", "depthwise", "convolution", "matmul", "all". By default all
                   convolutions and matrix products with constant weights, except depthwise ones, the first and the last.
     rescale_rows: without calibration, measure each weight against the others of its output channel. A folded batch
@@ -48,8 +50,14 @@ def prune(
         return Reconstruction(model, calibration, layers, "global" if scope is None else scope, shape).prune(share)
     if scope == "speed":
         raise WorkbenchError("scope='speed' needs calibration=.")
-    check_choice("scope", scope := "size" if scope is None else scope, SCOPES)
+    check_choice("scope", scope := _usual_scope(model) if scope is None else scope, SCOPES)
     return _by_magnitude(Pruning(model, layers, scope, shape), share, rescale_rows)
+
+
+def _usual_scope(model: Model) -> str:
+    """Networks for pictures need their small layers most. Those for text do best with equal shares."""
+    reads_tokens = any(value.dtype in (DataType.INT32, DataType.INT64) for value in model._ir.graph.inputs)
+    return "layer" if reads_tokens else "size"
 
 
 def _by_magnitude(pruning: Pruning, share: float, rescale_rows: bool | None) -> Result[PruneReport]:
