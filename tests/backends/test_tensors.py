@@ -144,6 +144,13 @@ def test_element_wise_operators(body):
     check(body, {"x": noise(3, 5, 19), "z": noise(5, 1), "v": v}, w=20 * noise(19))
 
 
+@pytest.mark.parametrize("exponent", [0.5, -0.5, 0.0, -1.0, 3.0])
+def test_powers_of_special_values(exponent):
+    x = np.float32([-np.inf, -0.0, 0, -4, 4, np.inf, np.nan])
+    proto = graph(f"e = Constant<value_float={exponent}>() y = Pow(x, e)", {"x": x})
+    np.testing.assert_array_equal(wb.compile(wb.load(proto)).run({"x": x})["y"], reference(proto, {"x": x})["y"])
+
+
 # Reductions
 
 

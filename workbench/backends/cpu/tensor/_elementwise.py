@@ -45,7 +45,9 @@ def power(x: Expr, exponent: float) -> Expr:
     """For a half, or a whole exponent."""
     if exponent < 0:
         return 1 / power(x, -exponent)
-    return x.apply("sqrt") if exponent == 0.5 else functools.reduce(operator.mul, [x] * int(exponent) or [x.like(1)])
+    if exponent == 0.5:  # unlike the root, it is positive for -0 and for minus infinity
+        return fn.absolute(x.where(x.equals(-math.inf), x.apply("sqrt")))
+    return functools.reduce(operator.mul, [x] * int(exponent) or [x.like(1)])
 
 
 def _gelu(x: Expr, approximate: str = "none") -> Expr:
