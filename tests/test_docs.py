@@ -9,7 +9,7 @@ from tests.helpers import DATA, ROOT
 from workbench.cli._parser import build_parser
 from workbench.publish._figures import FIGURES
 
-PAGES = [ROOT / "README.md", ROOT / "datasets" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "datasets" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def text_of(name):
