@@ -112,3 +112,11 @@ def test_compressed_weights_are_smaller_and_standard(fashion, side_file, tmp_pat
     assert wb.compile_without_constants(again).report.layers == wb.compile_without_constants(model).report.layers
     with pytest.raises(wb.WorkbenchError, match="no sparse tensors"):
         wb.save(model, tmp_path / "m.onnxtxt", sparse_weights=True)
+
+
+def test_compressed_weights_are_saved_over_a_side_file(tmp_path):
+    text = "g (float[1,32] x) => (float[1,32] y) { a = MatMul(x, v) y = MatMul(a, w) }"
+    for seed in (0, 1):
+        proto, feeds = parse(text, v=noise(32, 32, seed=seed), w=noise(32, 32, zeros=0.9)), {"x": noise(1, 32)}
+        wb.save(wb.load(proto), path := tmp_path / "m.onnx", sparse_weights=True, side_file=True)
+        assert_same(reference(path, feeds), reference(proto, feeds), 0)

@@ -90,11 +90,11 @@ def _save_with_side_file(model: ir.Model, sparse: list[onnx.NodeProto], path: Pa
         raise WorkbenchError(f"Cannot write {str(data)!r}: the name of a side file must be valid UTF-8.")
 
     def naming(location: str) -> Writer:
-        _move_weights(copy := model.clone(), location)
-        return _binary_writer(copy, sparse, path)
+        replace_tensors(model, lambda t: reference_to(t, location, t.offset) if isinstance(t, ir.ExternalTensor) else t)
+        return _binary_writer(model, sparse, path)
 
     _make_way(path, size, data)
-    write_pair(path, naming, data, functools.partial(_write_pieces, _move_weights(model.clone(), data.name)))
+    write_pair(path, naming, data, functools.partial(_write_pieces, _move_weights(model, data.name)))
 
 
 def _binary_writer(model: ir.Model, sparse: list[onnx.NodeProto], path: Path) -> Writer:
