@@ -43,7 +43,7 @@ def test_mobilenet(fashion, shape, sparsity, options):
     ("sparsity", "threads", "isa"), [(0, 1, None), (0, 2, "avx2"), (0.8, 2, None), (0.9, 1, "avx2")]
 )
 def test_imagenet_mobilenet(imagenet, sparsity, threads, isa):
-    model = wb.prune(wb.load(imagenet / "mobilenetv2.onnx"), sparsity).model
+    model = wb.prune(wb.load(imagenet / "mobilenetv2.onnx"), sparsity, scope="layer").model
     feeds, fn = {"image": noise(1, 3, 224, 224)}, wb.compile(model, threads=threads, isa=isa)
     assert fn.fallback_nodes == []
     assert len(fn._code.stages) == 1

@@ -72,7 +72,7 @@ def test_nibbles_are_packed_in_onnxs_order():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"group_size": 64}, {"weights": "int4", "dynamic": True}])
+@pytest.mark.parametrize("options", [{"group_size": 64}, {"weights": "int4", "activations": "int8", "dynamic": True}])
 def test_a_quantised_transformer_takes_its_constants_late(options, tmp_path):
     data, dense = wb.zoo.dataset("fashion-mnist", "calibration")[:4], wb.load("fashion-vit")
     model, feeds = wb.quantize(dense, calibration=data, **options).model, next(iter(data))

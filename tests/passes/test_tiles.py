@@ -121,7 +121,9 @@ def test_the_inner_axis_is_padded_with_the_zero_point():
 @pytest.mark.slow
 def test_a_quantised_transformer_keeps_its_answers():
     data = wb.zoo.dataset("fashion-mnist", "calibration")[:4]
-    model = wb.quantize(wb.load("fashion-vit"), weights="int4", group_size=64, calibration=data).model
+    model = wb.quantize(
+        wb.load("fashion-vit"), weights="int4", activations="int8", group_size=64, calibration=data
+    ).model
     result, feeds = wb.passes.legalise_tiles(wb.optimize(model).model), next(iter(data))
     assert {each.refusal for each in result.report.products.values()} == {None, "its shape is not static"}
     assert_same(wb.compile(result.model).run(feeds), wb.compile(model).run(feeds), 0)
