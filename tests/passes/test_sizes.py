@@ -255,3 +255,11 @@ def test_the_deprecated_group_normalisation(opset):
     proto.graph.node[0].attribute.append(onnx.helper.make_attribute("groups", 2))
     with pytest.raises(wb.WorkbenchError, match="groups"):
         wb.load(proto)
+
+
+@pytest.mark.parametrize("sizes", ["s", "joined"])
+def test_a_resize_to_sizes_that_are_fed_compiles(sizes):
+    text = f"""g (float[1,1,2,2] x, int64[2] s, int64[1] h) => (float[n,c,a,b] y) {{ joined = Concat<axis=0>(h, h)
+        y = Resize<axes=[2,3], keep_aspect_ratio_policy="not_larger">(x, , , {sizes}) }}"""
+    proto, feeds = parse(text, 19), {"x": noise(1, 1, 2, 2), "s": np.int64([7, 8]), "h": np.int64([5])}
+    assert_same(wb.compile(wb.load(proto)).run(feeds), reference(proto, feeds))

@@ -16,6 +16,7 @@ from workbench.constants._tensors import is_readable
 from workbench.graph._deciding import INDEX_TYPES
 from workbench.graph._disputes import has_disputed_size
 from workbench.graph._model import PROTOBUF_LIMIT, Model, weight_bytes
+from workbench.graph._nodes import is_op
 from workbench.graph._serialize import serialize
 from workbench.graph._session import open_session, refuse_sticks
 from workbench.graph._tensors import is_large, reference_to
@@ -69,8 +70,10 @@ class Fallback(Stage):
 
 def _forget_sizes(graph: ir.Graph) -> None:
     """Given sizes that the user's model left open, ONNX Runtime could infer the other one, and refuse the graph."""
+    # It takes a Resize's list of unknown length for an empty one, though.
+    lists = {value for node in graph.all_nodes() if is_op(node, "Resize") for value in node.inputs[1:]}
     for value in (*graph.inputs, *(value for node in graph.all_nodes() for value in node.outputs)):
-        if value.shape is not None:
+        if value.shape is not None and value not in lists:
             value.shape = ir.Shape([None] * len(value.shape))
 
 
