@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -81,17 +82,23 @@ def test_while_another_thread_holds_what_compiling_needs():
     function, inside = wb.compile(model := with_a_fallback()), threading.Event()
     feeds = {"x": noise(3, 8, 8)}
     cached = [each.lock for each in vars(Bundle).values() if hasattr(each, "lock")]
+    forked = multiprocessing.get_context("fork").Event()
 
     def hold(stop):
         with contextlib.ExitStack() as held:
             for lock in (function._resizer._lock, _objects._lock, tqdm.get_lock().th_lock, *cached):
                 held.enter_context(lock)
             inside.set()
-            stop.wait()
+            forked.wait(30)  # no longer: tqdm's monitor waits for that lock, holding one that the processes share
+        stop.wait()
+
+    def child():
+        forked.set()
+        assert_same(function.run(feeds), reference(model, feeds), 1e-4)
 
     with another_thread(hold):
         inside.wait()
-        assert in_a_child(lambda: assert_same(function.run(feeds), reference(model, feeds), 1e-4)) == 0
+        assert in_a_child(child) == 0
 
 
 def test_a_fork_waits_for_numpy(monkeypatch):
