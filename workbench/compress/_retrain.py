@@ -95,8 +95,7 @@ def retrain(
     kept = Checkpoint(path, run, same_data) if path else CachedCheckpoint(_run_digest(run, data), run)
     losses = trainer.run(kept)
     _take_weights(trainer.student, pruning)
-    single = (static_shape(pruning.copy.graph.inputs[0]) or [1])[0]  # a fixed batch is filled with copies
-    feeds = [data._batch([int(index)] * single) for index in spread(len(data))[:MOST_SAMPLES]]
+    feeds = [data._batch([int(index)] * _batch_size(pruning.copy)) for index in spread(len(data))[:MOST_SAMPLES]]
     result = pruning.result("retraining", feeds, samples=len(data), offered=len(data), losses=tuple(losses))
     kept.finish()
     return result
@@ -111,10 +110,15 @@ def _device(name: str | None) -> torch.device:
         raise WorkbenchError(f"PyTorch cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
 
 
+def _batch_size(model: ir.Model) -> int:
+    """To run one picture, a fixed batch is filled with copies."""
+    return (static_shape(model.graph.inputs[0]) or [1])[0]
+
+
 def _check_translation(model: Model, graph: ir.Model, network: Network, data: Dataset) -> None:
     """A graph that PyTorch took for something else would train well, and then answer wrongly."""
     session, output = open_session(model, optimized=False), graph.graph.outputs[0]
-    count = (static_shape(graph.graph.inputs[0]) or [1])[0]  # a fixed batch is filled with copies
+    count = _batch_size(graph)
     expected = [session.run(data._batch([index] * count))[name_of(output)] for index in (0, 1)]
     check_scores(name_of(output), np.size(expected[0]) // count, data)
     scores = network(data._batch([0, 1]))

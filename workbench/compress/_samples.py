@@ -11,10 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._dataset import Feed
-from workbench._display import counted
 from workbench._errors import WorkbenchError
 from workbench._onnxruntime import Session
-from workbench._sampling import Sample, sample
+from workbench._sampling import Sample, sample, so_many_of
 from workbench.compress._augment import augmented, is_pictures
 from workbench.graph._model import Model
 from workbench.graph._nodes import name_of
@@ -56,7 +55,7 @@ class Samples:
 
 
 def samples_used(used: int, offered: int) -> str:
-    return f"{used:,} of " * (used < offered) + counted(max(used, offered), "sample")
+    return f"{so_many_of(used, offered)} sample{'s' * (offered != 1)}"
 
 
 def listed_samples(calibration: Iterable[Feeds] | None) -> Sample | None:
