@@ -10,8 +10,8 @@ import onnx
 import workbench as wb
 from tests.converted import converted, resnet, unet
 from tests.helpers import assert_same, feeds_for, print_targets, reference, spread
+from workbench._timing import interleave
 from workbench.measure._engines import open_engine
-from workbench.measure._timing import interleave
 
 SECONDS = 12
 

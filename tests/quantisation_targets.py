@@ -8,9 +8,9 @@ from pathlib import Path
 
 import workbench as wb
 from tests.helpers import print_targets, reference, spread
+from workbench._timing import interleave, latency
 from workbench.measure._engines import open_engine
 from workbench.measure._quality import accuracy, drift
-from workbench.measure._timing import interleave, latency
 
 VIT, SHAPES, SAMPLES = "google/vit-base-patch16-224", {"image": (1, 3, 224, 224)}, 64
 INT4 = {"weights": "int4", "scales": "channel"}

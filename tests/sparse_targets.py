@@ -10,8 +10,8 @@ import scipy.sparse as sp
 
 import workbench as wb
 from tests.helpers import dims, noise, parse, print_targets, spread, weights_of
+from workbench._timing import interleave
 from workbench.measure._engines import open_engine
-from workbench.measure._timing import interleave
 
 
 def race(what, ours, theirs, target, seconds=2):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import noise, parse
 from workbench._sampling import MOST_STREAMED, sample, so_many_of, spread
-from workbench.compress import _samples
-from workbench.measure import _budget, _grid, _inputs
+from workbench.compress import _budget, _samples
+from workbench.measure import _grid, _inputs
 from workbench.publish._subjects import Subject
 
 

@@ -3,14 +3,14 @@
 from workbench import measure, passes, plots, runtime, sparse, widgets, zoo
 from workbench._errors import WorkbenchError
 from workbench._load import load
-from workbench.compress._prune import prune
-from workbench.compress._retrain import retrain
-from workbench.compress.quantisation._quantize import quantize
+from workbench.compress._budget import prune_within
+from workbench.compress.distil._retrain import retrain
+from workbench.compress.prune._prune import prune
+from workbench.compress.quantize._quantize import quantize
 from workbench.constants._constant import Constant, lazy
 from workbench.constants._stickified import stickify, unstickify
 from workbench.graph._model import Model
-from workbench.graph._save import save
-from workbench.measure._budget import prune_within
+from workbench.graph.io._save import save
 from workbench.measure._diff import diff
 from workbench.passes._pipeline import optimize
 from workbench.runtime._compile import compile, compile_without_constants

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from workbench import zoo
 from workbench._errors import WorkbenchError, listed
 from workbench._files import StrPath, as_path
-from workbench.graph._load import load_file, load_ir, load_proto
 from workbench.graph._model import Model
+from workbench.graph.io._load import load_file, load_ir, load_proto
 from workbench.zoo._models import is_named, load_named
 
 

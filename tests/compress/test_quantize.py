@@ -290,7 +290,7 @@ def test_the_bundled_transformer_keeps_its_accuracy(weights, loss):
 
 @pytest.mark.slow
 def test_dynamic_scales_do_not_join_the_whole_network_into_one_search():
-    from workbench.passes._frames import Search
+    from workbench.passes.layout._frames import Search
 
     model, attempt = wb.quantize(wb.load("fashion-vit")).model, Search._try
     with mock.patch.object(Search, "_try", autospec=True, side_effect=attempt) as spy:

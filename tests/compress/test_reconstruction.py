@@ -14,7 +14,8 @@ from tests.helpers import (
     small_network,
     weights_of,
 )
-from workbench.compress import _frontier, _regression, _samples
+from workbench.compress import _frontier, _samples
+from workbench.compress.prune import _regression
 
 
 def drift(model, proto, feeds):
@@ -145,7 +146,7 @@ def test_nan_weights_and_nothing_to_prune():
 
 @pytest.mark.parametrize(("budget", "fastest", "chosen"), [(0, 2, 2), (0, 1, 1), (0, 0, 0), (1, 2, 0)])
 def test_the_budget_takes_the_fastest_within_it(monkeypatch, budget, fastest, chosen):
-    from workbench.measure import _budget
+    from workbench.compress import _budget
 
     monkeypatch.setattr(_budget, "interleave", lambda calls, _: {i: [np.array([1 + abs(i - fastest)])] for i in calls})
     model = wb.load(parse("g (float[600,32] x) => (y) { y = MatMul(x, w) }", w=noise(32, 9)))

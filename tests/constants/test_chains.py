@@ -17,7 +17,7 @@ from tests.tiers import portion
 from workbench.constants._elementwise import INEXACT
 from workbench.constants._pool import Pool
 from workbench.passes._driver import run_passes
-from workbench.passes._fold_constants import FOLD_WEIGHTS
+from workbench.passes.rules._fold_constants import FOLD_WEIGHTS
 
 
 class Chain:

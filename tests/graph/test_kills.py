@@ -13,7 +13,7 @@ from tests.forking import in_a_child
 from tests.graph.test_save import X
 from tests.helpers import contents, noise, parse, reference, saved
 from workbench import _files, _staging
-from workbench.graph import _load, _save
+from workbench.graph.io import _load, _save
 
 pytestmark = pytest.mark.posix
 

@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from tests.helpers import assert_same, contents, noise, parse, reference, weights_of
-from workbench.graph import _save
+from workbench.graph.io import _save
 
 X = {"x": noise(1, 40)}
 

@@ -9,7 +9,7 @@ import pytest
 import workbench as wb
 from tests.helpers import assert_same, noise, parse, saved, weights_of
 from workbench.constants import _file
-from workbench.graph import _side_files
+from workbench.graph.io import _side_files
 
 WEIGHTS = {name: noise(40, 40, seed=seed) for seed, name in enumerate("uvw")}
 HARMLESS = {

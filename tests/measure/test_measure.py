@@ -7,7 +7,8 @@ from scipy.stats import binomtest
 
 import workbench as wb
 from tests.helpers import DATA, noise, parse, reference, small_network
-from workbench.measure import _benchmark, _engines, _quality, _timing
+from workbench import _timing
+from workbench.measure import _benchmark, _engines, _quality
 
 ALL = ["workbench", "onnxruntime", "openvino", "numpy", "scipy", "channels_first", "channels_last"]
 SAMPLES = sorted((DATA / "records").glob("*.json"))

@@ -20,7 +20,7 @@ from tests.helpers import (
     refusals,
 )
 from tests.passes.random_graphs import bytes_transposed
-from workbench.passes._frames import Search
+from workbench.passes.layout._frames import Search
 
 CUBE = "float[3,3,3,3]"
 FIRST, LAST = "Transpose<perm=[0,3,1,2]>", "Transpose<perm=[0,2,3,1]>"

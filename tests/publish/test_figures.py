@@ -37,7 +37,7 @@ def own(tmp_path):
 
 def test_all_are_drawn_again_from_saved_data(tmp_path):
     shutil.copytree(SAVED, folder := tmp_path / "my fïgures")
-    with mock.patch("workbench.measure._timing._repeat", None), mock.patch("subprocess.Popen", None):
+    with mock.patch("workbench._timing._repeat", None), mock.patch("subprocess.Popen", None):
         assert figures("-o", folder, "--redraw") == 0
     before = contents(folder)
     assert set(before) == {f"{name}.{kind}" for name in FIGURES for kind in ("json", "png", "svg")}

@@ -14,7 +14,8 @@ from tests.helpers import HOSTILE, assert_same, feeds_for, noise, parse, referen
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, failing_at, mixed
 from tests.tiers import portion
 from workbench.backends.cpu._target import host_target
-from workbench.runtime import Device, Provisioner, _splitting
+from workbench.runtime import Device, Provisioner
+from workbench.runtime.devices import _splitting
 
 
 def chain(seed, layers=6):

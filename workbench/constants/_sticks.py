@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from workbench._arithmetic import ceil_div
 from workbench._errors import WorkbenchError, check_choice
 from workbench._forks import new_lock
 from workbench.constants._box import Box, Shape, along, overlap, size
@@ -64,7 +65,7 @@ class Geometry:
     def tiled(self) -> Shape:
         """The padded extents, with D2 as pages of sticks and D1 as sticks of elements."""
         d4, d3, d2, d1 = self.extents
-        return d4, d3, -(-d2 // PAGE), PAGE, -(-d1 // STICK), STICK
+        return d4, d3, ceil_div(d2, PAGE), PAGE, ceil_div(d1, STICK), STICK
 
     @property
     def order(self) -> Shape:

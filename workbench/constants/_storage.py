@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from workbench._arithmetic import ceil_div
 from workbench._errors import WorkbenchError
 from workbench.constants._box import Box, Shape, across_gaps, extents, halves, index, runs, size
 from workbench.constants._file import ScratchFile, WeightFile
@@ -110,7 +110,7 @@ class Noise(Storage):
         generator, result = np.random.Generator(bits), np.empty((len(starts), length), np.float32)
         for row, start in zip(result, starts.tolist(), strict=True):
             bits.advance(start - position)
-            for piece in np.array_split(row, math.ceil(length / 2**16)):  # the doubles stay in cache
+            for piece in np.array_split(row, ceil_div(length, 2**16)):  # the doubles stay in cache
                 piece[:] = generator.uniform(self.low, self.high, len(piece))
             position = start + length
         return result.reshape(extents(box))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from workbench._arithmetic import ceil_div
+
 _SMALL, _FEWEST_HIDDEN, _LONGEST_BLOCK = 40, 8, 1000
 _MOST_SHOWN, _FIRST_SHOWN, _MOST_PARTS = 160, 60, 12
 
@@ -60,7 +62,7 @@ def _limited(start: int, stop: int, folds: list[Fold]) -> list[Fold]:
         return folds
     within = {at for fold in folds for at in range(fold.start + 1, fold.stop)}
     boxes = [at for at in range(start, stop) if at not in within][_FIRST_SHOWN:]
-    cuts = [*boxes[:: max(-(-len(boxes) // _MOST_PARTS), _FIRST_SHOWN)], stop]
+    cuts = [*boxes[:: max(ceil_div(len(boxes), _MOST_PARTS), _FIRST_SHOWN)], stop]
     parts = [
         Fold(a, z, f"nodes {a + 1:,} to {z:,}", _limited(a, z, [fold for fold in folds if a <= fold.start < z]))
         for a, z in itertools.pairwise(cuts)

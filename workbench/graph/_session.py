@@ -12,8 +12,8 @@ from workbench._errors import WorkbenchError
 from workbench._onnxruntime import Session
 from workbench._staging import scratch_folder
 from workbench.graph._model import PROTOBUF_LIMIT, Model, weight_bytes
-from workbench.graph._save import save
 from workbench.graph._sticks import is_stick_op
+from workbench.graph.io._save import save
 
 
 def refuse_sticks(nodes: Iterable[ir.Node]) -> None:

@@ -13,9 +13,10 @@ from threadpoolctl import threadpool_limits
 from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError, check_choices, check_count, listed
 from workbench._progress import progress
+from workbench._timing import check_seconds, interleave, latency
 from workbench.backends._stage import Timing
-from workbench.compress._patterns import check_sparsity
-from workbench.compress._prune import prune
+from workbench.compress.prune._patterns import check_sparsity
+from workbench.compress.prune._prune import prune
 from workbench.graph._model import Model, weight_bytes
 from workbench.graph._session import open_session
 from workbench.measure._engines import ENGINES, OURS, PEER, Engine, has_openvino, open_engine
@@ -23,7 +24,6 @@ from workbench.measure._machine import describe_machine
 from workbench.measure._private import impersonal
 from workbench.measure._quality import accuracy, checker, drift
 from workbench.measure._record import Record
-from workbench.measure._timing import check_seconds, interleave, latency
 from workbench.runtime._code import MOST_THREADS
 from workbench.runtime._compile import compile
 from workbench.runtime._examples import example_feeds, shapes_of

@@ -12,8 +12,8 @@ from typing import Any
 import onnx
 
 from workbench._errors import WorkbenchError
-from workbench.graph._load import load_proto
 from workbench.graph._model import Model
+from workbench.graph.io._load import load_proto
 from workbench.measure._configuration import Configuration
 from workbench.measure._machine import machine_state
 from workbench.measure._steps import Row

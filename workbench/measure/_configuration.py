@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from workbench._errors import WorkbenchError, check_choice, check_count
-from workbench.compress._patterns import UNSTRUCTURED, Pattern, check_sparsity
-from workbench.compress._prune import prune
-from workbench.compress._pruning import SCOPES
-from workbench.compress.quantisation._quantize import quantize
+from workbench.compress.prune._patterns import UNSTRUCTURED, Pattern, check_sparsity
+from workbench.compress.prune._prune import prune
+from workbench.compress.prune._pruning import SCOPES
+from workbench.compress.quantize._quantize import quantize
 from workbench.constants._pool import PIPELINES
 from workbench.graph._model import Model, Result
 from workbench.passes._pipeline import available, optimize, pass_names

@@ -11,10 +11,10 @@ from threadpoolctl import threadpool_limits
 
 from workbench import sparse
 from workbench._errors import WorkbenchError, check_count, is_share
+from workbench._timing import check_seconds, interleave, latency
 from workbench.measure._machine import describe_machine
 from workbench.measure._quality import compare
 from workbench.measure._record import Record
-from workbench.measure._timing import check_seconds, interleave, latency
 
 _BLOCK, _MOST_SIDE = 4, 4096
 

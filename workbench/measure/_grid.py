@@ -12,6 +12,7 @@ from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
 from workbench._files import StrPath
 from workbench._progress import progress
+from workbench._timing import check_seconds
 from workbench.compress._samples import listed_samples
 from workbench.graph._model import Model, check_model
 from workbench.measure._cluster import on_cluster, worker_states
@@ -23,7 +24,6 @@ from workbench.measure._record import Record
 from workbench.measure._steps import STEPS, Row
 from workbench.measure._store import Store
 from workbench.measure._study import Study
-from workbench.measure._timing import check_seconds
 from workbench.measure._trials import GivenFeeds
 from workbench.runtime._examples import shapes_of
 from workbench.runtime._feeds import Feeds, Shapes

@@ -24,8 +24,8 @@ def _workbench(job: Job, mark: Mark) -> None:
     from workbench._load import load
     from workbench.constants._pool import Pool
     from workbench.graph._model import Model
-    from workbench.graph._save import save
     from workbench.graph._shapes import no_new_annotations
+    from workbench.graph.io._save import save
     from workbench.passes._driver import run_passes
     from workbench.passes._pipeline import choose_passes
 

@@ -18,8 +18,8 @@ from workbench._display import in_bytes
 from workbench._errors import WorkbenchError, check_bytes
 from workbench._files import StrPath, as_path
 from workbench.graph._model import Model
-from workbench.graph._save import save
 from workbench.graph._text import TEXT_SUFFIXES
+from workbench.graph.io._save import save
 from workbench.measure import _jobs
 from workbench.measure._private import impersonal
 from workbench.measure._process import Trace, free_memory, watch

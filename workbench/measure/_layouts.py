@@ -15,10 +15,10 @@ from workbench.graph._portable import define_operators
 from workbench.graph._shapes import infer_shapes, set_input_shapes
 from workbench.measure._machine import describe_machine
 from workbench.measure._record import Record
-from workbench.passes._channel_axes import channel_axes
 from workbench.passes._driver import run_passes
-from workbench.passes._fold_constants import FOLD_CONSTANTS
 from workbench.passes._pipeline import choose_passes
+from workbench.passes.layout._channel_axes import channel_axes
+from workbench.passes.rules._fold_constants import FOLD_CONSTANTS
 from workbench.runtime._examples import usual_shapes
 from workbench.runtime._feeds import Shapes
 

@@ -19,7 +19,7 @@ from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.graph._model import Model, Result, weight_bytes
 from workbench.graph._nodes import count_nodes
-from workbench.graph._save import save
+from workbench.graph.io._save import save
 from workbench.measure._configuration import Configuration
 from workbench.measure._inputs import Inputs
 from workbench.measure._layouts import transposed_bytes

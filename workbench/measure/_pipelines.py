@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import math
 import statistics
 import zlib
 from collections.abc import Iterable
@@ -11,16 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from workbench._arithmetic import ceil_div
 from workbench._errors import WorkbenchError, check_choices, check_count, missing_extra
 from workbench._files import StrPath
 from workbench._load import load
 from workbench._progress import progress
 from workbench.constants._pool import PIPELINES
 from workbench.constants._workers import THREADS
-from workbench.graph._load import load_file
 from workbench.graph._model import Model, weight_bytes
 from workbench.graph._nodes import constant, count_nodes, is_op
 from workbench.graph._sticks import STICKIFIED_CONSTANT, is_stick_op
+from workbench.graph.io._load import load_file
 from workbench.measure import _jobs
 from workbench.measure._launch import (
     MOST_REPEATS,
@@ -141,6 +141,6 @@ def _summary(kept: Run, own: list[Run], peer: list[Run]) -> Row:
 
 def _thinned(trace: Trace) -> list[tuple[float, int]]:
     """The highest sample of each stretch."""
-    step = math.ceil(len(trace.samples) / _MOST_SAMPLES) or 1
+    step = ceil_div(len(trace.samples), _MOST_SAMPLES) or 1
     stretches = (trace.samples[start : start + step] for start in range(0, len(trace.samples), step))
     return [(round(at, 3), size) for at, size in (max(each, key=lambda sample: sample[1]) for each in stretches)]

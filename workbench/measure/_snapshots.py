@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from workbench.compress._prunable import prunable_layers
+from workbench.compress.prune._prunable import prunable_layers
 from workbench.graph._model import Model
 from workbench.measure._machine import describe_machine
 from workbench.measure._record import Record

@@ -16,14 +16,14 @@ from threadpoolctl import threadpool_limits
 from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
 from workbench._progress import tell
-from workbench.graph._load import load_file
+from workbench._timing import interleave, latency
 from workbench.graph._model import Model
 from workbench.graph._sticks import is_stick_op
+from workbench.graph.io._load import load_file
 from workbench.measure._engines import PEER, Engine, open_engine
 from workbench.measure._launch import launch, scratch_folder, settle_limit
 from workbench.measure._machine import describe_machine
 from workbench.measure._quality import accuracy, compare, drift, leeway
-from workbench.measure._timing import interleave, latency
 from workbench.measure._trials import Trials
 from workbench.runtime._compile import compile
 from workbench.runtime._examples import shapes_of

@@ -10,12 +10,12 @@ from typing import Any
 from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError, check_count
 from workbench._progress import progress
+from workbench._timing import check_seconds, interleave, latency
 from workbench.graph._model import Model, check_model
 from workbench.measure._engines import PEER, open_engine
 from workbench.measure._machine import describe_machine
 from workbench.measure._quality import accuracy, checker
 from workbench.measure._record import Record
-from workbench.measure._timing import check_seconds, interleave, latency
 from workbench.runtime._code import MOST_THREADS
 from workbench.runtime._compile import compile
 from workbench.runtime._examples import shapes_of

@@ -9,39 +9,39 @@ from workbench.constants._pool import PIPELINES, Pool
 from workbench.graph._model import Model, Result, check_model
 from workbench.graph._permutations import CHANNELS_LAST, LAYOUTS
 from workbench.graph._shapes import no_new_annotations
-from workbench.passes._channel_axes import put_channels_last
-from workbench.passes._channels_last import CHANNELS_LAST_OPERATORS, STANDARD_OPERATORS
-from workbench.passes._common_subexpressions import COMMON_SUBEXPRESSIONS
-from workbench.passes._dead_nodes import DEAD_NODES
-from workbench.passes._dequantise_weights import DEQUANTISE_WEIGHTS
-from workbench.passes._dim_order import CONTIGUOUS_INSIDE, COPIES_TO_PERMUTES, SKIP_DIM_ORDER
 from workbench.passes._driver import Pass, run_passes
-from workbench.passes._fold_batch_norm import FOLD_BATCH_NORM
-from workbench.passes._fold_bias import FOLD_BIAS
-from workbench.passes._fold_constants import FOLD_CONSTANTS, FOLD_WEIGHTS
-from workbench.passes._fold_gemm_scales import FOLD_GEMM_SCALES
-from workbench.passes._fold_pad import FOLD_PAD
-from workbench.passes._fold_scale import FOLD_SCALE
-from workbench.passes._fold_sticks import FOLD_STICKS
-from workbench.passes._fold_transposes import (
+from workbench.passes._registry import BY_NAME, Options, checked_options
+from workbench.passes._report import OptimizeReport
+from workbench.passes.layout._channel_axes import put_channels_last
+from workbench.passes.layout._channels_last import CHANNELS_LAST_OPERATORS, STANDARD_OPERATORS
+from workbench.passes.layout._dim_order import CONTIGUOUS_INSIDE, COPIES_TO_PERMUTES, SKIP_DIM_ORDER
+from workbench.passes.layout._fold_transposes import (
     FOLD_INTO_BATCHED_MATMUL,
     FOLD_INTO_RESHAPE,
     FOLD_TRANSPOSES,
     takes_no_flags,
 )
-from workbench.passes._gemm_as_layer import GEMM_AS_LAYER
-from workbench.passes._identities import IDENTITIES
-from workbench.passes._inline_branches import INLINE_BRANCHES
-from workbench.passes._legalise_tiles import LEGALISE_TILES
-from workbench.passes._lower_to_sticks import CANCEL_STICKS, LOWER_TO_STICKS
-from workbench.passes._merge_transposes import MERGE_TRANSPOSES
-from workbench.passes._move_transposes import MOVE_TO_ANY_FLAGS, MOVE_TRANSPOSES, IsView, MoveTransposes, moving
-from workbench.passes._pool import COLLECT_GARBAGE, SCRUB
-from workbench.passes._recognise_quantise import RECOGNISE_QUANTISE
-from workbench.passes._registry import BY_NAME, Options, checked_options
-from workbench.passes._report import OptimizeReport
-from workbench.passes._simplify_shapes import SIMPLIFY_SHAPES
-from workbench.passes._state_sizes import STATE_SIZES
+from workbench.passes.layout._merge_transposes import MERGE_TRANSPOSES
+from workbench.passes.layout._move_transposes import MOVE_TO_ANY_FLAGS, MOVE_TRANSPOSES, IsView, MoveTransposes, moving
+from workbench.passes.rules._common_subexpressions import COMMON_SUBEXPRESSIONS
+from workbench.passes.rules._dead_nodes import DEAD_NODES
+from workbench.passes.rules._dequantise_weights import DEQUANTISE_WEIGHTS
+from workbench.passes.rules._fold_batch_norm import FOLD_BATCH_NORM
+from workbench.passes.rules._fold_bias import FOLD_BIAS
+from workbench.passes.rules._fold_constants import FOLD_CONSTANTS, FOLD_WEIGHTS
+from workbench.passes.rules._fold_gemm_scales import FOLD_GEMM_SCALES
+from workbench.passes.rules._fold_pad import FOLD_PAD
+from workbench.passes.rules._fold_scale import FOLD_SCALE
+from workbench.passes.rules._fold_sticks import FOLD_STICKS
+from workbench.passes.rules._gemm_as_layer import GEMM_AS_LAYER
+from workbench.passes.rules._identities import IDENTITIES
+from workbench.passes.rules._inline_branches import INLINE_BRANCHES
+from workbench.passes.rules._legalise_tiles import LEGALISE_TILES
+from workbench.passes.rules._lower_to_sticks import CANCEL_STICKS, LOWER_TO_STICKS
+from workbench.passes.rules._pool import COLLECT_GARBAGE, SCRUB
+from workbench.passes.rules._recognise_quantise import RECOGNISE_QUANTISE
+from workbench.passes.rules._simplify_shapes import SIMPLIFY_SHAPES
+from workbench.passes.rules._state_sizes import STATE_SIZES
 
 _DEFAULT = (
     DEAD_NODES,

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from workbench._arithmetic import ceil_div
 from workbench._display import counted, in_bytes
 from workbench._errors import WorkbenchError
 from workbench.constants._constant import Constant, place_of
@@ -37,7 +37,7 @@ def chain(constant: Constant) -> Figure:
     caption = f"The first {_CORNER}x{_CORNER} values of the last two axes. Red is positive and blue is negative."
     caption += f" The first {len(steps) - len(shown):,} steps are left out." * (len(shown) < len(steps))
     columns = len(shown) if len(shown) <= _COLUMNS + 1 else _COLUMNS
-    rows = math.ceil(len(shown) / columns)
+    rows = ceil_div(len(shown), columns)
     with figure(title, caption, 0.8 + 2 * rows) as fig:
         for position, step in enumerate(shown, 1):
             axes = fig.add_subplot(rows, columns, position)

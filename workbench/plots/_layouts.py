@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from workbench._arithmetic import ceil_div
 from workbench._display import counted, in_bytes
 from workbench._errors import WorkbenchError
 from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
@@ -67,7 +67,7 @@ def layout_graph(record: Record, step: int = -1) -> Figure:
     # Transposes take no place of their own, so that the operators stay where they are from step to step.
     boxes = [index for index, row in enumerate(nodes) if row["role"] != "transpose"]
     centres = {index: _centre(place) for place, index in enumerate(boxes[:_MOST_BOXES])}
-    rows = math.ceil(len(centres) / _COLUMNS)
+    rows = ceil_div(len(centres), _COLUMNS)
 
     title = f"Step {now['step']}, {'after ' * bool(now['step'])}{now['pass']}: {_moved(now)}"
     legend = "The graph winds down the page. A box has the colour of its result"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from workbench._arithmetic import ceil_div
 from workbench._errors import WorkbenchError, check_count
 from workbench.graph._dim_order import DimOrder, resolve_order
 from workbench.graph._permutations import inverse, permute
@@ -40,7 +41,7 @@ def memory_order(shape: Sequence[int] = (1, 3, 2, 4), order: DimOrder = "channel
     across = min(max(1, int((_ROW + _GAP) // (columns + _GAP))), math.prod(shape[:-2]))
     if len(shape) > 2 and shape[-3] <= across:
         across = across - across % shape[-3]
-    heights = math.ceil(math.prod(shape[:-2]) / across) * (rows + _LABEL), math.ceil(offsets.size / _ROW) * (1 + _LABEL)
+    heights = ceil_div(math.prod(shape[:-2]), across) * (rows + _LABEL), ceil_div(offsets.size, _ROW) * (1 + _LABEL)
     width = max(columns, min(offsets.size, _ROW), across * (columns + _GAP), _ROW / 2)
     title = f"In dim order {perm}, {''.join(permute(names, perm))}, the strides are {strides}"
     caption = (

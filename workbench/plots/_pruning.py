@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from workbench._arithmetic import ceil_div
 from workbench._errors import WorkbenchError
-from workbench.compress._report import PruneReport
+from workbench.compress.prune._report import PruneReport
 from workbench.measure._record import Record
 from workbench.plots._parts import caption, check_kind, spread_of
 from workbench.plots._style import BLUE, GREY, ORANGE, RED, SERIES, figure, shortened
@@ -42,7 +43,7 @@ def sensitivity(report: PruneReport) -> Figure:
         drift.legend(handles=drift.lines, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2)
         zeros.bar(places, [100 * each.zeros / each.weights for each in layers], color=GREY)
         zeros.set(ylabel="Zeros (%)", ylim=(0, 100), xlim=(-0.8, len(layers) - 0.2))
-        named = places[:: -(-len(layers) // _MOST_NAMED)]
+        named = places[:: ceil_div(len(layers), _MOST_NAMED)]
         zeros.set_xticks(named, [shortened(layers[place].name, 18) for place in named], rotation=90, size=7)
         for axes in (drift, zeros):
             axes.grid(axis="y")

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from workbench._arithmetic import ceil_div
 from workbench._display import counted
 from workbench._errors import WorkbenchError, check_count
-from workbench.compress.quantisation._report import QuantizeReport
+from workbench.compress.quantize._report import QuantizeReport
 from workbench.measure._record import Record
-from workbench.passes._tiles import TileChoice
+from workbench.passes.rules._tiles import TileChoice
 from workbench.plots._parts import bars, caption, check_kind, spread_of
 from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, PALE, RED, figure, shortened, tint
 from workbench.runtime._function import Function
@@ -85,7 +86,7 @@ def fusion(function: Function, kernels: int = 12) -> Figure:
         raise WorkbenchError("This figure draws a compiled function that has tensor kernels, such as a transformer's.")
     types = {node.name: node.op_type for node in function._code.source.model.graph}
     shown = fused[: check_count("kernels", kernels, 40)]
-    lines = [max(-(-len(kernel.nodes) // _BOXES), 1) for kernel in shown]
+    lines = [max(ceil_div(len(kernel.nodes), _BOXES), 1) for kernel in shown]
     tops = list(itertools.accumulate((count + 0.3 for count in lines), initial=0))
     title = f"{counted(sum(len(kernel.nodes) for kernel in fused), 'node')} run as {counted(len(fused), 'kernel')}"
     legend = "Only a kernel's results reach memory." + f" The first {len(shown)} are shown." * (len(shown) < len(fused))

@@ -2,8 +2,8 @@
 
 from workbench.backends._cache import kernel_cache
 from workbench.runtime._compile import load
-from workbench.runtime._device import Device
 from workbench.runtime._function import Function
-from workbench.runtime._provisioner import Provisioner
+from workbench.runtime.devices._device import Device
+from workbench.runtime.devices._provisioner import Provisioner
 
 __all__ = ["Device", "Function", "Provisioner", "kernel_cache", "load"]

@@ -12,7 +12,6 @@ from workbench.backends._packing import Read, Slot
 from workbench.graph._layers import Layer, as_matrix
 from workbench.graph._model import Model, check_model
 from workbench.graph._nodes import required
-from workbench.runtime._archive import read_archive
 from workbench.runtime._code import Code, Settings
 from workbench.runtime._collector import reader_for
 from workbench.runtime._feeds import Shapes
@@ -20,6 +19,7 @@ from workbench.runtime._function import Function
 from workbench.runtime._plan import Expected, GivenPlan, Zeros, expectations, zeros_in
 from workbench.runtime._report import timed
 from workbench.runtime._weightless import Weightless, specialize
+from workbench.runtime.archive._archive import read_archive
 
 _KEPT_BYTES = 2**25
 

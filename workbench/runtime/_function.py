@@ -15,7 +15,6 @@ from workbench._files import StrPath, as_path
 from workbench.backends._packing import Read
 from workbench.backends._stage import Timing
 from workbench.graph._model import Model
-from workbench.runtime._archive import write_archive
 from workbench.runtime._bundle import BundleView
 from workbench.runtime._code import Code
 from workbench.runtime._collector import Collector, reader_for, weights_for
@@ -24,6 +23,7 @@ from workbench.runtime._instance import Instance
 from workbench.runtime._report import CompileReport
 from workbench.runtime._resizing import Resizer
 from workbench.runtime._weights import Weights
+from workbench.runtime.archive._archive import write_archive
 
 
 class Function(Displayed):

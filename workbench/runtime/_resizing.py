@@ -24,8 +24,8 @@ from workbench.runtime._code import Code
 from workbench.runtime._collector import Collector, with_progress
 from workbench.runtime._feeds import Feeds
 from workbench.runtime._instance import Instance
-from workbench.runtime._steps import Identities
 from workbench.runtime._weightless import Weightless
+from workbench.runtime.archive._steps import Identities
 
 _MOST_KEPT = 8  # other sizes
 

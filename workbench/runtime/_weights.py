@@ -21,8 +21,8 @@ from workbench.graph._nodes import held_by, name_of, values_of
 from workbench.graph._portable import CAST, COPY, DOMAIN, check_axes, define_operators, is_portable
 from workbench.graph._shapes import infer_shapes
 from workbench.graph._tensors import replace_tensors
-from workbench.passes._channels_last import to_standard_operator
 from workbench.passes._editor import Editor
+from workbench.passes.layout._channels_last import to_standard_operator
 from workbench.runtime._fingerprint import Fingerprint, fingerprint
 
 Weights = Mapping[str, Recipe]  # by name, unread

@@ -11,11 +11,11 @@ from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench._staging import scratch_folder
 from workbench.backends._cache import cache_root
-from workbench.graph._binary import parse_without_weights
-from workbench.graph._load import load_file
 from workbench.graph._model import Model
-from workbench.graph._save import save
-from workbench.graph._side_files import side_files_of
+from workbench.graph.io._binary import parse_without_weights
+from workbench.graph.io._load import load_file
+from workbench.graph.io._save import save
+from workbench.graph.io._side_files import side_files_of
 from workbench.zoo._processors import SETTINGS, preprocessing_on_hub
 from workbench.zoo._repository import PREFIX, NotDownloaded, Repository, is_within, need_transformers, split
 from workbench.zoo._resnet import resnet

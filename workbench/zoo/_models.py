@@ -9,9 +9,9 @@ import onnx_ir as ir
 from workbench._errors import check_choice
 from workbench._files import bundled
 from workbench.graph._layers import layers_of
-from workbench.graph._load import load_file
 from workbench.graph._model import Model
 from workbench.graph._nodes import constant, is_op, name_of, required
+from workbench.graph.io._load import load_file
 from workbench.passes._editor import Editor
 from workbench.zoo import _fashion
 from workbench.zoo._hub import GPT2, MINILM, MOBILENET, RESNET, VIT, load_from_hub

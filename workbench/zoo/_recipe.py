@@ -13,10 +13,10 @@ import numpy as np
 from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError, check_choice, check_count, missing_extra
 from workbench._files import write_files
-from workbench.compress._retrain import retrain
+from workbench.compress.distil._retrain import retrain
 from workbench.graph._model import Model
-from workbench.graph._save import save
 from workbench.graph._session import open_session
+from workbench.graph.io._save import save
 from workbench.passes._pipeline import optimize
 from workbench.zoo._datasets import FASHION_DATA, fashion_dataset
 from workbench.zoo._fashion import CLASSES, read_split

@@ -9,8 +9,8 @@ import onnx
 import torch
 from transformers import ViTConfig, ViTForImageClassification
 
-from workbench.graph._load import load_proto
 from workbench.graph._model import Model
+from workbench.graph.io._load import load_proto
 from workbench.zoo._fashion import CLASSES, INPUT_SIZE
 
 

@@ -25,7 +25,7 @@ from workbench._progress import Cancelled, tell
 from workbench.graph._drawing import marks_of
 from workbench.graph._model import Model, weight_bytes
 from workbench.graph._permutations import CHANNELS_LAST
-from workbench.graph._save import save
+from workbench.graph.io._save import save
 from workbench.measure._configuration import Configuration
 from workbench.measure._diff import named
 from workbench.measure._grid import finished, record_of

@@ -1,0 +1,1 @@
+"""Retraining a network while it is pruned, with its dense self as the teacher."""

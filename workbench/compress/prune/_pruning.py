@@ -1,0 +1,129 @@
+"""What the methods share: a copy of the model, the weights to prune, and putting new ones in their place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench._errors import WorkbenchError
+from workbench.compress._moved import moved
+from workbench.compress.prune._patterns import Pattern, as_rows, from_rows
+from workbench.compress.prune._prunable import prunable_layers
+from workbench.compress.prune._report import PrunedLayer, PruneReport
+from workbench.constants._sparse_weight import SparseWeight
+from workbench.graph._layers import Layer
+from workbench.graph._model import Model, Result
+from workbench.graph._nodes import name_of, operand, required
+from workbench.graph._session import refuse_sticks
+from workbench.graph.io._side_files import seal_sources
+from workbench.passes._editor import Editor
+from workbench.passes._pipeline import optimize
+from workbench.runtime._feeds import Feeds
+
+SCOPES = ("layer", "size", "global")
+
+
+@dataclass(eq=False)
+class Target:
+    """A weight to prune. One that several layers read is pruned once."""
+
+    readers: list[Layer]
+
+    @property
+    def layer(self) -> Layer:
+        return self.readers[0]
+
+    @property
+    def value(self) -> ir.Value:
+        return required(self.layer.node, 1)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.layer.weight.shape)
+
+    def rows(self) -> np.ndarray:
+        """A copy of the weight as it came, as [output channel, input channel, tap]."""
+        weight = self.layer.weight.evaluate()
+        if not np.isfinite(weight).all():
+            name, layer = name_of(self.value), self.layer.name
+            raise WorkbenchError(f"The weight '{name}' of '{layer}' holds NaN or infinity, so it cannot be ranked.")
+        return as_rows(weight, self.layer.output_axis).copy()
+
+
+class Pruning:
+    def __init__(self, model: Model, layers: Iterable[str] | None, scope: str, pattern: Pattern) -> None:
+        seal_sources(model._ir)
+        self.copy, self.scope, self.pattern, self._dense = model.to_ir(), scope, pattern, model
+        sharing: dict[ir.Value, Target] = {}
+        for layer in prunable_layers(self.copy, layers):
+            sharing.setdefault(required(layer.node, 1), Target([])).readers.append(layer)
+        self.targets = list(sharing.values())
+        self.editor = Editor(self.copy)
+        self._pruned: dict[Target, list[PrunedLayer]] = {}
+
+    def shares(self, share: float) -> list[float]:
+        """Each target's share of zeros, for the scopes that go by shapes alone.
+
+        By "size", the density follows the square root of Erdős-Rényi scaling (Mocanu et al., 2018). The small early
+        layers then keep more, but not so much that they take most of the time.
+        """
+        if self.scope != "size" or self.pattern.among or share == 0:
+            return [share] * len(self.targets)
+        sizes = np.array([target.size for target in self.targets])
+        slopes = np.sqrt([sum(target.layer.weight.shape[:2]) / target.size for target in self.targets])
+        whole = np.zeros(len(sizes), bool)
+        while not whole.all():
+            density = slopes * ((1 - share) * sizes.sum() - sizes[whole].sum()) / (slopes * sizes)[~whole].sum()
+            if not (density > 1)[~whole].any():
+                break
+            whole |= density > 1
+        return np.where(whole, 0, 1 - density).tolist()
+
+    def put(self, target: Target, rows: np.ndarray, **findings: Any) -> None:
+        layer = target.layer
+        tensor = SparseWeight(from_rows(rows, layer.weight.shape, layer.output_axis).astype(layer.weight.dtype.numpy()))
+        self.editor.swap_constant(target.value, [(each.node, 1) for each in target.readers], tensor)
+        zeros = target.size - tensor.matrix.nnz
+        self._pruned[target] = [PrunedLayer(r.name, r.kind, target.size, zeros, **findings) for r in target.readers]
+        for reader in target.readers:
+            reader.record_zeros(zeros / target.size, self.pattern.block)
+
+    def put_bias(self, node: ir.Node, bias: np.ndarray) -> None:
+        if old := operand(node, 2):
+            self.editor.swap_constant(old, [(node, 2)], ir.Tensor(bias))
+        else:
+            self.editor.set_input(node, 2, self.editor.add_constant(node, f"{node.name}.bias", ir.Tensor(bias)))
+
+    def result(self, method: str, feeds: Sequence[Feeds] = (), **findings: Any) -> Result[PruneReport]:
+        zeros = sum(self._pruned[target][0].zeros for target in self.targets)
+        layers = tuple(each for target in self.targets for each in self._pruned[target])
+        share = zeros / sum(target.size for target in self.targets)
+        pruned = Model(self.copy, self._dense._label)
+        findings |= moved(self._dense, pruned, feeds)
+        return Result(pruned, PruneReport(share, method, self.scope, self.pattern.name, layers, **findings))
+
+
+def prepared(model: Model) -> Model:
+    """With each layer's padding, bias and batch normalisation in the layer itself, in standard operators."""
+    refuse_sticks(model._ir.graph)
+    return optimize(model).model
+
+
+def check_float32(pruning: Pruning) -> None:
+    for target in pruning.targets:
+        target.rows()  # refuses NaN
+        if target.layer.weight.dtype != ir.DataType.FLOAT:
+            raise WorkbenchError(f"'{target.layer.name}' is not float32, so it can be pruned by magnitude only.")
+
+
+def magnitudes(rows: np.ndarray, rescale: bool) -> np.ndarray:
+    scores = np.abs(rows.astype(np.float64 if rows.itemsize == 8 else np.float32))
+    if rescale:
+        typical = np.sqrt(np.square(scores, dtype=np.float64).mean((1, 2), keepdims=True))
+        scores /= np.where(typical > 0, typical, 1)
+    return scores

@@ -1,0 +1,111 @@
+"""`quantize`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench._progress import progress
+from workbench._sampling import Sample
+from workbench.compress._frontier import Frontier, Pieces, Values
+from workbench.compress._moved import moved
+from workbench.compress._samples import Samples
+from workbench.compress.prune._prunable import expose_weights
+from workbench.compress.quantize._fit import Fit, fit_attention, fit_layers
+from workbench.compress.quantize._report import QuantizeReport
+from workbench.compress.quantize._rewrite import Rewriter
+from workbench.compress.quantize._scheme import Scheme
+from workbench.compress.quantize._sites import Site, find_sites, in_float32, nothing_to_quantise
+from workbench.graph._model import Model, Result, check_model, weight_bytes
+from workbench.graph._nodes import required
+from workbench.graph._opset import with_opset
+from workbench.graph._session import refuse_sticks
+from workbench.graph._shapes import inferred_shapes
+from workbench.graph.io._side_files import seal_sources
+from workbench.passes._editor import Editor
+from workbench.passes._pipeline import optimize
+from workbench.runtime._feeds import Feeds
+from workbench.runtime._weights import flattened
+
+_SILENT = "its input is zero on every sample, so no static scale can be chosen"
+
+
+def quantize(
+    model: Model,
+    *,
+    weights: str = "int8",
+    activations: str | None = None,
+    calibration: Iterable[Feeds] | None = None,
+    scales: str | None = None,
+    group_size: int | None = None,
+    dynamic: bool | None = None,
+    smooth: bool = True,
+    layers: Iterable[str] | None = None,
+) -> Result[QuantizeReport]:
+    """Optimise the model, and quantise its matrix products, pointwise convolutions and attention, as standard Q/DQ.
+
+    weights:     "int8" or "int4".
+    activations: "int8", "int4" or "float". By default int8 with int8 weights, and float with int4.
+    calibration: unlabelled feeds, for static scales, smoothing, int4's compensated rounding, and each layer's error.
+    scales:      a weight has one for the "tensor", for each output "channel", or for each "group" of `group_size`
+                 inputs of a channel. By default int8 has channels, or groups of 128, and int4 has groups of 32.
+    dynamic:     True finds the activations' scales when the model runs, one for each row, and False fixes one for each
+                 tensor. By default they are fixed wherever the calibration samples show that to be good enough.
+    smooth:      with calibration, move a part of the loud channels' size from the activations into the weights.
+    layers:      node names, or kinds: "matmul", "pointwise", "attention". By default all, and a language model's
+                 head keeps int8 weights, and float activations unless they are asked for or calibrated.
+    """
+    check_model(model)
+    scheme = Scheme.of(weights, activations, scales, group_size, dynamic, calibration is not None)
+    refuse_sticks(model._ir.graph)
+    seal_sources(model._ir)
+    optimised = optimize(Model(flattened(model), model._label), disable=["fold-transposes"])  # it makes MatMuls Gemms
+    copy = with_opset(optimised.model.to_ir(), scheme.opset)
+    expose_weights(copy)
+    with inferred_shapes(copy):
+        sites, stayed_float = find_sites(copy.graph, layers, scheme)
+        sites = list(in_float32(sites, editor := Editor(copy)))
+        samples = None if calibration is None else Samples(copy, calibration, views=False)
+        with np.errstate(all="ignore"):  # an overflow is reported where it reaches an activation
+            fits = {fit.site: fit for fit in _fits(copy, sites, samples, smooth)}
+        stayed_float |= {site.name: _SILENT for site in sites if site not in fits}
+        if not (kept := [fits[site] for site in sites if site in fits]):
+            raise nothing_to_quantise(stayed_float)
+        rounded = {fit.site.weight_key: fit.weight for fit in fits.values() if fit.weight}  # the last fit of each
+        rewriter = Rewriter(editor)
+        for fit in kept:
+            if fit.weight:
+                rewriter.put_weight(fit.site, rounded[fit.site.weight_key])
+            rewriter.put_activations(fit.site, fit.quantisers)
+    quantised, given = Model(copy, model._label), samples.given if samples else Sample([], 0)
+    report = QuantizeReport(
+        weights=weights,
+        activations=scheme.activations,
+        **moved(model, quantised, given),
+        samples=len(given),
+        offered=given.offered,
+        layers=tuple(fit.row for fit in kept),
+        stayed_float=stayed_float,
+        bytes_before=weight_bytes(model._ir),
+        bytes_after=weight_bytes(copy),
+        opset_before=model._ir.opset_imports[""],
+        opset_after=copy.opset_imports[""],
+    )
+    return Result(quantised, report)
+
+
+def _fits(model: ir.Model, sites: Sequence[Site], samples: Samples | None, smooth: bool) -> Iterator[Fit]:
+    """No sample is seen inside a subgraph, so products there are fitted as without calibration."""
+    together: dict[object, list[Site]] = {}
+    for site in sites:
+        key = (required(site.node, 0), site.inner_axis, site.node.graph, site.scheme) if site.layer else site
+        together.setdefault(key, []).append(site)
+    pieces, least = Pieces(model), dict[object, np.ndarray]()
+    positions = [pieces.places.get(own[0].node) for own in together.values()]
+    frontier = Frontier([pieces], samples, [at for at in positions if at is not None]) if samples else None
+    for own, at in progress("Quantising", list(zip(together.values(), positions, strict=True)), unit=" layers"):
+        live: list[Values] = [values for (values,) in frontier.advance(at)] if frontier and at is not None else []
+        yield from fit_layers(own, live, smooth, least) if own[0].layer else fit_attention(own[0], live)
+        live.clear()  # or the next values would have to fit in memory beside these

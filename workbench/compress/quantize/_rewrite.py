@@ -1,0 +1,130 @@
+"""Putting QuantizeLinear and DequantizeLinear round a product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.compress.quantize._activations import LEAST_SCALE, Quantiser
+from workbench.compress.quantize._sites import Site
+from workbench.compress.quantize._weights import Rounded
+from workbench.graph._nodes import constant, is_op, only_reader, operand, rank, required
+from workbench.graph._quantisation import NIBBLES
+from workbench.passes._editor import Editor
+from workbench.passes._permuting import set_argument
+
+Quantised = tuple[ir.Value, ir.Value | None]  # the operand, and a scale that the product's result still needs
+
+
+class Rewriter:
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self._weights: dict[object, tuple[ir.Value, ...]] = {}
+        self._shared: dict[tuple[ir.Value, int], Quantised] = {}
+
+    def put_weight(self, site: Site, weight: Rounded) -> None:
+        assert site.layer is not None
+        node, shape, channels = site.node, site.layer.weight.shape, site.layer.output_axis
+        name, grid = required(node, 1).name, weight.grid
+
+        def laid_out(matrix: np.ndarray) -> np.ndarray:
+            return np.ascontiguousarray(matrix.reshape(*matrix.shape, *shape[2:]).swapaxes(0, channels))
+
+        if grid.group:
+            scales, attributes = laid_out(weight.scales), {"axis": 1 - channels, "block_size": grid.group}
+        else:
+            scales, attributes = weight.scales.reshape(-1 if grid.per_channel else ()), {"axis": channels}
+        if (key := site.weight_key) not in self._weights:  # beside the weight, where all of its readers see them
+            numbers = self._constant(key[0], f"{name}.quantised", laid_out(weight.numbers), grid.dtype)
+            self._weights[key] = numbers, self._constant(key[0], f"{name}.scale", scales)
+        result = self._add(node, f"{name}.dequantised", "DequantizeLinear", self._weights[key], **attributes)
+        if (grid.group and grid.dtype == ir.DataType.INT8) or not (site.scheme.has_activations or is_op(node, "Conv")):
+            # Without this Reshape, ONNX Runtime's optimiser takes int8 groups for channels, and it rounds float
+            # activations to int8. Either gives a wrong result.
+            same = self._constant(node, f"{name}.shape", shape, ir.DataType.INT64)
+            result = self._add(node, f"{name}.whole", "Reshape", [result, same])
+        self._editor.set_input(node, 1, result)
+
+    def put_activations(self, site: Site, quantisers: Sequence[Quantiser]) -> None:
+        """Products that read one value through one quantiser share its nodes."""
+        node, scales = site.node, []
+        if quantisers and is_op(node, "MatMul"):
+            self._spread_bias(node)
+        for position, quantiser in enumerate(quantisers):
+            if (key := (required(node, position), id(quantiser))) not in self._shared:
+                self._shared[key] = self._quantised(site, position, quantiser)
+            value, scale = self._shared[key]
+            self._editor.set_input(node, position, value)
+            scales += [scale] if scale else []
+        if scales:
+            self._rescale(site, scales)
+
+    def _spread_bias(self, node: ir.Node) -> None:
+        """Given static shapes and a bias of one axis, ONNX Runtime makes a float Gemm, and no integer product."""
+        add, count = only_reader(node.outputs[0]), rank(node.outputs[0]) or 0
+        for position, value in enumerate(add.inputs if add and is_op(add, "Add") and count > 2 else ()):
+            if add and value and (bias := constant(value)) and len(bias.shape) == 1:
+                spread = self._editor.add_constant(
+                    node, f"{value.name}.spread", bias.reshape(*[1] * (count - 1), *bias.shape)
+                )
+                self._editor.set_input(add, position, spread)
+
+    def _quantised(self, site: Site, position: int, quantiser: Quantiser) -> Quantised:
+        node, x, late = site.node, required(site.node, position), None
+        name, pixels = x.name, [1] * (len(site.layer.weight.shape) - 2 if site.layer else 0)
+        if quantiser.factors is not None:
+            factors = self._constant(node, f"{name}.smoothing", quantiser.factors.reshape(-1, *pixels))
+            x = self._add(node, f"{name}.smoothed", "Mul", [x, factors])
+        if quantiser.scale is None:
+            # A scale for each row has no standard Q/DQ form, so the numbers go through with a scale of 1.
+            late = self._largest(node, x, site.shared_axes(position), quantiser.bounds[1])
+            x = self._add(node, f"{name}.steps", "Div", [x, late])
+        scale = self._constant(node, f"{name}.scale", quantiser.scale or 1)
+        zero = self._constant(node, f"{name}.zero", np.array(quantiser.zero), quantiser.dtype)
+        divisor = scale
+        if quantiser.scale is not None and quantiser.dtype in NIBBLES:
+            # ONNX Runtime's optimiser mishandles a 4-bit QuantizeLinear right after a Relu, a Clip or a MaxPool.
+            x, divisor = self._add(node, f"{name}.steps", "Div", [x, scale]), self._constant(node, f"{name}.one", 1)
+        numbers = self._add(node, f"{name}.quantised", "QuantizeLinear", [x, divisor, zero])
+        # Code is compiled without reading constants. Only a zero point that is left out is known to cost nothing.
+        inputs = [numbers, scale, zero][: 3 if quantiser.zero else 2]
+        return self._add(node, f"{name}.dequantised", "DequantizeLinear", inputs), late
+
+    def _largest(self, node: ir.Node, x: ir.Value, axes: Sequence[int], steps: int) -> ir.Value:
+        largest = self._add(node, f"{x.name}.largest", "ReduceMax", [self._add(node, f"{x.name}.size", "Abs", [x])])
+        reduction = largest.producer()
+        assert reduction is not None
+        set_argument(reduction, "axes", 1, axes, self._editor)
+        step = self._add(node, f"{x.name}.step", "Div", [largest, self._constant(node, f"{x.name}.count", steps)])
+        return self._add(node, f"{x.name}.scale", "Max", [step, self._constant(node, f"{x.name}.least", LEAST_SCALE)])
+
+    def _rescale(self, site: Site, scales: Sequence[ir.Value]) -> None:
+        """The node's bias must wait until after."""
+        node, steps = site.node, [("Mul", scale) for scale in scales]
+        if bias := operand(node, 2):
+            if is_op(node, "Conv"):
+                assert site.layer is not None
+                pixels = range(1, len(site.layer.weight.shape) - 1)
+                axes = self._constant(node, f"{bias.name}.axes", pixels, ir.DataType.INT64)
+                bias = self._add(node, f"{bias.name}.unsqueezed", "Unsqueeze", [bias, axes])
+            elif beta := node.attributes.pop("beta", None):
+                bias = self._add(node, f"{bias.name}.scaled", "Mul", [bias, self._constant(node, "beta", beta.value)])
+            steps.append(("Add", bias))
+        result = node.outputs[0]
+        for op_type, other in steps:
+            result = self._editor.add_after(result, "unscaled" if op_type == "Mul" else "unbiased", op_type, {})
+            added = result.producer()
+            assert added is not None
+            self._editor.set_input(added, 1, other)
+        node.resize_inputs(2)
+
+    def _constant(
+        self, beside: ir.Node | ir.Value, name: str, values: Any, dtype: ir.DataType = ir.DataType.FLOAT
+    ) -> ir.Value:
+        return self._editor.add_constant(beside, name, ir.Tensor(np.asarray(values).astype(dtype.numpy()), dtype))
+
+    def _add(self, node: ir.Node, name: str, op_type: str, inputs: Sequence[ir.Value], **attributes: Any) -> ir.Value:
+        return self._editor.add_node(node, name, op_type, inputs, attributes)

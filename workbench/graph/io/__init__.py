@@ -1,0 +1,1 @@
+"""Loading and saving: files, their side files, and the wire format."""

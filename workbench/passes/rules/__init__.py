@@ -1,0 +1,1 @@
+"""A file for each pass, and beside them what only they use."""

@@ -1,0 +1,1 @@
+"""Devices with little memory, and placing models on them."""
