@@ -89,7 +89,7 @@ def main(arguments: list[str]) -> None:
     if command == "lab":
         python("-m", "workbench", "lab", *options)
     elif command == "bench":
-        python("-m", "tests.targets", *options)
+        python("-m", "benchmarks", *options)
     elif command == "quick":
         test("-m", "not slow", "--hypothesis-profile=quick", *options)
     else:

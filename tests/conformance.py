@@ -1,10 +1,6 @@
-"""ONNX's node test cases, through `optimize`, the constant folder and each backend. It writes docs/operators.md."""
+"""ONNX's node test cases, through `optimize`, the constant folder and each backend."""
 
-import argparse
-import collections
-import concurrent.futures
 import functools
-import os
 import sys
 import traceback
 import warnings
@@ -13,14 +9,12 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
-from tqdm import tqdm
 
 import workbench as wb
-from tests.helpers import ROOT, reference
+from tests.helpers import reference
 
 WAYS = ("optimize", "fold", "cpu", "interpreter", *["cuda"] * (sys.platform == "linux"))  # Triton is for Linux alone
 OURS, LEFT, REFUSED, UNCHECKED, WRONG, CRASHED = "ours", "left", "refused", "unchecked", "WRONG", "CRASHED"
-PAGE = ROOT / "docs" / "operators.md"
 
 
 @functools.cache
@@ -146,75 +140,3 @@ def verdicts(name, ways=WAYS):
             found[way] = CRASHED
             print(name, way, *traceback.format_exc().splitlines()[-5:], sep="\n", file=sys.stderr)
     return found
-
-
-def operator_of(name):
-    """A case whose name ends in "expanded" has an operator's function body."""
-    nodes = cases().get(name.partition("_expanded")[0], cases()[name]).model.graph.node
-    return (
-        "Function bodies"
-        if "_expanded" in name
-        else next((n.op_type for n in reversed(nodes) if n.op_type != "Constant"), "Constant")
-    )
-
-
-def page(results):
-    def cells(names):
-        counts = {way: collections.Counter(results[name][way] for name in names) for way in WAYS}
-        return " | ".join(str(own[OURS] or "") for own in counts.values())
-
-    by_operator = collections.defaultdict(list)
-    for name in results:
-        by_operator[operator_of(name)].append(name)
-    totals = {way: collections.Counter(own[way] for own in results.values()) for way in WAYS}
-    meanings = {
-        OURS: "Right: rewritten, folded, or run with no fallback node",
-        LEFT: "Right: left alone, or left to ONNX Runtime",
-        REFUSED: "A clear error, where ONNX Runtime fails the case too",
-        UNCHECKED: "Left to ONNX Runtime, which fails the case; or random",
-        WRONG: "A wrong result, or an error where ONNX Runtime passes",
-        CRASHED: "Any other exception",
-    }
-    heads = "`optimize` | Folder | `cpu` | `interpreter` | `cuda`"
-    return "\n".join([
-        "# Operators",
-        "",
-        "`python start.py bench --only conformance` writes this page,",
-        f"from the {len(results):,} node test cases of ONNX {onnx.__version__}.",
-        "For the folder, each case's inputs are made constants.",
-        "`cuda` is **simulated** in Triton's interpreter unless there is a GPU.",
-        "",
-        f"| Cases | {heads} |",
-        "|---" * 6 + "|",
-        *(f"| {text} | {' | '.join(str(totals[way][kind]) for way in WAYS)} |" for kind, text in meanings.items()),
-        "",
-        "The first of those rows, by operator. A case feeds even its axes and weights as inputs,",
-        "and a kernel needs them to be constants,",
-        "so more runs natively in a real model than here.",
-        "",
-        f"| Operator | Cases | {heads} |",
-        "|---" * 7 + "|",
-        *(f"| {op} | {len(names)} | {cells(names)} |" for op, names in sorted(by_operator.items())),
-        "",
-    ])  # fmt: skip
-
-
-def main(pattern=""):
-    os.environ.setdefault("TRITON_INTERPRET", "0" if os.path.exists("/dev/nvidiactl") else "1")
-    names = [name for name in cases() if pattern in name]
-    with concurrent.futures.ProcessPoolExecutor(int(os.environ.get("JOBS", 0)) or None) as pool:
-        found = tqdm(pool.map(verdicts, names, chunksize=4), "Conformance", len(names), unit=" cases")
-        results = dict(zip(names, found, strict=True))
-    failed = {
-        name: bad for name, own in results.items() if (bad := {w: v for w, v in own.items() if v in (WRONG, CRASHED)})
-    }
-    print(*(f"{name}: {bad}" for name, bad in failed.items()), f"{len(failed)} of {len(names)} cases failed.", sep="\n")
-    if not pattern and "cuda" in WAYS:
-        PAGE.write_text(page(results))
-    return len(failed)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="only the cases with this in their names")
-    sys.exit(bool(main(parser.parse_args().pattern)))

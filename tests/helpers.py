@@ -143,20 +143,6 @@ def allocating_less_than(limit):
         tracemalloc.stop()
 
 
-def spread(quartiles):
-    return "{1:.2f}x ({0:.2f}-{2:.2f})".format(*quartiles)
-
-
-def print_targets(rows):
-    """Each row is what was measured, the figure, the target, and whether it is met. Gives the number missed."""
-    print("| What | Measured | Target |\n|---|---|---|")
-    missed = 0
-    for what, figure, target, met in rows:
-        print(f"| {what} | {figure} | {target}{'' if met else ' MISSED'} |", flush=True)
-        missed += not met
-    return missed
-
-
 def small_network():
     """A stem, one inverted residual block and a classifier."""
     return parse(
@@ -177,3 +163,13 @@ def small_network():
         w3=10 * noise(8, 24, 1, 1),
         w4=noise(5, 8),
     )
+
+
+def irregular_graph(count):
+    """With no block that repeats, and edges that skip."""
+    rng, lines = np.random.default_rng(0), []
+    for at in range(1, count + 1):
+        op = rng.choice(["Abs", "Add", "Identity", "Mul", "Neg", "Relu", "Sub", "Tanh"])
+        other = f", v{max(at - rng.integers(2, 12), 0)}" if op in ("Add", "Mul", "Sub") else ""
+        lines.append(f"v{at} = {op}(v{at - 1}{other})")
+    return parse(f"irregular (float[1,8] v0) => (float[1,8] v{count}) {{ {' '.join(lines)} }}")

@@ -3,12 +3,11 @@
 import onnx
 import pytest
 
-from tests.export_targets import faults
-from tests.exports import Export
 from tests.helpers import DATA, noise
+from tests.round_trip import faults
 
 torch = pytest.importorskip("torch")
-EXPORT = Export("", None, lambda size: {"x": noise(2 + size, 3 + 2 * size, 6)})
+FEEDS = [{"x": noise(2, 3, 6)}, {"x": noise(3, 5, 6)}]
 
 
 class Block(torch.nn.Module):
@@ -60,7 +59,7 @@ def test_all_the_way_through(make, options, has, tmp_path):
     names = {"input_names": ["x"], "output_names": ["y"]}
     torch.onnx.export(make().eval(), (example,), path, **names, **dynamic, **{"dynamo": False} | options)
     assert has in {node.op_type for node in onnx.load(path).graph.node}
-    assert faults(EXPORT, path, tmp_path / "out.onnx")[0] == []
+    assert faults(path, FEEDS, tmp_path / "out.onnx")[0] == []
 
 
 def test_scripted_control_flow(tmp_path):
@@ -69,4 +68,4 @@ def test_scripted_control_flow(tmp_path):
     for _ in range(x.size(1)):
         x = self.blocks(x) if bool(x.sum() > 0) else -x
     """
-    assert faults(EXPORT, DATA / "scripted.onnx", tmp_path / "out.onnx")[0] == []
+    assert faults(DATA / "scripted.onnx", FEEDS, tmp_path / "out.onnx")[0] == []

@@ -133,7 +133,7 @@ def test_the_ptx_holds_integer_tensor_core_instructions(tmp_path):
 
 @pytest.mark.slow
 def test_the_benchmark_runs_and_checks_its_results():
-    from tests import cuda_targets
+    from benchmarks import cuda
 
-    rows = list(cuda_targets.rows([(24, 32, 16)], seconds=0.01))
+    rows = list(cuda.rows([(24, 32, 16)], seconds=0.01))
     assert [met for *_, met in rows] == [True, True]

@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 import workbench as wb
+from tests.compress.peer import quantised_by_the_peer
 from tests.helpers import HOSTILE, assert_same, noise, op_types, parse, reference, small_network, weights_of
 from workbench.cli import main
 from workbench.graph._session import open_session
@@ -309,8 +310,6 @@ def test_other_weights_are_collected_without_compiling():
 @pytest.mark.parametrize("name", ["fashion-vit", "fashion-mobilenetv2"])
 @pytest.mark.parametrize("form", ["dynamic", "static"])
 def test_models_that_onnx_runtime_quantised(name, form, tmp_path):
-    from tests.quantisation_targets import quantised_by_the_peer
-
     data = wb.zoo.dataset("fashion-mnist", "calibration")[:8]
     wb.save(model := wb.optimize(wb.load(name)).model, tmp_path / "float.onnx")
     path = quantised_by_the_peer(tmp_path / "float.onnx", form, data, all_operators=form == "static")

@@ -17,8 +17,7 @@ import psutil
 import pytest
 
 import workbench as wb
-from tests.explorer_targets import irregular_graph
-from tests.helpers import contents, noise, op_types, parse, small_network
+from tests.helpers import contents, irregular_graph, noise, op_types, parse, small_network
 from tests.measure.test_trials import branching, define_slip
 from workbench.cli import main
 from workbench.graph._drawing import Drawing, marks_of

@@ -9,7 +9,8 @@ import onnx
 import scipy.sparse as sp
 
 import workbench as wb
-from tests.helpers import dims, noise, parse, print_targets, spread, weights_of
+from benchmarks._table import print_targets, spread
+from tests.helpers import dims, noise, parse, weights_of
 from workbench._timing import interleave
 from workbench.measure._engines import open_engine
 

@@ -4,19 +4,19 @@ import argparse
 import sys
 from pathlib import Path
 
-from tests import (
-    compiling_targets,
+from benchmarks import (
+    compiling,
     conformance,
-    cuda_targets,
-    default_targets,
-    explorer_targets,
-    export_targets,
-    folding_targets,
-    layout_targets,
-    pruning_targets,
-    quantisation_targets,
-    sparse_targets,
-    speed_targets,
+    cuda,
+    defaults,
+    explorer,
+    exports,
+    folding,
+    layouts,
+    pruning,
+    quantisation,
+    sparse,
+    speed,
 )
 from tests.helpers import shared_data
 
@@ -26,7 +26,9 @@ OTHERS = ("cuda", "folding", "exports", "conformance")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `workbench bench`.")
+    parser = argparse.ArgumentParser(
+        "python start.py bench", description=__doc__, epilog="Other options go to `workbench bench`."
+    )
     parser.add_argument("--only", choices=[*ON_MOBILENET, *OTHERS])
     parser.add_argument("--match", default="", help="only the exports or conformance cases with this in their names")
     parser.add_argument("--model", type=Path, help="by default $WORKBENCH_TEST_DATA/imagenet/mobilenetv2.onnx")
@@ -38,17 +40,17 @@ def main():
     if not model and arguments.only not in OTHERS:
         parser.error("give a MobileNetV2 with --model, set WORKBENCH_TEST_DATA, or use --only=folding")
     parts = {
-        "speed": lambda: speed_targets.main(model, options),
-        "layouts": lambda: layout_targets.main(model),
-        "sparse": lambda: sparse_targets.main(model),
-        "pruning": lambda: pruning_targets.main(model, arguments.fashion),
-        "quantisation": lambda: quantisation_targets.main(model.with_name("labels.csv"), arguments.folder),
-        "defaults": lambda: default_targets.main(model),
-        "cuda": cuda_targets.main,
-        "explorer": lambda: explorer_targets.main(model),
-        "compiling": lambda: compiling_targets.main(model, arguments.folder),
-        "folding": lambda: folding_targets.main(arguments.folder, arguments.peers),
-        "exports": lambda: export_targets.main(arguments.match, arguments.folder),
+        "speed": lambda: speed.main(model, options),
+        "layouts": lambda: layouts.main(model),
+        "sparse": lambda: sparse.main(model),
+        "pruning": lambda: pruning.main(model, arguments.fashion),
+        "quantisation": lambda: quantisation.main(model.with_name("labels.csv"), arguments.folder),
+        "defaults": lambda: defaults.main(model),
+        "cuda": cuda.main,
+        "explorer": lambda: explorer.main(model),
+        "compiling": lambda: compiling.main(model, arguments.folder),
+        "folding": lambda: folding.main(arguments.folder, arguments.peers),
+        "exports": lambda: exports.main(arguments.match, arguments.folder),
         "conformance": lambda: conformance.main(arguments.match),
     }
     missed = sum(run() for name, run in parts.items() if arguments.only in (None, name))

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 import workbench as wb
-from tests.helpers import print_targets, spread
+from benchmarks._table import print_targets, spread
 from workbench.zoo._datasets import fashion_dataset
 from workbench.zoo._fashion import read_split
 

@@ -6,10 +6,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import onnx
 
-from tests.helpers import parse, print_targets
+from benchmarks._table import print_targets
+from tests.helpers import irregular_graph
 
 # From an action to the frame after the page shows what is waited for.
 TIMED = """async ([action, done]) => {
@@ -24,16 +24,6 @@ TIMED = """async ([action, done]) => {
 TOGGLE = ["at('fold-batch-norm').click()", "explorer.dataset.state !== 'working'"]
 SLIDE = "at('Zeros').value = {}; at('Zeros').dispatchEvent(new Event('change'))"
 RESIDENT = "import gc, psutil; explorer.wait(); gc.collect(); print('resident', {}, psutil.Process().memory_info().rss)"
-
-
-def irregular_graph(count):
-    """With no block that repeats, and edges that skip."""
-    rng, lines = np.random.default_rng(0), []
-    for at in range(1, count + 1):
-        op = rng.choice(["Abs", "Add", "Identity", "Mul", "Neg", "Relu", "Sub", "Tanh"])
-        other = f", v{max(at - rng.integers(2, 12), 0)}" if op in ("Add", "Mul", "Sub") else ""
-        lines.append(f"v{at} = {op}(v{at - 1}{other})")
-    return parse(f"irregular (float[1,8] v0) => (float[1,8] v{count}) {{ {' '.join(lines)} }}")
 
 
 def row(what, seconds, most):

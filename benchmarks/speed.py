@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import workbench as wb
-from tests.helpers import spread
+from benchmarks._table import spread
 
 SPEEDUPS = {0.0: 1.1, 0.8: 2.0, 0.9: 2.5}  # over the faster of ONNX Runtime and OpenVINO, by the share of zeros
 COMPILE_SECONDS = 3

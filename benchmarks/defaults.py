@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 import workbench as wb
-from tests.helpers import print_targets
+from benchmarks._table import print_targets
 from workbench.graph._session import open_session
 from workbench.measure._quality import accuracy
 

@@ -6,7 +6,8 @@ import sys
 import numpy as np
 
 import workbench as wb
-from tests.helpers import print_targets, reference
+from benchmarks._table import print_targets
+from tests.helpers import reference
 from workbench.measure._launch import command, scratch_folder
 from workbench.measure._pipelines import _describe, job_for
 from workbench.measure._process import free_memory, watch

@@ -7,7 +7,8 @@ import subprocess
 import sys
 
 import workbench as wb
-from tests.helpers import ROOT, print_targets
+from benchmarks._table import print_targets
+from tests.helpers import ROOT
 from workbench.measure._launch import scratch_folder
 
 MOST_SHARE, MOST_WARM_SECONDS, MOST_ARENA, MOST_PEAK = 0.2, 0.3, 1.1, 400e6

@@ -1,13 +1,14 @@
 """ViT-B/16 in float32, int8 and int4, beside ONNX Runtime and its own quantiser."""
 
 import functools
-import logging
 import tempfile
 import time
 from pathlib import Path
 
 import workbench as wb
-from tests.helpers import print_targets, reference, spread
+from benchmarks._table import print_targets, spread
+from tests.compress.peer import quantised_by_the_peer
+from tests.helpers import reference
 from workbench._timing import interleave, latency
 from workbench.measure._engines import open_engine
 from workbench.measure._quality import accuracy, drift
@@ -15,27 +16,6 @@ from workbench.measure._quality import accuracy, drift
 VIT, SHAPES, SAMPLES = "google/vit-base-patch16-224", {"image": (1, 3, 224, 224)}, 64
 INT4 = {"weights": "int4", "scales": "channel"}
 SCHEMES = {"int8": {}, "int4": INT4 | {"activations": "int8"}, "int4 throughout": INT4 | {"activations": "int4"}}
-
-
-def quantised_by_the_peer(source, form, calibration, all_operators=False):
-    """As its manual advises for x86-64: unsigned activations and signed weights, here with a scale for each channel."""
-    from onnxruntime import quantization as q
-
-    class Reader(q.CalibrationDataReader):
-        get_next = staticmethod(functools.partial(next, iter(calibration), None))
-
-    path = source.with_name(f"{form}.onnx")
-    options = {"per_channel": True, "weight_type": q.QuantType.QInt8}
-    options["op_types_to_quantize"] = None if all_operators else ["MatMul", "Gemm"]
-    logging.disable(logging.WARNING)
-    try:
-        if form == "dynamic":
-            q.quantize_dynamic(source, path, **options)
-        else:
-            q.quantize_static(source, path, Reader(), activation_type=q.QuantType.QUInt8, **options)
-    finally:
-        logging.disable(logging.NOTSET)
-    return path
 
 
 def quality(models, sizes, data):

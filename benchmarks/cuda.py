@@ -1,6 +1,6 @@
 """Our tensor-core product beside cuBLAS, in int8 and in float16, on ViT-B/16's layers with random numbers."""
 
-from tests.helpers import print_targets, spread
+from benchmarks._table import print_targets, spread
 from workbench._timing import interleave, latency
 
 SHAPES = [(197 * batch, k, n) for batch in (1, 32) for k, n in ((768, 768), (768, 3072), (3072, 768))]

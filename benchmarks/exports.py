@@ -3,11 +3,11 @@
 import statistics
 import time
 
-import onnx
-
 import workbench as wb
-from tests import exports
-from tests.helpers import noise, opsets, parse, print_targets, reference, spread
+from benchmarks import _exports
+from benchmarks._table import print_targets, spread
+from tests.helpers import noise, parse
+from tests.round_trip import faults
 from workbench.measure._launch import scratch_folder
 from workbench.measure._quality import checker
 from workbench.runtime._examples import shapes_of
@@ -20,43 +20,12 @@ def file_bytes(path):
     return sum(each.stat().st_size for each in path.parent.glob(f"{path.name}*"))
 
 
-def interface(path):
-    proto = onnx.load(path, load_external_data=False)
-    inputs = [value for value in proto.graph.input if value.name not in {t.name for t in proto.graph.initializer}]
-    return [(value.name, value.type) for value in (*inputs, *proto.graph.output)], opsets(proto)
-
-
-def domains(path):
-    return {node.domain for node in onnx.load(path, load_external_data=False).graph.node}
-
-
-def faults(export, path, output):
-    """What went wrong on the way through load, optimize, save, compile and explore. Also the fallback nodes."""
-    model, feeds = wb.load(path), [export.feeds(size) for size in (0, 1)]
-    wb.save(wb.optimize(model).model, output)
-    function, found = wb.compile(model, shapes_of(feeds[0])), []
-    for each in feeds:
-        check = checker(model, each)
-        for name, outputs in {"optimised": reference(output, each), "compiled": function.run(each)}.items():
-            error, agrees = check(outputs).values()
-            found += [f"the {name} results"] * (not agrees and (error is None or error > export.tolerance))
-    found += ["the interface"] * (interface(output) != interface(path))
-    found += ["the operators"] * (not domains(output) <= domains(path))
-    explorer = wb.explore(model, shapes=shapes_of(feeds[0]))
-    try:
-        explorer.model  # noqa: B018
-        found += ["the explorer"] * bool(explorer._failure)
-    finally:
-        explorer.close()
-    return found, len(function.fallback_nodes)
-
-
 def simplifying(pattern, within):
     print("| Export | Nodes | Left | Seconds | Peak, MB | File | Fallback nodes |\n" + "|---" * 7 + "|")
     missed = 0
-    for export, path in exports.found(pattern):
+    for export, path in _exports.found(pattern):
         with scratch_folder(within) as folder:
-            found, fallbacks = faults(export, path, folder / "out.onnx")
+            found, fallbacks = faults(path, [export.feeds(0), export.feeds(1)], folder / "out.onnx", export.tolerance)
             growth = file_bytes(folder / "out.onnx") / file_bytes(path)
         repeats = 5 if file_bytes(path) < 30e6 else 1  # on a small file the tools are close
         runs = wb.measure.compare_pipelines(path, ["lazy"], peers=PEERS, repeats=repeats, folder=within).tables["runs"]
@@ -99,9 +68,9 @@ def scaling():
 
 
 def speed(pattern):
-    for export, path in exports.found(f"(?={TEXT_MODELS}).*(?:{pattern})"):
+    for export, path in _exports.found(f"(?={TEXT_MODELS}).*(?:{pattern})"):
         model = wb.load(path)
-        feeds = exports.tokens(0, "token_type_ids" in export.feeds(0), 128)
+        feeds = _exports.tokens(0, "token_type_ids" in export.feeds(0), 128)
         late = wb.compile_without_constants(model, shapes_of(feeds))
         late.collect_constants(model)
         right = checker(model, feeds)(late.run(feeds))["agrees"] and not late.fallback_nodes

@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 
 import workbench as wb
+from benchmarks._table import print_targets, spread
 from tests.converted import converted, resnet, unet
-from tests.helpers import assert_same, feeds_for, print_targets, reference, spread
+from tests.helpers import assert_same, feeds_for, reference
 from workbench._timing import interleave
 from workbench.measure._engines import open_engine
 
