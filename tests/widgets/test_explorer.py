@@ -23,7 +23,7 @@ from workbench.cli import main
 from workbench.graph._drawing import Drawing, marks_of
 from workbench.graph._outline import folds_of
 from workbench.passes import define
-from workbench.plots._style import figure
+from workbench.plots._figure import figure
 
 
 @pytest.fixture

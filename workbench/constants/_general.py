@@ -11,7 +11,8 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError, listed
 from workbench._onnxruntime import Session
 from workbench.constants._box import Box
-from workbench.constants._recipe import Needs, Recipe
+from workbench.constants._recipe import Recipe
+from workbench.constants._step import Needs
 from workbench.constants._storage import InMemory
 
 

@@ -22,13 +22,12 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError
 from workbench.constants._box import Box, Shape, along, cover, extents, flat_span, index
 from workbench.constants._elementwise import Array, apply
+from workbench.constants._step import Needs
 from workbench.constants._storage import Elided, InMemory, Storage, count_bytes
 from workbench.constants._stream import contiguous, read_all
 
 # Results up to this size are remembered. They are shapes and axes, which passes read again and again.
 SMALL_BYTES = 1024
-
-Needs = Sequence[tuple["Recipe", Box]]
 
 
 @dataclass(eq=False, repr=False)

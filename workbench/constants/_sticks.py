@@ -19,7 +19,8 @@ from workbench._errors import WorkbenchError, check_choice
 from workbench._forks import new_lock
 from workbench.constants._box import Box, Shape, along, overlap, size
 from workbench.constants._dlfloat16 import decode, encode
-from workbench.constants._recipe import Needs, Recipe, literal
+from workbench.constants._recipe import Recipe, literal
+from workbench.constants._step import Needs
 from workbench.constants._stream import chunks
 
 STICK, PAGE = 64, 32  # elements in a stick, and sticks in a page

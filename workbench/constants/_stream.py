@@ -8,7 +8,7 @@ import math
 import mmap
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import onnx_ir as ir
@@ -17,25 +17,23 @@ from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
 from workbench.constants._box import Box, Shape, extents, index, runs, size, whole
 from workbench.constants._file import ScratchFile
+from workbench.constants._step import Step
 from workbench.constants._storage import PACKED_GROUP, FileRange, Storage
 from workbench.constants._tiler import Slab, Tiler, compute_if_small
 from workbench.constants._workers import Job, run_all
-
-if TYPE_CHECKING:
-    from workbench.constants._recipe import Recipe
 
 SLAB_BYTES = 2**25
 JOB_BYTES = 2**18  # less is not worth a thread's turn at the file
 _STRIP = 128
 
 
-def chunks(recipe: Recipe, in_order: bool = False) -> Iterator[np.ndarray]:
+def chunks(recipe: Step, in_order: bool = False) -> Iterator[np.ndarray]:
     """Boxes that make up the value. Only `in_order` do they follow row-major order."""
     tiler, slabs = _cut(recipe, math.inf, in_order)
     return (tiler.compute(tile) for slab in slabs for tile in slab.tiles)
 
 
-def flat_chunks(recipe: Recipe, multiple: int = PACKED_GROUP) -> Iterator[np.ndarray]:
+def flat_chunks(recipe: Step, multiple: int = PACKED_GROUP) -> Iterator[np.ndarray]:
     """The elements in row-major order. All chunks but the last have a `multiple` of them: by default, whole bytes."""
     left = np.empty(0, recipe.dtype.numpy())
     for array in chunks(recipe.same_bytes, in_order=True):
@@ -48,7 +46,7 @@ def flat_chunks(recipe: Recipe, multiple: int = PACKED_GROUP) -> Iterator[np.nda
         yield left
 
 
-def read_all(recipe: Recipe) -> np.ndarray:
+def read_all(recipe: Step) -> np.ndarray:
     if 0 in recipe.shape:
         return np.empty(recipe.shape, recipe.dtype.numpy())
     flat = recipe if recipe.stored else recipe.same_bytes
@@ -57,7 +55,7 @@ def read_all(recipe: Recipe) -> np.ndarray:
     return materialize(recipe)
 
 
-def materialize(recipe: Recipe) -> np.ndarray:
+def materialize(recipe: Step) -> np.ndarray:
     """The value in a buffer of its own."""
     flat = recipe.same_bytes
     result = _allocate(flat.shape, flat.dtype.numpy())
@@ -72,7 +70,7 @@ def materialize(recipe: Recipe) -> np.ndarray:
     return result.reshape(recipe.shape)
 
 
-def write(pieces: Iterable[bytes | Recipe], file: BinaryIO, advance: Callable[[int], object]) -> None:
+def write(pieces: Iterable[bytes | Step], file: BinaryIO, advance: Callable[[int], object]) -> None:
     """Write bytes, and ONNX's raw form of each recipe's value, one after the other."""
     writer = _Writer(file, threading.Lock(), advance)
 
@@ -134,11 +132,11 @@ class _Writer:
             self._advance(written)
 
 
-def _cut(recipe: Recipe, slab_bytes: float, in_order: bool = False) -> tuple[Tiler, list[Slab]]:
+def _cut(recipe: Step, slab_bytes: float, in_order: bool = False) -> tuple[Tiler, list[Slab]]:
     """A few recipes cannot be cut without repeating work, such as a Reshape between two Transposes of coprime sizes.
     The step at fault is then computed once, into a temporary file, and read from there."""
-    scratch, spilled = ScratchFile(), dict["Recipe", Storage]()
-    blocking: list[Recipe] = []
+    scratch, spilled = ScratchFile(), dict[Step, Storage]()
+    blocking: list[Step] = []
     while True:
         tiler = Tiler(blocking[-1].same_bytes if blocking else recipe, spilled)
         slabs = tiler.cut(SLAB_BYTES, in_order=False) if blocking else tiler.cut(slab_bytes, in_order)

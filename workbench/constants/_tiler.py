@@ -12,15 +12,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from workbench.constants._box import Box, count_runs, extents, halves, hull, index, size, whole
+from workbench.constants._step import Needs, Step
 from workbench.constants._storage import Reader, Storage
-
-if TYPE_CHECKING:
-    from workbench.constants._recipe import Needs, Recipe
 
 TILE_BYTES = 2**23  # for all the steps' arrays that are alive at once
 _READ_COST, _WRITE_COST, _COPY_COST = 2**13, 2**15, 2**7  # of one run of elements, in bytes that could be computed
@@ -38,26 +35,26 @@ class _Plan:
     """How one box of the result is computed. A step with several readers computes the hull of what they need."""
 
     box: Box
-    steps: dict[Recipe, tuple[Box, Needs]] = field(default_factory=dict)  # operands first
-    last_reader: dict[Recipe, Recipe] = field(default_factory=dict)
-    waste: Counter[Recipe] = field(default_factory=Counter)  # elements that a step handles beyond those asked of it
+    steps: dict[Step, tuple[Box, Needs]] = field(default_factory=dict)  # operands first
+    last_reader: dict[Step, Step] = field(default_factory=dict)
+    waste: Counter[Step] = field(default_factory=Counter)  # elements that a step handles beyond those asked of it
     work: int = 0  # bytes read or computed
     peak: int = 0  # bytes alive at once
     reads: int = 0
 
-    def done_after(self, step: Recipe) -> set[Recipe]:
+    def done_after(self, step: Step) -> set[Step]:
         """The results that no later step reads."""
         operands = (operand for operand, _ in self.steps[step][1])
         return {operand for operand in operands if operand in self.steps and self.last_reader[operand] is step}
 
 
 class Tiler:
-    def __init__(self, recipe: Recipe, spilled: Mapping[Recipe, Storage]) -> None:
+    def __init__(self, recipe: Step, spilled: Mapping[Step, Storage]) -> None:
         self.recipe, self._spilled = recipe, spilled
         self._steps = [step for step in recipe.walk(stop=self._storage) if not self._storage(step)]
         self._reader: Callable[[Storage], Reader] = functools.cache(lambda storage: storage.reader())
 
-    def cut(self, slab_bytes: float, in_order: bool) -> list[Slab] | Recipe:
+    def cut(self, slab_bytes: float, in_order: bool) -> list[Slab] | Step:
         """Slabs that make up the result or else, where halving only repeats work, the step that is to blame."""
         shape, slabs = self.recipe.shape, list[Slab]()
         stack: list[tuple[_Plan, Slab | None]] = [] if 0 in shape else [(self._costed(whole(shape)), None)]
@@ -86,9 +83,9 @@ class Tiler:
         return slabs
 
     def compute(self, box: Box) -> np.ndarray:
-        plan, arrays = self._plan(box), dict["Recipe", np.ndarray]()
+        plan, arrays = self._plan(box), dict[Step, np.ndarray]()
 
-        def take(operand: Recipe, need: Box) -> np.ndarray:
+        def take(operand: Step, need: Box) -> np.ndarray:
             if storage := self._storage(operand):
                 return self._reader(storage)(need)
             return arrays[operand][index(need, plan.steps[operand][0])]
@@ -131,17 +128,17 @@ class Tiler:
         count(0, [(self.recipe, box)])
         return plan
 
-    def _storage(self, recipe: Recipe) -> Storage | None:
+    def _storage(self, recipe: Step) -> Storage | None:
         return self._spilled.get(recipe) or recipe.stored
 
 
-def compute_if_small(recipe: Recipe) -> np.ndarray | None:
+def compute_if_small(recipe: Step) -> np.ndarray | None:
     """The whole value, if all its steps and sources together fit in one tile. Planning would take longer than this."""
     steps = list(recipe.walk(stop=lambda step: step.stored))
     sizes = [math.prod(step.shape) * step.dtype.numpy().itemsize for step in steps]
     if not all(sizes) or sum(sizes) > TILE_BYTES:
         return None
-    arrays: dict[Recipe, np.ndarray] = {}
+    arrays: dict[Step, np.ndarray] = {}
     for step in steps:
         box = whole(step.shape)
         if step.stored:
@@ -151,12 +148,12 @@ def compute_if_small(recipe: Recipe) -> np.ndarray | None:
     return arrays[recipe]
 
 
-def _computed(step: Recipe, box: Box, operands: Sequence[np.ndarray]) -> np.ndarray:
+def _computed(step: Step, box: Box, operands: Sequence[np.ndarray]) -> np.ndarray:
     array = step.compute(box, operands)
     # onnx-ir trusts a lazy tensor's declaration, and would save a mismatch as garbage.
     assert (array.dtype, array.shape) == (step.dtype.numpy(), extents(box)), step.label
     return array
 
 
-def _bytes(recipe: Recipe, box: Box) -> int:
+def _bytes(recipe: Step, box: Box) -> int:
     return size(box) * recipe.dtype.numpy().itemsize

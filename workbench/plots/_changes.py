@@ -13,8 +13,9 @@ from workbench.graph._drawing import Box, Drawing, Mark, marks_of
 from workbench.graph._model import Model
 from workbench.measure._diff import named
 from workbench.measure._record import Record
+from workbench.plots._figure import figure
 from workbench.plots._parts import bars, caption, check_kind
-from workbench.plots._style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, figure, shortened, tint
+from workbench.plots._style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, shortened, tint
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

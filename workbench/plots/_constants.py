@@ -15,8 +15,9 @@ from workbench.constants._stickified import Stickified
 from workbench.constants._sticks import PAGE, PAGE_BYTES, STICK
 from workbench.constants._stream import materialize
 from workbench.measure._record import Record
+from workbench.plots._figure import figure
 from workbench.plots._parts import check_kind
-from workbench.plots._style import BLUE, GREY, INK, PALE, SKY, figure, shortened
+from workbench.plots._style import BLUE, GREY, INK, PALE, SKY, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

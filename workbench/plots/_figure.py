@@ -1,20 +1,30 @@
-"""A Figure that keeps its style, and shows in a notebook, without touching matplotlib's global state."""
+"""The frame of every plot."""
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import textwrap
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from matplotlib.backend_bases import RendererBase
-from matplotlib.figure import Figure
+from workbench._display import printable
+from workbench.plots._style import GREY, styled
 
-from workbench.plots._style import image_of, styled
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
-class StyledFigure(Figure):
-    def draw(self, renderer: RendererBase) -> None:
-        with styled():  # ticks are made only now
-            super().draw(renderer)
+@contextlib.contextmanager
+def figure(title: str, caption: str, height: float) -> Iterator[Figure]:
+    """A figure of a blog's width. The title states the finding, and the caption the conditions."""
+    from workbench.plots._styled_figure import StyledFigure
 
-    def _repr_png_(self) -> tuple[bytes, dict[str, Any]]:
-        alt = " ".join(self.get_suptitle().split())
-        return image_of(self, "png"), {"width": round(96 * self.get_figwidth()), "alt": alt}
+    with styled():
+        result = StyledFigure(figsize=(8, height), layout="constrained")
+        result.suptitle(_wrapped(title, 80), x=0.01, ha="left", fontsize=12, fontweight="bold")
+        result.supxlabel(_wrapped(caption, 130), x=0.01, ha="left", fontsize=8, color=GREY)
+        yield result
+
+
+def _wrapped(text: str, width: int) -> str:
+    return textwrap.fill(printable(text), width, max_lines=3)

@@ -15,8 +15,9 @@ from workbench._errors import WorkbenchError
 from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
 from workbench.graph._portable import PREFIXES
 from workbench.measure._record import Record
+from workbench.plots._figure import figure
 from workbench.plots._parts import Rows, bars, caption, check_kind, spread_of
-from workbench.plots._style import BLUE, GREY, INK, ORANGE, PALE, RED, figure, shortened, tint
+from workbench.plots._style import BLUE, GREY, INK, ORANGE, PALE, RED, shortened, tint
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

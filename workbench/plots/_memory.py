@@ -12,8 +12,9 @@ from workbench._display import in_bytes
 from workbench._errors import WorkbenchError, check_choice
 from workbench.measure._engines import ENGINES
 from workbench.measure._record import Record
+from workbench.plots._figure import figure
 from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of
-from workbench.plots._style import GREY, PALE, TOOL_STYLES, figure, shortened
+from workbench.plots._style import GREY, PALE, TOOL_STYLES, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

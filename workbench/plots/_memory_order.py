@@ -12,7 +12,8 @@ from workbench._arithmetic import ceil_div
 from workbench._errors import WorkbenchError, check_count
 from workbench.graph._dim_order import DimOrder, resolve_order
 from workbench.graph._permutations import inverse, permute
-from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, figure, tint
+from workbench.plots._figure import figure
+from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED, SKY, tint
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,8 +10,9 @@ import numpy as np
 from workbench.graph._model import Model, check_model
 from workbench.measure._record import Record
 from workbench.measure._snapshots import CORNER, zeros_of
+from workbench.plots._figure import figure
 from workbench.plots._parts import caption, check_kind, spread_of
-from workbench.plots._style import BLUE, figure, shortened
+from workbench.plots._style import BLUE, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

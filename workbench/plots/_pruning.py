@@ -11,8 +11,9 @@ from workbench._arithmetic import ceil_div
 from workbench._errors import WorkbenchError
 from workbench.compress.prune._report import PruneReport
 from workbench.measure._record import Record
+from workbench.plots._figure import figure
 from workbench.plots._parts import caption, check_kind, spread_of
-from workbench.plots._style import BLUE, GREY, ORANGE, RED, SERIES, figure, shortened
+from workbench.plots._style import BLUE, GREY, ORANGE, RED, SERIES, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

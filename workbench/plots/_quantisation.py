@@ -13,8 +13,9 @@ from workbench._errors import WorkbenchError, check_count
 from workbench.compress.quantize._report import QuantizeReport
 from workbench.measure._record import Record
 from workbench.passes.rules._tiles import TileChoice
+from workbench.plots._figure import figure
 from workbench.plots._parts import bars, caption, check_kind, spread_of
-from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, PALE, RED, figure, shortened, tint
+from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, PALE, RED, shortened, tint
 from workbench.runtime._function import Function
 
 if TYPE_CHECKING:

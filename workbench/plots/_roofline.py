@@ -9,8 +9,9 @@ import numpy as np
 
 from workbench._errors import WorkbenchError
 from workbench.measure._record import Record
+from workbench.plots._figure import figure
 from workbench.plots._parts import caption, check_kind, log_scale, spread_of
-from workbench.plots._style import GREY, INK, SERIES, figure, shortened
+from workbench.plots._style import GREY, INK, SERIES, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -12,8 +12,9 @@ from workbench._errors import WorkbenchError, check_choice
 from workbench.measure._record import Record
 from workbench.measure._snapshots import plan_of
 from workbench.measure._summary import WAY_NAMES
+from workbench.plots._figure import figure
 from workbench.plots._parts import bars, caption, check_kind, spread_of
-from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, RED, SKY, figure, shortened
+from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, RED, SKY, shortened
 from workbench.runtime import Device, Function, Provisioner
 
 if TYPE_CHECKING:

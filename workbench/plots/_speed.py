@@ -9,8 +9,9 @@ import numpy as np
 from workbench._errors import WorkbenchError, check_choice
 from workbench.measure._engines import ENGINES, OURS
 from workbench.measure._record import Record
+from workbench.plots._figure import figure
 from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of
-from workbench.plots._style import BLUE, ENGINE_STYLES, GREY, INK, figure, shortened
+from workbench.plots._style import BLUE, ENGINE_STYLES, GREY, INK, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

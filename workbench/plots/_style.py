@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import textwrap
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -76,18 +75,6 @@ def styled() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def figure(title: str, caption: str, height: float) -> Iterator[Figure]:
-    """A figure of a blog's width. The title states the finding, and the caption the conditions."""
-    from workbench.plots._figure import StyledFigure
-
-    with styled():
-        result = StyledFigure(figsize=(8, height), layout="constrained")
-        result.suptitle(_wrapped(title, 80), x=0.01, ha="left", fontsize=12, fontweight="bold")
-        result.supxlabel(_wrapped(caption, 130), x=0.01, ha="left", fontsize=8, color=GREY)
-        yield result
-
-
 def image_of(drawn: Figure, kind: str) -> bytes:
     """As "svg" or "png". That has twice the pixels that it is shown with, for dense screens."""
     with styled():
@@ -104,7 +91,3 @@ def shortened(name: str, most: int = 26) -> str:
     """Exporters put what tells names apart at the end."""
     name = printable(name)
     return name if len(name) <= most else f"…{name[1 - most :]}"
-
-
-def _wrapped(text: str, width: int) -> str:
-    return textwrap.fill(printable(text), width, max_lines=3)
