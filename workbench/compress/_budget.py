@@ -18,6 +18,8 @@ from workbench.compress.prune._patterns import UNSTRUCTURED, Pattern
 from workbench.compress.prune._reconstruct import Reconstruction
 from workbench.compress.prune._report import Candidate, PruneReport
 from workbench.graph._model import Model, Result, check_model
+from workbench.passes._purposes import REFITTING
+from workbench.passes._registry import Options
 from workbench.runtime._code import MOST_THREADS
 from workbench.runtime._compile import compile
 from workbench.runtime._examples import shapes_of
@@ -40,6 +42,9 @@ def prune_within(
     layers: Iterable[str] | None = None,
     threads: int = 1,
     tries: int = 4,
+    passes: Iterable[str] | None = None,
+    disable: Iterable[str] | None = None,
+    options: Options | None = None,
 ) -> Result[PruneReport]:
     """Prune by reconstruction at several sparsities, and give the model within the budget that measures fastest here.
 
@@ -48,6 +53,7 @@ def prune_within(
     agreement:     the least share of `validation` on which the top answer must be the dense model's, such as 0.95.
     accuracy_loss: the most top-1 accuracy to lose, such as 0.01 for a point. `validation` must then have labels.
     tries:         how many sparsities to try, by bisection.
+    passes, disable, options: the passes to run before pruning, as for `optimize`. They are not for compiling.
     """
     check_model(model)
     budgets = [each for each in (agreement, accuracy_loss) if each is not None]
@@ -61,8 +67,9 @@ def prune_within(
         validation = _listed(validation) if isinstance(validation, Iterable) else []
     if not isinstance(first := next(iter(validation), None), Mapping):
         raise WorkbenchError("validation is an iterable of feeds, such as a dataset, with at least one in it.")
+    chosen = REFITTING.choose(passes, disable, options)
     expected = _answers(compile(model, shapes_of(first), threads=threads), validation)
-    reconstruction = Reconstruction(model, calibration, layers, "speed", shape)
+    reconstruction = Reconstruction(model, chosen, calibration, layers, "speed", shape)
 
     def attempt(share: float) -> tuple[Result[PruneReport], Function, Candidate]:
         result = reconstruction.prune(share)

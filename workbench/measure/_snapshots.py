@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from workbench.compress.prune._prunable import prunable_layers
+from workbench.compress.prune._prunable import expose_weights, prunable_layers
 from workbench.graph._model import Model
 from workbench.measure._machine import describe_machine
 from workbench.measure._record import Record
@@ -31,7 +31,8 @@ def plan_of(function: Function) -> Record:
 
 def zeros_of(model: Model, layers: Iterable[str] | None = None) -> Record:
     """A few layers, from early to late, also have a corner of their mask, as lines of 0 and 1."""
-    chosen, rows = prunable_layers(model.to_ir(), layers), []
+    expose_weights(copy := model.to_ir())
+    chosen, rows = prunable_layers(copy, layers), []
     shown = np.linspace(0, len(chosen) - 1, _CORNERS).round()
     for index, layer in enumerate(chosen):
         kept = layer.matrix() != 0

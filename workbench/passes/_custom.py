@@ -36,8 +36,14 @@ class Edit:
         return self._editor.opset
 
     def constant(self, value: ir.Value | None) -> np.ndarray | None:
-        """A copy of what the value always holds, if it is a constant."""
-        return np.array(recipe.evaluate()) if (recipe := constant(value)) else None
+        """A copy of what the value always holds, if it is a constant.
+
+        In compiling, a weight that is read becomes part of the code, and `collect_constants` cannot change it.
+        """
+        if (recipe := constant(value)) is None:
+            return None
+        weights = self._editor.weights
+        return np.array((recipe if weights is None else recipe.replay(weights)).evaluate())
 
     def only_reader(self, value: ir.Value) -> ir.Node | None:
         """The one node that needs the value, unless several do or it is an output."""

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.constants._pool import Pool, PoolUsage
+from workbench.constants._recipe import Recipe
 from workbench.graph._model import weight_bytes
 from workbench.graph._nodes import count_nodes, is_op, is_used, name_of
 from workbench.graph._portable import check_axes, define_operators
@@ -55,6 +56,7 @@ class Pass:
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)  # with their defaults
     configure: Callable[..., Pass] | None = None  # gives it with other values for all of those
     own: Callable[..., Any] | None = None  # the function that it was made from, if it is a user's
+    required: str | None = None  # why the call that runs it cannot do without
 
     @property
     def summary(self) -> str:
@@ -67,14 +69,16 @@ def run_passes(
     pool: Pool | None = None,
     watch: Callable[[str, PoolUsage], object] = lambda *_: None,
     most_rewrites: int | None = None,
+    weights: Mapping[str, Recipe] | None = None,
 ) -> OptimizeReport:
     """Rewrite `model` in place. `watch` hears of each step as it ends. The graph is valid after any rewrite.
+    `weights` are those that were elided from it, for a user's rule to read.
 
     Each of our rules shrinks or lowers the graph, or lessens what it transposes, so the rounds come to an end.
     """
     nodes_before, bytes_before = count_nodes(model.graph), weight_bytes(model)
     transposes_before = _count_transposes(model)
-    editor = Editor(model, pool)
+    editor = Editor(model, pool, weights)
     editor.pool.collect(tensors_of(model))
     runs: list[PassRun] = []
     rewrites: list[Event] = []
@@ -114,13 +118,14 @@ def run_passes(
                         run(each)
     define_operators(model)
 
-    def summary(name: str) -> PassSummary:
-        own = [each for each in runs if each.name == name]
-        declined = sum(event.pass_name == name for event in refusals)
-        return PassSummary(name, sum(each.rewrites for each in own), declined, sum(each.seconds for each in own))
+    def summary(of: Pass) -> PassSummary:
+        own = [each for each in runs if each.name == of.name]
+        declined = sum(event.pass_name == of.name for event in refusals)
+        count, seconds = sum(each.rewrites for each in own), sum(each.seconds for each in own)
+        return PassSummary(of.name, count, declined, seconds, bool(of.required))
 
     return OptimizeReport(
-        passes=tuple(summary(each.name) for each in passes),
+        passes=tuple(map(summary, passes)),
         runs=tuple(runs),
         rewrites=tuple(rewrites),
         refusals=tuple(refusals),

@@ -16,9 +16,10 @@ from workbench.passes._report import StickifiedConstant
 
 
 class Editor:
-    def __init__(self, model: ir.Model, pool: Pool | None = None) -> None:
+    def __init__(self, model: ir.Model, pool: Pool | None = None, weights: Mapping[str, Recipe] | None = None) -> None:
         self.model = model
         self.pool = pool or Pool()
+        self.weights = weights  # those that compiling elided. Only a user's rule may read them
         self.shapes = ShapeRefiner(model)
         self.stickified: dict[ir.Value, StickifiedConstant] = {}
         self.turned: set[ir.Node] = set()  # Pads that were made channels-last

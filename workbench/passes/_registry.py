@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from workbench._errors import WorkbenchError, check_choice
@@ -27,6 +27,11 @@ def register(new: Pass) -> None:
 def listen(method: Callable[[str], None]) -> None:
     """Tells it of each pass that is defined, for as long as its object lives."""
     _listeners.append(weakref.WeakMethod(method))
+
+
+def configured(passes: Iterable[Pass], options: Options | None) -> list[Pass]:
+    given = checked_options(options)
+    return [x.configure(**{**x.options, **given[x.name]}) if x.configure and x.name in given else x for x in passes]
 
 
 def checked_options(options: Options | None) -> dict[str, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 
 from workbench._display import Displayed, Table, counted, in_bytes
@@ -26,7 +27,17 @@ class PassSummary:
     name: str
     rewrites: int
     refusals: int
-    seconds: float
+    seconds: float = field(compare=False)
+    required: bool = False  # it runs whatever was asked for
+
+
+def table_of(passes: Sequence[PassSummary], folded: bool = True) -> Table:
+    marked = any(p.required for p in passes)
+    rows = [
+        [p.name, p.rewrites, p.refusals, f"{p.seconds * 1e3:.1f}", *["yes" if p.required else "no"] * marked]
+        for p in passes
+    ]
+    return Table("Passes", ["Pass", "Rewrites", "Declined", "ms", *["Required"] * marked], rows, folded)
 
 
 @dataclass(frozen=True)
@@ -92,7 +103,6 @@ class OptimizeReport(Displayed):
         return f"; {counted(len(sticks), 'constant')} stickified, with {padding:.1%} padding; {clamps}"
 
     def _tables(self) -> list[Table]:
-        passes = [(p.name, p.rewrites, p.refusals, f"{p.seconds * 1e3:.1f}") for p in self.passes]
         declined: list[tuple[str, ...]] = []
         for name in dict.fromkeys(event.pass_name for event in self.refusals):
             own = [astuple(event) for event in self.refusals if event.pass_name == name]
@@ -108,7 +118,7 @@ class OptimizeReport(Displayed):
             [(each.name, each.clamped) for each in self.stickified if each.clamped] if self._clamps_known() else []
         )
         return [
-            Table("Passes", ["Pass", "Rewrites", "Declined", "ms"], passes),
+            table_of(self.passes, folded=False),
             Table("Declined", ["Pass", "Node", "Operator", "Why"], declined, folded=len(declined) > 8),
             Table("The pool", ["After", "Constants", "If dense", "In memory"], pool, folded=True),
             Table("Clamped", ["Constant", "Values"], clamped, folded=len(clamped) > 8),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from workbench.backends._packing import Read, Slot
 from workbench.graph._layers import Layer, as_matrix
 from workbench.graph._model import Model, check_model
 from workbench.graph._nodes import required
+from workbench.passes._purposes import COMPILING
+from workbench.passes._registry import Options
 from workbench.runtime._code import Code, Settings
 from workbench.runtime._collector import reader_for
 from workbench.runtime._feeds import Shapes
@@ -33,6 +36,9 @@ def compile(
     sparse: bool | None = None,
     layout: str | None = None,
     isa: str | None = None,
+    passes: Iterable[str] | None = None,
+    disable: Iterable[str] | None = None,
+    options: Options | None = None,
 ) -> Function:
     """Compile `model` for inputs of fixed `shapes`. A symbolic batch that is not given is 1.
 
@@ -40,11 +46,13 @@ def compile(
     sparse:  None chooses for each layer by its zeros; True and False force the choice.
     layout:  None chooses for each layer by its cost; "channels_first" and "channels_last" force the choice.
     isa:     the widest instructions that "cpu" may use: "avx512", "avx2" or "baseline".
+    passes, disable, options: as for `optimize`. The few passes that lowering requires run in any case, so `passes=[]`
+             runs only those. `report.passes` says which ran.
     """
     check_model(model)
     settings, seconds = Settings(backend, threads, isa, layout, sparse), dict[str, float]()
     with timed(seconds, "passes"):
-        source, weights = specialize(model, shapes)
+        source, weights = specialize(model, shapes, COMPILING.choose(passes, disable, options))
     scan = _Scan(reader_for(source, model, weights))
     function = _generate(source, settings, scan.zeros_of, seconds)
     function._collect(scan.read, time.perf_counter(), weights)
@@ -61,8 +69,12 @@ def compile_without_constants(
     sparse: bool | None = None,
     layout: str | None = None,
     isa: str | None = None,
+    passes: Iterable[str] | None = None,
+    disable: Iterable[str] | None = None,
+    options: Options | None = None,
 ) -> Function:
-    """As `compile`, but no weight is read. The function runs once it has `collect_constants(model)`.
+    """As `compile`, but it reads no weight, unless a pass of your own asks for one. The function runs once it has
+    `collect_constants(model)`.
 
     plan: the share of zeros to expect in each layer, by name, or the `report.layers` of another function.
           A layer that it leaves out goes by what `wb.prune` recorded in the graph, or else is dense.
@@ -70,7 +82,7 @@ def compile_without_constants(
     check_model(model)
     settings, seconds = Settings(backend, threads, isa, layout, sparse), dict[str, float]()
     with timed(seconds, "passes"):
-        source, _ = specialize(model, shapes)
+        source, _ = specialize(model, shapes, COMPILING.choose(passes, disable, options))
     return _generate(source, settings, expectations(plan, source), seconds)
 
 
@@ -92,9 +104,9 @@ def load(path: StrPath, *, threads: int | None = None, isa: str | None = None) -
     return function
 
 
-def plan_code(model: Model, shapes: Shapes | None, settings: Settings) -> Code:
+def plan_code(model: Model, shapes: Shapes | None, settings: Settings, **passes: Any) -> Code:
     """The code that `compile` would make, to look at. It has no machine code and no constants."""
-    source, weights = specialize(model, shapes)
+    source, weights = specialize(model, shapes, COMPILING.choose(**passes))
     return Code(source, settings, _Scan(reader_for(source, model, weights)).zeros_of)
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class Fingerprint:
     weights: Collection[str]  # the constants that count by name and type, and not by their values
     outputs: Collection[str]
     values: Mapping[str, tuple[str, str]]  # by name, operands first: the digest, and the last step in words
+    read: Mapping[str, str] = field(default_factory=dict)  # a digest of each weight that a user's pass has read
 
     def difference(self, model: ir.Model) -> str | None:
         """Where `model` first departs from this graph, if any output does."""

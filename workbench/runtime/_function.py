@@ -39,6 +39,7 @@ class Function(Displayed):
         self.report = CompileReport(
             target=settings.engine.description,
             threads=settings.threads,
+            passes=code.source.passes,
             layers=dict(code.plan),
             layouts={name: choice for stage in code.stages for name, choice in stage.layouts.items()},
             fused=tuple(kernel for stage in code.stages for kernel in stage.kernels),

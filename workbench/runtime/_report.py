@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from workbench._display import Displayed, Table, counted
 from workbench.backends._backend import Choice
 from workbench.backends._stage import FusedKernel, LayoutChoice
+from workbench.passes._report import PassSummary, table_of
 
 
 @dataclass(frozen=True, repr=False)
 class CompileReport(Displayed):
     target: str
     threads: int
+    passes: tuple[PassSummary, ...]  # those that ran, in their order
     layers: Mapping[str, Choice]  # by node name
     layouts: Mapping[str, LayoutChoice]  # by the name of a kernel's first node
     fused: tuple[FusedKernel, ...]  # the tensor kernels, in running order
@@ -43,6 +45,7 @@ class CompileReport(Displayed):
             Table("Layers", ["Layer", "Zeros", "Kernel", "Why"], layers, folded=True),
             Table("Layouts", ["Step", "Reads", "Writes", "Why"], layouts, folded=True),
             Table("Fused kernels", ["Kernel", "Tile", "Nodes"], fused, folded=True),
+            table_of(self.passes),
         ]
 
 

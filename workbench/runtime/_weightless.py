@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from workbench.backends._packing import Slot
 from workbench.backends._partition import cut_out
-from workbench.backends.cpu._support import is_view
 from workbench.constants._recipe import Recipe
 from workbench.constants._storage import Elided
 from workbench.constants._tensors import RecipeTensor, StoredTensor
@@ -19,12 +18,23 @@ from workbench.graph._deciding import folded_with_sizes
 from workbench.graph._model import Model
 from workbench.graph._nodes import constant, name_of, reads, static_shape, values_of
 from workbench.graph._shapes import infer_shapes, loops_as_declared, set_input_shapes
-from workbench.passes._driver import run_passes
+from workbench.passes._driver import Pass, run_passes
 from workbench.passes._editor import Editor
-from workbench.passes._pipeline import COMPILE_PASSES, passes_toward
+from workbench.passes._report import PassSummary
 from workbench.runtime._feeds import Shapes, settle_shapes
 from workbench.runtime._fingerprint import Fingerprint
+from workbench.runtime._loan import Loan
+from workbench.runtime._toward_views import toward_views
 from workbench.runtime._weights import Weights, constants_of, flattened, take_weights_out
+
+
+@dataclass(frozen=True)
+class Generic:
+    """What it takes to run the passes again, for other shapes."""
+
+    model: ir.Model  # before it was given any
+    passes: Sequence[Pass]  # as they were defined at the time
+    read: Weights  # by a user's passes
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,8 @@ class Weightless:
     recipes: Mapping[str, Recipe]  # how the passes made each of the latter from the weights
     fingerprint: Fingerprint  # of the graph as it was given
     label: str
-    generic: ir.Model | None = None  # the graph before it was given shapes, if any of its sizes are symbolic
+    passes: tuple[PassSummary, ...]
+    generic: Generic | None = None  # if any of its sizes are symbolic
 
     @functools.cached_property
     def weights(self) -> dict[str, Recipe]:
@@ -43,7 +54,7 @@ class Weightless:
     @functools.cached_property
     def sized_weights(self) -> dict[str, Recipe]:
         """Those that code for other shapes will fold otherwise."""
-        found = map(constant, folded_with_sizes(self.generic.graph) if self.generic else ())
+        found = map(constant, folded_with_sizes(self.generic.model.graph) if self.generic else ())
         return {name: each for recipe in found if recipe for name, each in recipe.wanted().items()}
 
     @functools.cached_property
@@ -76,8 +87,11 @@ class Weightless:
 
     def resized(self, shapes: Shapes) -> Weightless:
         assert self.generic is not None
-        copy = self.generic.clone()
-        return replace(self, model=copy, recipes=_run_passes(copy, settle_shapes(copy.graph, shapes)))
+        copy = self.generic.model.clone()
+        recipes, ran = _run_passes(
+            copy, settle_shapes(copy.graph, shapes), self.generic.passes, Loan(self.generic.read)
+        )
+        return replace(self, model=copy, recipes=recipes, passes=ran)
 
     def piece(self, start: int, stop: int) -> Weightless:
         """These nodes as a graph of their own. The last piece also gives the outputs that no node computes."""
@@ -97,32 +111,39 @@ class Weightless:
         return replace(self, model=model, recipes=recipes, generic=None)
 
 
-def specialize(model: Model, shapes: Shapes | None) -> tuple[Weightless, Weights]:
+def specialize(model: Model, shapes: Shapes | None, passes: Sequence[Pass]) -> tuple[Weightless, Weights]:
+    """`passes` are what `COMPILING` chose."""
     copy = flattened(model)
     settled = settle_shapes(copy.graph, shapes)
     weights, fingerprint = take_weights_out(copy)
-    generic = copy.clone() if any(static_shape(v) is None for v in copy.graph.inputs if v.name in settled) else None
-    return Weightless(copy, _run_passes(copy, settled), fingerprint, model._label, generic), weights
+    unsized = copy.clone() if any(static_shape(v) is None for v in copy.graph.inputs if v.name in settled) else None
+    recipes, ran = _run_passes(copy, settled, passes, loan := Loan(weights))
+    generic = None if unsized is None else Generic(unsized, passes, loan.copies())
+    return Weightless(copy, recipes, replace(fingerprint, read=loan.digests()), model._label, ran, generic), weights
 
 
-def _run_passes(model: ir.Model, shapes: Shapes) -> dict[str, Recipe]:
-    """In place. Gives the recipes of the constants that it leaves elided."""
+def _run_passes(
+    model: ir.Model, shapes: Shapes, passes: Sequence[Pass], loan: Loan
+) -> tuple[dict[str, Recipe], tuple[PassSummary, ...]]:
+    """In place. Gives the recipes of the constants that it leaves elided, and what each pass did."""
     set_input_shapes(model.graph, shapes)
     for value in model.graph.outputs:
         if value.producer():
             value.shape = None  # or the passes would give it back its symbolic one
-    if run_passes(model, COMPILE_PASSES).transposes_after:
-        run_passes(model, passes_toward(is_view))
+    report = run_passes(model, passes, weights=loan)
+    ran = toward_views(model, passes, report)
     recipes = _take_recipes_out(model)
     if any(static_shape(value) is None for node in model.graph.all_nodes() for value in node.outputs if value.name):
         with loops_as_declared(model):
             infer_shapes(model)  # with what has been folded, more may be known
-    return recipes
+    return recipes, ran
 
 
 def _take_recipes_out(model: ir.Model) -> dict[str, Recipe]:
     editor, recipes = Editor(model), {}
     for value, recipe in constants_of(model):
+        if recipe.is_at_hand and value.graph is model.graph and value.producer() and not value.is_graph_output():
+            value = _hoisted(value, recipe, editor)  # a Constant node, if `fold-constants` is off
         if recipe.is_at_hand and value.is_initializer():
             value.const_value = ir.Tensor(recipe.evaluate(), recipe.dtype)
         elif not recipe.is_at_hand and not recipe.dtype.is_string():

@@ -12,7 +12,6 @@ from onnx_ir.passes.common import InlinePass
 from workbench._errors import WorkbenchError, listed
 from workbench.constants._constant import type_of
 from workbench.constants._recipe import Recipe
-from workbench.constants._storage import Elided
 from workbench.constants._tensors import StoredTensor, is_readable, recipe_of
 from workbench.graph._deciding import deciding_constants
 from workbench.graph._model import Model, check_model
@@ -24,6 +23,7 @@ from workbench.graph._tensors import replace_tensors
 from workbench.passes._editor import Editor
 from workbench.passes.layout._channels_last import to_standard_operator
 from workbench.runtime._fingerprint import Fingerprint, fingerprint
+from workbench.runtime._loan import Withheld, digest_of_values
 
 Weights = Mapping[str, Recipe]  # by name, unread
 
@@ -49,7 +49,7 @@ def take_weights_out(model: ir.Model) -> tuple[Weights, Fingerprint]:
     for value, recipe in constants_of(model):
         if value not in deciding and not recipe.dtype.is_string():
             weights[name_of(value)] = recipe
-            tensor = StoredTensor(Elided(name_of(value)), recipe.dtype, recipe.shape)
+            tensor = StoredTensor(Withheld(name_of(value)), recipe.dtype, recipe.shape)
             if node := value.producer():
                 node.attributes.clear()
                 node.attributes["value"] = ir.AttrTensor("value", tensor)
@@ -74,6 +74,12 @@ def find_weights(model: Model, wanted: Weights, compiled: Fingerprint) -> Weight
             raise refuse(f"'{name}' is {type_of(found[name])}, and the code was compiled for {type_of(expected)}.")
     if difference := compiled.difference(copy):
         raise refuse(f"its graph is not the one that was compiled: {difference}. Compile this model itself.")
+    for name, digest in compiled.read.items():
+        if name not in found or digest_of_values(found[name]) != digest:
+            raise refuse(
+                f"a pass of your own read '{name}', so its old values are part of the code. Compile this model itself. "
+                "To swap such weights, run that pass on each model with wb.optimize, and compile without it."
+            )
     return {name: found[name] for name in wanted}
 
 

@@ -30,6 +30,8 @@ from workbench.compress.prune._report import PruneReport
 from workbench.graph._model import Model, Result, check_model
 from workbench.graph._nodes import attributes, held_by, name_of, static_shape
 from workbench.graph._session import open_session
+from workbench.passes._purposes import REFITTING
+from workbench.passes._registry import Options
 
 if TYPE_CHECKING:
     import torch
@@ -53,10 +55,14 @@ def retrain(
     checkpoint: StrPath | None = None,
     device: str | None = None,
     seed: int = 0,
+    passes: Iterable[str] | None = None,
+    disable: Iterable[str] | None = None,
+    options: Options | None = None,
 ) -> Result[PruneReport]:
     """Prune a classifier gradually while it trains on labelled pictures, in PyTorch. The result is optimised too.
 
     sparsity, pattern, scope, layers: as for `prune`.
+    passes, disable, options: the passes to run first, as for `optimize`.
     distillation: the share of the loss that comes from matching the dense model's scores, and not the labels.
     augment:      any of "shift", "mirror" and "zoom".
     checkpoint:   a file that is written every minute, from which the same call resumes. By default it is in the
@@ -83,7 +89,7 @@ def retrain(
         raise missing_extra("PyTorch", "train")
     from workbench.compress.distil._training import Schedule, Trainer
 
-    pruning = Pruning(prepared(model), layers, scope, shape)
+    pruning = Pruning(*prepared(model, REFITTING.choose(passes, disable, options)), layers, scope, shape)
     check_float32(pruning)
     schedule = Schedule(share, epochs, batch, float(learning_rate), float(distillation), ways, int(seed))
     trainer = Trainer(pruning, data, schedule, _device(device))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import get_args
@@ -13,13 +14,13 @@ from workbench.graph._layers import Kind, Layer, layers_of, may_be_layer, why_no
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import constant, is_op, required
 from workbench.passes._driver import run_passes
+from workbench.passes._report import PassSummary
 from workbench.passes.rules._fold_constants import FOLD_WEIGHTS, fold_weights
 from workbench.passes.rules._gemm_as_layer import WEIGHT_TO_THE_RIGHT
 
 
 def prunable_layers(model: ir.Model, wanted: Iterable[str] | None) -> list[Layer]:
-    """The layers to prune. A weight behind a Cast or a Transpose is folded first, in place."""
-    expose_weights(model)
+    """The layers to prune, once `expose_weights` has run."""
     layers = layers_of(model)
     if not layers:
         candidate = next((node for node in model.graph.all_nodes() if may_be_layer(node)), None)
@@ -38,16 +39,20 @@ def prunable_layers(model: ir.Model, wanted: Iterable[str] | None) -> list[Layer
     return chosen
 
 
-def expose_weights(model: ir.Model) -> None:
-    """So that each layer has a name, and a constant for its second operand."""
+def expose_weights(model: ir.Model) -> PassSummary:
+    """So that each layer has a name, and a constant for its second operand. Reports show it as a required pass."""
+    start, rewrites = time.perf_counter(), 0
     name_everything(model)
     if any(is_op(node, "Gemm") and constant(node.inputs[0]) for node in model.graph.all_nodes()):
-        run_passes(model, [WEIGHT_TO_THE_RIGHT])
-    fold_computed_weights(model)
+        rewrites += len(run_passes(model, [WEIGHT_TO_THE_RIGHT]).rewrites)
+    if feeding := _computing_weights(model):
+        folding = replace(FOLD_WEIGHTS, rule=lambda n, e: fold_weights(n, e) if n in feeding else None)
+        rewrites += len(run_passes(model, [folding]).rewrites)
+    return PassSummary("expose-weights", rewrites, 0, time.perf_counter() - start, required=True)
 
 
-def fold_computed_weights(model: ir.Model) -> None:
-    """Fold the nodes that compute a layer's weight from constants, and no others."""
+def _computing_weights(model: ir.Model) -> set[ir.Node]:
+    """The nodes that compute a layer's weight from constants."""
     nodes = list(model.graph.all_nodes())
     fixed: set[ir.Value | None] = {None}
     for node in nodes:
@@ -59,5 +64,4 @@ def fold_computed_weights(model: ir.Model) -> None:
         if needed.intersection(node.outputs):
             feeding.add(node)
             needed.update(value for value in node.inputs if value is not None)
-    if feeding:
-        run_passes(model, [replace(FOLD_WEIGHTS, rule=lambda n, e: fold_weights(n, e) if n in feeding else None)])
+    return feeding

@@ -9,10 +9,12 @@ from onnx_ir import DataType
 from workbench._errors import WorkbenchError, check_choice
 from workbench._progress import progress
 from workbench.compress.prune._patterns import UNSTRUCTURED, Pattern
-from workbench.compress.prune._pruning import SCOPES, Pruning, magnitudes
+from workbench.compress.prune._pruning import SCOPES, Pruning, magnitudes, prepared
 from workbench.compress.prune._reconstruct import Reconstruction
 from workbench.compress.prune._report import PruneReport
 from workbench.graph._model import Model, Result, check_model
+from workbench.passes._purposes import PRUNING, REFITTING
+from workbench.passes._registry import Options
 from workbench.runtime._feeds import Feeds
 
 
@@ -25,6 +27,9 @@ def prune(
     scope: str | None = None,
     layers: Iterable[str] | None = None,
     rescale_rows: bool | None = None,
+    passes: Iterable[str] | None = None,
+    disable: Iterable[str] | None = None,
+    options: Options | None = None,
 ) -> Result[PruneReport]:
     """Set weights to zero. Without `calibration` the smallest go and the others stay, so accuracy falls steeply.
 
@@ -40,6 +45,7 @@ def prune(
     rescale_rows: without calibration, measure each weight against the others of its output channel. A folded batch
                   normalisation scales whole channels, and without this the quiet ones are wiped out. By default it is
                   on, except for "global", where it would erase the differences between layers.
+    passes, disable, options: the passes to run first, as for `optimize`. Without calibration the default is none.
     """
     check_model(model)
     shape = Pattern.named(pattern)
@@ -47,11 +53,15 @@ def prune(
     if calibration is not None:
         if rescale_rows is not None:
             raise WorkbenchError("rescale_rows is for pruning by magnitude. Leave it out with calibration=.")
-        return Reconstruction(model, calibration, layers, "global" if scope is None else scope, shape).prune(share)
+        chosen = REFITTING.choose(passes, disable, options)
+        return Reconstruction(model, chosen, calibration, layers, "global" if scope is None else scope, shape).prune(
+            share
+        )
     if scope == "speed":
         raise WorkbenchError("scope='speed' needs calibration=.")
     check_choice("scope", scope := _usual_scope(model) if scope is None else scope, SCOPES)
-    return _by_magnitude(Pruning(model, layers, scope, shape), share, rescale_rows)
+    pruning = Pruning(*prepared(model, PRUNING.choose(passes, disable, options)), layers, scope, shape)
+    return _by_magnitude(pruning, share, rescale_rows)
 
 
 def _usual_scope(model: Model) -> str:

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError
 from workbench.compress._moved import moved
 from workbench.compress.prune._patterns import Pattern, as_rows, from_rows
-from workbench.compress.prune._prunable import prunable_layers
+from workbench.compress.prune._prunable import expose_weights, prunable_layers
 from workbench.compress.prune._report import PrunedLayer, PruneReport
 from workbench.constants._sparse_weight import SparseWeight
 from workbench.graph._layers import Layer
@@ -21,8 +21,10 @@ from workbench.graph._model import Model, Result
 from workbench.graph._nodes import name_of, operand, required
 from workbench.graph._session import refuse_sticks
 from workbench.graph.io._side_files import seal_sources
+from workbench.passes._driver import Pass
 from workbench.passes._editor import Editor
-from workbench.passes._pipeline import optimize
+from workbench.passes._pipeline import after_passes
+from workbench.passes._report import PassSummary
 from workbench.runtime._feeds import Feeds
 
 SCOPES = ("layer", "size", "global")
@@ -56,9 +58,13 @@ class Target:
 
 
 class Pruning:
-    def __init__(self, model: Model, layers: Iterable[str] | None, scope: str, pattern: Pattern) -> None:
+    def __init__(
+        self, model: Model, passes: Sequence[PassSummary], layers: Iterable[str] | None, scope: str, pattern: Pattern
+    ) -> None:
+        """`passes` are those that the model has been through."""
         seal_sources(model._ir)
         self.copy, self.scope, self.pattern, self._dense = model.to_ir(), scope, pattern, model
+        self._passes = (*passes, expose_weights(self.copy))
         sharing: dict[ir.Value, Target] = {}
         for layer in prunable_layers(self.copy, layers):
             sharing.setdefault(required(layer.node, 1), Target([])).readers.append(layer)
@@ -105,13 +111,18 @@ class Pruning:
         share = zeros / sum(target.size for target in self.targets)
         pruned = Model(self.copy, self._dense._label)
         findings |= moved(self._dense, pruned, feeds)
-        return Result(pruned, PruneReport(share, method, self.scope, self.pattern.name, layers, **findings))
+        return Result(
+            pruned, PruneReport(share, method, self.scope, self.pattern.name, layers, self._passes, **findings)
+        )
 
 
-def prepared(model: Model) -> Model:
-    """With each layer's padding, bias and batch normalisation in the layer itself, in standard operators."""
+def prepared(model: Model, passes: Sequence[Pass]) -> tuple[Model, Sequence[PassSummary]]:
+    """The model after them, and what each did."""
+    if not passes:
+        return model, ()
     refuse_sticks(model._ir.graph)
-    return optimize(model).model
+    result = after_passes(model, passes)
+    return result.model, result.report.passes
 
 
 def check_float32(pruning: Pruning) -> None:

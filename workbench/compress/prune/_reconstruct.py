@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from workbench.compress.prune._solver import solve
 from workbench.graph._model import Model, Result
 from workbench.graph._nodes import constant, count_uses, required
 from workbench.graph._shapes import infer_shapes, inferred_shapes
+from workbench.passes._driver import Pass
 from workbench.runtime._feeds import Feeds
 
 # The layers after one make up for some of its error, as they are refitted. So much of the first one's is left.
@@ -33,11 +34,17 @@ class Reconstruction:
     """It measures the layers' sensitivity once, for any number of sparsities."""
 
     def __init__(
-        self, model: Model, calibration: Iterable[Feeds], layers: Iterable[str] | None, scope: str, pattern: Pattern
+        self,
+        model: Model,
+        passes: Sequence[Pass],
+        calibration: Iterable[Feeds],
+        layers: Iterable[str] | None,
+        scope: str,
+        pattern: Pattern,
     ) -> None:
         check_choice("scope", scope, (*SCOPES, "speed"))
         wanted = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else layers
-        self._start = functools.partial(Pruning, prepared(model), wanted, scope, pattern)
+        self._start = functools.partial(Pruning, *prepared(model, passes), wanted, scope, pattern)
         check_float32(dense := self._start())
         infer_shapes(dense.copy)
         self._samples, self._dense = Samples(dense.copy, calibration), Pieces(dense.copy)

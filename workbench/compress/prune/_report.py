@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from workbench._display import Displayed, Table, counted
 from workbench.compress._moved import in_words
 from workbench.compress._samples import samples_used
+from workbench.passes._report import PassSummary, table_of
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class PruneReport(Displayed):
     scope: str
     pattern: str
     layers: tuple[PrunedLayer, ...]
+    passes: tuple[PassSummary, ...]  # those that ran first
     drift: float | None  # of the outputs from the dense model's, at worst
     drift_note: str
     samples: int = 0  # that it calibrated or trained on
@@ -75,4 +77,5 @@ class PruneReport(Displayed):
             Table("Tried", ["Zeros", "Median ms", "Agreement", "Accuracy", "Within the budget"], tried),
             Table("Layers", ["Layer", "Kind", "Weights", "Zeros", *["Error"] * fitted], rows, folded=True),
             Table("Epochs", ["Epoch", "Loss"], epochs, folded=True),
+            table_of(self.passes),
         ]

@@ -25,7 +25,9 @@ from workbench.graph._session import refuse_sticks
 from workbench.graph._shapes import inferred_shapes
 from workbench.graph.io._side_files import seal_sources
 from workbench.passes._editor import Editor
-from workbench.passes._pipeline import optimize
+from workbench.passes._pipeline import after_passes
+from workbench.passes._purposes import QUANTISING
+from workbench.passes._registry import Options
 from workbench.runtime._feeds import Feeds
 from workbench.runtime._weights import flattened
 
@@ -43,6 +45,9 @@ def quantize(
     dynamic: bool | None = None,
     smooth: bool = True,
     layers: Iterable[str] | None = None,
+    passes: Iterable[str] | None = None,
+    disable: Iterable[str] | None = None,
+    options: Options | None = None,
 ) -> Result[QuantizeReport]:
     """Optimise the model, and quantise its matrix products, pointwise convolutions and attention, as standard Q/DQ.
 
@@ -56,14 +61,15 @@ def quantize(
     smooth:      with calibration, move a part of the loud channels' size from the activations into the weights.
     layers:      node names, or kinds: "matmul", "pointwise", "attention". By default all, and a language model's
                  head keeps int8 weights, and float activations unless they are asked for or calibrated.
+    passes, disable, options: the passes to run first, as for `optimize`. The default leaves out `fold-transposes`.
     """
     check_model(model)
     scheme = Scheme.of(weights, activations, scales, group_size, dynamic, calibration is not None)
     refuse_sticks(model._ir.graph)
     seal_sources(model._ir)
-    optimised = optimize(Model(flattened(model), model._label), disable=["fold-transposes"])  # it makes MatMuls Gemms
+    optimised = after_passes(Model(flattened(model), model._label), QUANTISING.choose(passes, disable, options))
     copy = with_opset(optimised.model.to_ir(), scheme.opset)
-    expose_weights(copy)
+    exposed = expose_weights(copy)
     with inferred_shapes(copy):
         sites, stayed_float = find_sites(copy.graph, layers, scheme)
         sites = list(in_float32(sites, editor := Editor(copy)))
@@ -88,6 +94,7 @@ def quantize(
         offered=given.offered,
         layers=tuple(fit.row for fit in kept),
         stayed_float=stayed_float,
+        passes=(*optimised.report.passes, exposed),
         bytes_before=weight_bytes(model._ir),
         bytes_after=weight_bytes(copy),
         opset_before=model._ir.opset_imports[""],

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from workbench._display import Displayed, Table, counted, in_bytes
 from workbench.compress._moved import in_words
 from workbench.compress._samples import samples_used
+from workbench.passes._report import PassSummary, table_of
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class QuantizeReport(Displayed):
     offered: int  # that the samples were chosen from
     layers: tuple[QuantizedLayer, ...]
     stayed_float: Mapping[str, str]  # why, by the name of each such product or convolution
+    passes: tuple[PassSummary, ...]  # those that ran first
     bytes_before: int
     bytes_after: int
     opset_before: int
@@ -62,4 +64,5 @@ class QuantizeReport(Displayed):
                 rows,
                 folded=True,
             ),
+            table_of(self.passes),
         ]

@@ -4,7 +4,8 @@ import math
 
 import onnx_ir as ir
 
-from workbench.graph._nodes import constant, is_op, operand, required, static_shape
+from workbench.constants._recipe import Recipe
+from workbench.graph._nodes import constant, is_op, operand, static_shape
 from workbench.graph._quantisation import BYTES, patch_axes
 from workbench.passes._driver import Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
@@ -17,12 +18,11 @@ def dequantise_weights(node: ir.Node, editor: Editor) -> Outcome:
     source, weight = static_shape(node.inputs[0]), static_shape(node.inputs[1])
     if source is None or weight is None or (is_op(node, "Conv") and patch_axes(node, source, weight)):
         return None
-    done = [at for at in (1, 2) if _spell_out(node, at, editor)]
+    done = [at for at in (1, 2) if _dequantise(node, at, editor)]
     return Rewritten("its weights are dequantised once, when they are collected") if done else None
 
 
-def _spell_out(node: ir.Node, position: int, editor: Editor) -> bool:
-    """In the operators that `fold-constants` folds."""
+def _dequantise(node: ir.Node, position: int, editor: Editor) -> bool:
     value = operand(node, position)
     if value is None or not is_op(source := value.producer(), "DequantizeLinear") or value.dtype != ir.DataType.FLOAT:
         return False
@@ -39,14 +39,13 @@ def _spell_out(node: ir.Node, position: int, editor: Editor) -> bool:
     if any(each and math.prod(each.shape) != 1 and each.shape != (math.prod(along),) for each in parameters):
         return False
 
-    result = editor.add_constant(node, f"{required(source, 0).name}.float", numbers.cast(ir.DataType.FLOAT))
-    for op_type, recipe in reversed(list(zip(("Mul", "Sub"), parameters, strict=False))):
+    def spread(recipe: Recipe | None) -> Recipe:
         assert recipe is not None
-        spread = recipe.cast(ir.DataType.FLOAT).reshape(*(along if math.prod(recipe.shape) > 1 else [1]))
-        inputs = [result, editor.add_constant(node, f"{source.name}.{op_type}", spread)]
-        result = editor.add_node(node, f"{value.name}.{op_type}", op_type, inputs, {})
-        result.type, result.shape = value.type, value.shape
-    editor.set_input(node, position, result)
+        return recipe.cast(ir.DataType.FLOAT).reshape(*(along if math.prod(recipe.shape) > 1 else [1]))
+
+    floats, (scale, *zero) = numbers.cast(ir.DataType.FLOAT), map(spread, parameters)
+    weight = (floats - zero[0] if zero else floats) * scale
+    editor.set_input(node, position, editor.add_constant(node, f"{value.name}.float", weight))
     return True
 
 

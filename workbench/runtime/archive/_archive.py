@@ -33,12 +33,13 @@ from workbench.graph._tensors import reference_to, replace_tensors, tensors_of
 from workbench.graph._text import ELIDED
 from workbench.graph.io._load import load_proto
 from workbench.graph.io._save import check_room, protect_readers
+from workbench.passes._report import PassSummary
 from workbench.runtime._code import BACKENDS, MOST_THREADS, Code
 from workbench.runtime._fingerprint import Fingerprint
 from workbench.runtime._weightless import Weightless
 from workbench.runtime.archive._steps import decode, encode
 
-FORMAT, VERSION = "onnx-workbench-function", 1
+FORMAT, VERSION = "onnx-workbench-function", 2
 MANIFEST, GRAPH = "function.json", "graph.onnx"
 _MOST_BYTES = 2**28  # of the manifest, and of the graph
 _BLOCK = 2**24
@@ -70,7 +71,7 @@ def write_archive(path: Path, code: Code, read: Read | None) -> None:
     members = {slot: f"constants/{number}" for number, slot in enumerate(stored)}
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if source.fingerprint.read else 1,  # a reader of version 1 would overlook "read"
         "model": source.label,
         "settings": {
             "backend": settings.backend,
@@ -81,6 +82,8 @@ def write_archive(path: Path, code: Code, read: Read | None) -> None:
         "plan": {name: [c.sparse, c.zeros, c.reason, c.least_zeros, c.block] for name, c in code.plan.items()},
         "weights": list(source.fingerprint.weights),
         "fingerprint": dict(source.fingerprint.values),
+        "read": dict(source.fingerprint.read),
+        "passes": [[each.name, each.rewrites, each.refusals, each.required] for each in source.passes],
         "steps": steps,
         "recipes": last_steps,
         "constants": {slot.name: member for slot, member in members.items()} if read else None,
@@ -140,9 +143,9 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Saved:
     manifest = json.loads(_member(archive, MANIFEST, _MOST_BYTES).tobytes())
     if manifest["format"] != FORMAT:
         raise WorkbenchError(f"it is not a saved function: its \"format\" is not '{FORMAT}'.")
-    if (version := manifest["version"]) != VERSION:
+    if (version := manifest["version"]) not in range(1, VERSION + 1):
         raise WorkbenchError(
-            f"it has format version {version!r}, and this release reads {VERSION}. Upgrade onnx-workbench."
+            f"it has format version {version!r}, and this release reads up to {VERSION}. Upgrade onnx-workbench."
         )
 
     try:
@@ -192,8 +195,13 @@ def _source(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Weightless:
     values = {name: (str(digest), str(words)) for name, (digest, words) in manifest["fingerprint"].items()}
     if missing := [name for name in outputs if name not in values]:
         raise ValueError(f"its fingerprint lacks '{missing[0]}'")
-    fingerprint = Fingerprint(dict.fromkeys(manifest["weights"]), outputs, values)
-    return Weightless(model, recipes, fingerprint, str(manifest["model"]))
+    read = {name: str(digest) for name, digest in manifest["read"].items()} if manifest["version"] > 1 else {}
+    fingerprint = Fingerprint(dict.fromkeys(manifest["weights"]), outputs, values, read)
+    passes = tuple(
+        PassSummary(str(name), int(rewrites), int(refusals), 0, bool(required))
+        for name, rewrites, refusals, required in manifest.get("passes", ())
+    )
+    return Weightless(model, recipes, fingerprint, str(manifest["model"]), passes)
 
 
 def _choice(sparse: Any, zeros: Any, reason: Any, least_zeros: Any, block: Any = 1) -> Choice:

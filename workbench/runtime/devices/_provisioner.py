@@ -13,6 +13,8 @@ from workbench._errors import WorkbenchError, listed
 from workbench._forks import delays_forks, new_lock
 from workbench.backends._packing import Read
 from workbench.graph._model import Model, check_model
+from workbench.passes._purposes import COMPILING
+from workbench.passes._registry import Options
 from workbench.runtime._code import Code, Settings
 from workbench.runtime._collector import Collector, reader_for
 from workbench.runtime._feeds import Feeds, Shapes, check_feeds
@@ -74,6 +76,9 @@ class Provisioner(Displayed):
         sparse: bool | None = None,
         layout: str | None = None,
         isa: str | None = None,
+        passes: Iterable[str] | None = None,
+        disable: Iterable[str] | None = None,
+        options: Options | None = None,
     ) -> None:
         """Compile `model` without constants, place it, and have the devices collect. A failure changes nothing.
 
@@ -91,7 +96,7 @@ class Provisioner(Displayed):
                 raise WorkbenchError(f"There is a function '{name}' already. Evict it first.")
             for device in devices:
                 device._check_new(name)
-            source, weights = specialize(model, shapes)
+            source, weights = specialize(model, shapes, COMPILING.choose(passes, disable, options))
             whole = Code(source, settings, expectations(plan, source))
             read, known = reader_for(source, model, weights), Known()
             pieces = split(name, whole, devices, read, known)
