@@ -1,15 +1,13 @@
 """Accuracy and speed after retraining and after reconstruction. The pictures are those beside the MobileNetV2."""
 
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
 import workbench as wb
 from benchmarks._table import print_targets, spread
+from workbench.measure._process import free_memory, watch
 from workbench.zoo._datasets import fashion_dataset
 from workbench.zoo._fashion import read_split
 
@@ -61,13 +59,9 @@ def from_the_command_line(mobilenet, output, *options):
     """Gives the seconds and the peak of a fresh process."""
     command = [sys.executable, "-m", "workbench", "prune", mobilenet, "-o", output, "--sparsity=0.5", *options]
     command += ["--calibration", mobilenet.with_name("labels.csv"), "--mean=0.5", "--std=0.5", "--resize=256"]
-    start, peak = time.perf_counter(), 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            peak = max(peak, process.memory_info().rss)
-            time.sleep(0.02)
-    assert process.returncode == 0
-    return time.perf_counter() - start, peak
+    trace = watch(command, free_memory(), log := output.with_name("log"))
+    assert not trace.status, log.read_text()[-1000:]
+    return trace.seconds, trace.peak
 
 
 def reconstructed(mobilenet):

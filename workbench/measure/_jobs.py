@@ -179,7 +179,6 @@ def _end_with_parent() -> None:
 
 
 def _main(job: Job) -> None:
-    sys.path[:] = job["path"]
     if job.get("backend") != "cuda":  # some peers import PyTorch if it is there, and never use it
         sys.modules["torch"] = None  # type: ignore[assignment]
     threading.Thread(target=_end_with_parent, daemon=True).start()

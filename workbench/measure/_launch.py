@@ -6,7 +6,6 @@ import contextlib
 import json
 import math
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,7 +21,7 @@ from workbench.graph._text import TEXT_SUFFIXES
 from workbench.graph.io._save import save
 from workbench.measure import _jobs
 from workbench.measure._private import impersonal
-from workbench.measure._process import Trace, free_memory, watch
+from workbench.measure._process import Trace, free_memory, how_it_ended, python, watch
 from workbench.zoo._models import is_named
 
 MOST_REPEATS = 100
@@ -71,9 +70,8 @@ def binary_file(given: Model | StrPath, loaded: Model, scratch: Path) -> Path:
     return path
 
 
-def command(job: _jobs.Job, folder: Path) -> list[str]:
-    full = job | {"marks": str(folder / "marks"), "path": list(map(str, sys.path))}
-    return [sys.executable, "-P", _jobs.__file__, json.dumps(full)]
+def command(job: _jobs.Job, folder: Path) -> list[StrPath]:
+    return python(_jobs.__file__, json.dumps(job | {"marks": str(folder / "marks")}))
 
 
 def launch(job: _jobs.Job, limit: int, folder: Path) -> Run:
@@ -94,6 +92,5 @@ def without_paths(reason: str, folder: Path) -> str:
 
 
 def _last_words(log: Path, status: int) -> str:
-    if status < 0:
-        return f"it was ended by signal {-status}" + ", perhaps for want of memory" * (status == -9)
-    return log.read_text(errors="replace").strip().rpartition("\n")[2] or f"it ended with status {status}"
+    said = "" if status < 0 else log.read_text(errors="replace").strip().rpartition("\n")[2]
+    return said or f"it {how_it_ended(status)}"

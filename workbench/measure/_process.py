@@ -1,21 +1,48 @@
-"""Running a command in a process of its own, watching its memory, and stopping it before it takes too much."""
+"""Starting a process, watching its memory, and stopping it before it takes too much."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from workbench._files import StrPath
 from workbench._progress import tell
 from workbench.measure._jobs import high_water_mark
 
 _INTERVAL = 0.01  # seconds
+_RUN_SCRIPT = (
+    "import json, runpy, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
+    "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+)
+
+
+def python(script: StrPath, *arguments: StrPath) -> list[StrPath]:
+    """The command that runs a script with this process's packages, and none that lie beside it."""
+    return [sys.executable, "-P", "-c", _RUN_SCRIPT, json.dumps(list(map(str, sys.path))), script, *arguments]
+
+
+def start(command: Sequence[StrPath], **options: Any) -> subprocess.Popen[Any]:
+    """Its input is a pipe, which closes when this process ends, even by a kill. Our scripts then end too."""
+    environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, **options)
+    with contextlib.suppress(OSError):  # if the system runs short of memory, let it choose this one
+        Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")
+    return child
+
+
+def how_it_ended(status: int) -> str:
+    if status < 0:
+        return f"was ended by signal {-status}" + ", perhaps for want of memory" * (status == -9)
+    return f"ended with status {status}"
 
 
 @dataclass
@@ -32,14 +59,9 @@ def watch(command: Sequence[StrPath], limit: int, log: Path) -> Trace:
     """Its output goes to `log`. However this call ends, the process has ended too."""
     import psutil
 
-    trace, environment = Trace(time.monotonic()), {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
-    with (
-        log.open("wb") as output,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment) as child,
-    ):
+    trace = Trace(time.monotonic())
+    with log.open("wb") as output, start(command, stdout=output, stderr=output) as child:
         try:
-            with contextlib.suppress(OSError):  # if the system runs short first, let it choose this one
-                Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")
             with contextlib.suppress(psutil.NoSuchProcess):
                 process = psutil.Process(child.pid)
                 while child.poll() is None and not trace.stopped:

@@ -17,15 +17,15 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from workbench._errors import WorkbenchError
 from workbench._progress import Cancelled, tell, watched_by
+from workbench.measure._process import how_it_ended, python, start
 from workbench.measure._steps import Measurement, Original, Row
 
 _GRACE = 1.0  # seconds that a cancelled job has to stop, before its process is ended
 _IDLE = 600  # seconds without a job, after which it ends. The next job starts another
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from workbench.measure._worker import serve; serve()"
 
 
 class Worker:
@@ -62,10 +62,9 @@ class Worker:
             self._input.close()
 
     def _start(self) -> None:
-        command = [sys.executable, "-P", "-c", _START, json.dumps(list(map(str, sys.path))), str(self._folder)]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
         # In a session of its own, since Jupyter interrupts a kernel's whole process group.
-        self._process = subprocess.Popen(command, **pipes, text=True, start_new_session=True)
+        self._process = start(python(__file__, self._folder), **pipes, start_new_session=True)
         assert self._process.stdin is not None
         self._input, self._messages = self._process.stdin, queue.SimpleQueue[Row]()
         threading.Thread(target=_relay, args=(self._process, self._messages), daemon=True).start()
@@ -89,13 +88,10 @@ def _relay(process: subprocess.Popen[str], messages: queue.SimpleQueue[Row]) -> 
     with process.stdout, contextlib.suppress(ValueError):  # a kill may cut the last line short
         for line in process.stdout:
             messages.put(json.loads(line))
-    status = process.wait()
-    messages.put(
-        {"end": f"The measuring process ended with status {status}" + ", perhaps for want of memory" * (status == -9)}
-    )
+    messages.put({"end": f"The measuring process {how_it_ended(process.wait())}"})
 
 
-def serve() -> None:
+def _serve() -> None:
     output = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # so that nothing else can write between the messages
     jobs = queue.SimpleQueue[tuple[Row, threading.Event]]()
@@ -127,7 +123,7 @@ def _listen(jobs: queue.SimpleQueue[tuple[Row, threading.Event]]) -> None:
             jobs.put((json.loads(line), cancelled := threading.Event()))
         else:
             cancelled.set()
-    shutil.rmtree(sys.argv[2], ignore_errors=True)  # the other end has gone without tidying up: a kernel was killed
+    shutil.rmtree(sys.argv[1], ignore_errors=True)  # the other end has gone without tidying up: a kernel was killed
     os._exit(0)
 
 
@@ -141,3 +137,7 @@ class _Reporter:
         if time.monotonic() - self._last > 0.2:
             self._last = time.monotonic()
             print(json.dumps({"progress": [doing, share]}), file=self._output, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()
