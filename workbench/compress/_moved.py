@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, TypedDict
+from collections.abc import Sequence
+from typing import TypedDict
 
 import numpy as np
 
 from workbench._display import counted, in_bytes
+from workbench._drift import drift_of, pairs
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.compress._samples import THREADS, finite
@@ -36,8 +37,8 @@ def moved(before: Model, after: Model, samples: Sequence[Feeds] = ()) -> Moved:
         drifts = [
             drift
             for feeds in progress("Comparing outputs", chosen)
-            for pair in zip(second.run(feeds).values(), first.run(feeds).values(), strict=True)
-            for drift in _drifts(*pair)
+            for _, got, expected in pairs(second.run(feeds), first.run(feeds))
+            if (drift := _change(got, expected)) is not None
         ]
     except WorkbenchError as error:  # no reason to lose the result
         return Moved(drift=None, drift_note=str(error).rstrip("."))
@@ -67,15 +68,8 @@ def _telling(samples: Sequence[Feeds]) -> list[Feeds]:
     return [samples[index] for index in order[:MOST_SAMPLES]]
 
 
-def _drifts(got: Any, expected: Any) -> Iterator[float]:
-    """Of floats, the length of the difference over the length of those expected. Of others, the share that changed."""
-    if isinstance(expected, list):  # a sequence
-        yield from (drift for pair in zip(got, expected, strict=False) for drift in _drifts(*pair))
-    elif np.shape(got) != np.shape(expected):
-        yield math.inf
-    elif (expected := np.asarray(expected)).dtype.kind != "f":
-        yield float(np.sum(got != expected) / max(expected.size, 1))
-    elif (counts := np.isfinite(expected)).any():
-        wanted = expected[counts].astype(np.float64)
-        distance = np.linalg.norm(got[counts] - wanted) / (np.linalg.norm(wanted) or 1)
-        yield math.inf if math.isnan(distance) else float(distance)
+def _change(got: np.ndarray, expected: np.ndarray) -> float | None:
+    """Of floats, their drift. Of others, the share that changed."""
+    if expected.dtype.kind == "f" or got.shape != expected.shape:
+        return drift_of([(got, expected)])
+    return float(np.sum(got != expected) / max(expected.size, 1))

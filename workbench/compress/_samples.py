@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -16,9 +15,8 @@ from workbench._onnxruntime import Session
 from workbench._sampling import Sample, sample, so_many_of
 from workbench.compress._augment import augmented, is_pictures
 from workbench.graph._model import Model
-from workbench.graph._nodes import name_of
 from workbench.graph._session import open_session
-from workbench.runtime._feeds import Feeds, Input, check_feeds, settle_shapes
+from workbench.runtime._feeds import Feeds, copy_feeds
 
 THREADS = min(os.cpu_count() or 1, 8)  # to run them on
 _MOST_BYTES = 2**29  # of samples. Where there are more, they are chosen from all over
@@ -39,7 +37,7 @@ class Samples:
     def __init__(self, model: ir.Model, calibration: Iterable[Feeds], views: bool = True) -> None:
         _check_iterable(calibration)
         session = functools.cache(lambda: open_session(Model(model, "calibrated"), optimized=False))
-        self.given = sample(calibration, _MOST_BYTES, functools.partial(_checked, model.graph, session))
+        self.given = sample(calibration, _MOST_BYTES, functools.partial(_usable, model.graph, session))
         if not self.given:
             raise WorkbenchError("calibration has no samples in it.")
         arrays, count = list(self.given[0].values()), len(self.given)
@@ -80,14 +78,10 @@ def _check_iterable(calibration: object) -> None:
         )
 
 
-def _checked(graph: ir.Graph, session: Callable[[], Session], feeds: Feeds, number: int) -> Feed:
-    """Copies, since a generator may fill the same array again. Sizes that are not static may differ between samples."""
+def _usable(graph: ir.Graph, session: Callable[[], Session], feeds: Feeds, number: int) -> Feed:
     try:
-        shapes = {name: np.shape(array) for name, array in feeds.items()} if isinstance(feeds, Mapping) else {}
-        settle_shapes(graph, shapes, guess=lambda *_: 1)
-        inputs = {name_of(v): replace(Input.of(v), shape=shapes.get(name_of(v)), order=None) for v in graph.inputs}
-        arrays = {name: np.array(array) for name, array in check_feeds(inputs, feeds).items()}
-    except (WorkbenchError, ValueError) as error:
+        arrays = copy_feeds(graph, feeds)
+    except WorkbenchError as error:
         raise WorkbenchError(f"Calibration sample {number} does not fit the model. {error}") from error
     if odd := [name for name, array in arrays.items() if array.dtype.kind == "f" and not np.isfinite(array).all()]:
         for name, output in session().run(arrays).items():

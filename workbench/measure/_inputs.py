@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
+import onnx_ir as ir
 
 from workbench._dataset import Dataset
-from workbench._errors import WorkbenchError, bad_arguments
+from workbench._errors import WorkbenchError
 from workbench._sampling import bytes_of, spread
 from workbench.graph._model import Model
-from workbench.graph._nodes import name_of
 from workbench.measure._trials import GivenFeeds, several
 from workbench.runtime._examples import example_feeds, shapes_of, usual_shapes
-from workbench.runtime._feeds import Feeds, Input, Shapes, check_feeds
+from workbench.runtime._feeds import Feeds, Shapes, copy_feeds
 
 _MOST_PICTURE_BYTES = 2**29
 
@@ -32,7 +31,7 @@ class Inputs:
         if feeds is None and data is None:
             return cls(settled and {name: settled[name] for name in shapes or ()})
         picture: list[Feeds] = [] if data is None else [next(iter(data))]
-        given = picture if feeds is None else [_checked(model, each) for each in several(feeds)]
+        given = picture if feeds is None else [_storable(model._ir.graph, each) for each in several(feeds)]
         sizes = shapes_of(given[0])
         if picture and shapes_of(picture[0]) != sizes:
             raise WorkbenchError(f"The data comes as {shapes_of(picture[0])}, and the first feeds must too.")
@@ -50,14 +49,8 @@ class Inputs:
         return data._part(spread(len(data))[: max(_MOST_PICTURE_BYTES // bytes_of(next(iter(data))), 1)])
 
 
-def _checked(model: Model, feeds: Feeds) -> Feeds:
+def _storable(graph: ir.Graph, feeds: Feeds) -> Feeds:
     """Copies, in types that a file can hold without pickling."""
-    graph = model._ir.graph
-    inputs = {name_of(value): Input.of(value) for value in graph.inputs}
-    if lists := [name for name, each in inputs.items() if each.dtype is None]:
+    if lists := [value.name for value in graph.inputs if not isinstance(value.type, ir.TensorType)]:
         raise WorkbenchError(f"The input '{lists[0]}' is not a tensor, so it cannot be fed here. Use wb.diff.")
-    with bad_arguments("read the feeds"):
-        sizes = {name: np.shape(array) for name, array in feeds.items()}
-    arrays = check_feeds({name: replace(x, shape=sizes.get(name), order=None) for name, x in inputs.items()}, feeds)
-    usual_shapes(graph, sizes)
-    return {name: np.array(array, str if array.dtype == object else None) for name, array in arrays.items()}
+    return {name: x.astype(str) if x.dtype == object else x for name, x in copy_feeds(graph, feeds).items()}

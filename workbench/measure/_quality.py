@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from workbench._dataset import Dataset, check_scores, labels_of
+from workbench._drift import Outputs, drift_of, pairs
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.graph._model import Model
@@ -16,7 +17,6 @@ from workbench.graph._nodes import is_op
 from workbench.measure._engines import Engine, open_reference
 from workbench.runtime._feeds import Feeds
 
-Outputs = Mapping[str, Any]
 _LEAST_MASKING = 9000  # BERT masks with -10,000, and most others with far more
 
 
@@ -26,7 +26,7 @@ def compare(outputs: Outputs, reference: Outputs, least: Mapping[str, float] | N
     Nothing explains a difference in integers. `least` has wider tolerances, by output.
     """
     error, agrees = 0.0, True
-    for name, got, expected in _pairs(outputs, reference):
+    for name, got, expected in pairs(outputs, reference):
         if got.shape != expected.shape:
             return {"error": None, "agrees": False}
         if expected.dtype.kind not in "fiub":
@@ -78,18 +78,14 @@ def leeway(model: Model, feeds: Feeds, reference: Outputs, session: Engine | Non
     nudged = {name: np.asarray(x * rng.normal(1, 1e-3, x.shape), x.dtype) for name, x in floats.items()}
     moved = (session or open_reference(model, feeds)).run({**feeds, **nudged})
     least = max(0.05, 3 * (compare(moved, reference)["error"] or 0))
-    pairs = _pairs(moved, reference)
-    return {name: least for name, a, b in pairs if b.dtype.kind == "f" or b.itemsize == 1 or not np.array_equal(a, b)}
+    both = pairs(moved, reference)
+    return {name: least for name, a, b in both if b.dtype.kind == "f" or b.itemsize == 1 or not np.array_equal(a, b)}
 
 
 def drift(outputs: Outputs, reference: Outputs) -> float | None:
-    """The length of the difference, relative to the length of the reference. None where that is undefined."""
-    pairs = [(got, expected) for _, got, expected in _pairs(outputs, reference) if expected.dtype.kind == "f"]
-    if any(got.shape != expected.shape for got, expected in pairs):
-        return None
-    difference = sum(np.square(got.astype(np.float64) - expected).sum() for got, expected in pairs)
-    length = sum(np.square(expected, dtype=np.float64).sum() for _, expected in pairs)
-    return math.sqrt(difference / length) if length and np.isfinite(difference + length) else None
+    """Of all the floats together. None where that is no finite number."""
+    found = drift_of((got, expected) for _, got, expected in pairs(outputs, reference) if expected.dtype.kind == "f")
+    return None if found == math.inf else found
 
 
 def accuracy(engine: Engine, data: Dataset) -> dict[str, float]:
@@ -105,13 +101,3 @@ def accuracy(engine: Engine, data: Dataset) -> dict[str, float]:
     centre = (right + z * z / 2) / (n + z * z)
     half = z * math.sqrt(right * (n - right) / n + z * z / 4) / (n + z * z)
     return {"accuracy": right / n, "accuracy_low": max(centre - half, 0), "accuracy_high": min(centre + half, 1)}
-
-
-def _pairs(outputs: Outputs, reference: Outputs) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    for name, expected in reference.items():
-        if isinstance(expected, list) and len(expected) == len(outputs[name]):  # a sequence
-            yield from ((name, np.asarray(a), np.asarray(b)) for a, b in zip(outputs[name], expected, strict=True))
-        elif isinstance(expected, list):
-            yield name, np.empty(len(outputs[name])), np.empty(len(expected))
-        else:
-            yield name, np.asarray(outputs[name]), np.asarray(expected)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench._drift import Outputs
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.graph._model import Model
@@ -18,7 +19,7 @@ from workbench.graph._nodes import dims_of, name_of
 from workbench.measure import _variations
 from workbench.measure._branches import Traced
 from workbench.measure._engines import open_reference
-from workbench.measure._quality import Outputs, compare, leeway
+from workbench.measure._quality import compare, leeway
 from workbench.runtime._examples import example_feeds
 from workbench.runtime._feeds import Feeds, Shapes
 

@@ -6,13 +6,13 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from workbench._errors import WorkbenchError, check_choice, listed
+from workbench._errors import WorkbenchError, bad_arguments, check_choice, listed
 from workbench.graph._dim_order import declared_order, in_order
 from workbench.graph._nodes import describe_type, name_of, static_shape
 from workbench.graph._permutations import Perm
@@ -70,6 +70,19 @@ def check_feeds(inputs: Mapping[str, Input], feeds: Feeds) -> dict[str, Any]:
     if missing := [name for name, each in inputs.items() if name not in feeds and not each.optional]:
         raise WorkbenchError(f"No feed for the input {listed(missing)}.")
     return {name: inputs[name].check(feed) for name, feed in feeds.items()}
+
+
+def copy_feeds(graph: ir.Graph, feeds: Feeds) -> dict[str, np.ndarray]:
+    """Checked against a graph, which takes any size where it has none that is static.
+
+    Copies, since a generator may fill the same array again.
+    """
+    with bad_arguments("read the feeds"):
+        shapes = {name: np.shape(feed) for name, feed in feeds.items()} if isinstance(feeds, Mapping) else {}
+    inputs = {name_of(v): replace(Input.of(v), shape=shapes.get(name_of(v)), order=None) for v in graph.inputs}
+    arrays = check_feeds(inputs, feeds)
+    settle_shapes(graph, shapes, guess=lambda *_: 1)
+    return {name: np.array(array) for name, array in arrays.items()}
 
 
 def settle_shapes(
