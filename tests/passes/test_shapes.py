@@ -77,6 +77,24 @@ def test_random_shape_computations(seed):
     simplified(" ".join(lines) + f" c = Concat<axis=0>({', '.join(scalars[5:])}) y = Cast<to=1>(c)", 1)
 
 
+@pytest.mark.parametrize("passes", [["fold-constants", "dead-nodes"], ["simplify-shapes", "dead-nodes"]], ids=str)
+def test_static_sizes_are_followed_through_int32(passes):
+    """As TensorFlow's exports compute them."""
+    text = """g (float[N,5,2] x) => (float[N,5,2] y) { s = Shape(x)  narrow = Cast<to=6>(s)  twice = Add(narrow, narrow)
+        tail = Slice(twice, i1, i3)  f = Cast<to=1>(tail)  y = Mul(x, f) }"""
+    assert "Shape" not in op_types(optimized(parse(text, i1=[1], i3=[3]), passes=passes).model)
+
+
+@pytest.mark.parametrize(
+    "wraps", ["p = Mul(s, large)  w = Cast<to=6>(p)", "k = Cast<to=6>(s)  l = Cast<to=6>(large)  w = Mul(k, l)"]
+)
+def test_a_size_in_int32_may_wrap(wraps):
+    text = f"""g (float[N] x) => (float[1] y) {{ s = Shape(x)  {wraps}  back = Cast<to=7>(w)  exact = Mul(s, large)
+        lost = Sub(exact, back)  y = Cast<to=1>(lost) }}"""
+    model = wb.optimize(wb.load(parse(text, large=[2**30]))).model
+    assert reference(model, {"x": noise(4)})["y"] == 2**32
+
+
 @pytest.mark.parametrize("rank", [2, 3])
 def test_a_branch_that_is_always_taken(rank):
     text = """g (float[N,4] x) => (float[N,4] y, float[4] z) { s = Shape(x) r = Size(s) c = Equal(r, rank)

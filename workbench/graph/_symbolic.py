@@ -24,6 +24,7 @@ from workbench.graph._sizes import Polynomial, Size, is_natural, quotient, unkno
 Sizes = tuple[Size, ...]
 _FOLLOWED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _MOST_ELEMENTS, _END = 64, 2**31 - 1
+_INVALID = (ValueError, LookupError, TypeError, OverflowError)  # such a node teaches nothing
 _WINDOW_OPS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
 
 
@@ -49,22 +50,32 @@ class Facts:
             self.elements[value] = recipe.evaluate().astype(np.int64).astype(object) if recipe and small else None
         return None if value is None else self.elements[value]
 
+    def is_computed(self, value: ir.Value | None) -> bool:
+        """Whether its elements have been followed, and it is no constant."""
+        return value is not None and self.elements.get(value) is not None and constant(value) is None
+
     def visit(self, node: ir.Node) -> None:
         if node.domain or not node.outputs or any(subgraphs(node)):
             return
-        result = node.outputs[0]
-        with contextlib.suppress(ValueError, IndexError, TypeError, OverflowError):  # an invalid node teaches nothing
-            if (content := self._content_of(node)) is not None and np.size(content) <= _MOST_ELEMENTS:
-                self.elements[result], self.shapes[result] = np.asarray(content, object), np.shape(content)
-            elif not all(is_settled(value, self._names) for value in node.outputs if value.name):
+        if self.follow(node) is None and not all(is_settled(v, self._names) for v in node.outputs if v.name):
+            with contextlib.suppress(*_INVALID):
                 own = self._shape_of(node)
-                self.shapes |= self._inferred(node) if own is None else {result: tuple(own)}
+                self.shapes |= self._inferred(node) if own is None else {node.outputs[0]: tuple(own)}
+
+    def follow(self, node: ir.Node) -> np.ndarray | None:
+        """The elements of a standard node's result, where they can be told. Unlike `visit`, it infers no shape."""
+        with contextlib.suppress(*_INVALID):
+            if (content := self._content_of(node)) is not None and np.size(content) <= _MOST_ELEMENTS:
+                result = node.outputs[0]
+                self.elements[result], self.shapes[result] = np.asarray(content, object), np.shape(content)
+                return self.elements[result]
+        return None
 
     def _unknown(self, *key: Hashable) -> Polynomial:
         return self._unknowns.setdefault(key, unknown(len(self._unknowns)))
 
     def _declared(self, value: ir.Value) -> Sizes | None:
-        if value.shape is None or not isinstance(value.type, ir.TensorType):
+        if value.shape is None or not isinstance(value.type, ir.TensorType | None):
             return None
         names = [
             str(dim) if isinstance(dim, ir.SymbolicDim) and dim.value in self._names else None for dim in value.shape
@@ -92,7 +103,7 @@ class Facts:
         x, *others = operands
         match node.op_type:
             case "Cast":
-                return x if given["to"] == ir.DataType.INT64 else None
+                return self._as_type(x, given["to"])
             case "Identity":
                 return x
             case "Gather":
@@ -108,9 +119,10 @@ class Facts:
             case "Slice" if x.ndim == 1:
                 ((_, start, end, step),) = self._bounds(node)
                 return x[max(start, -len(x)) : end : step]
-            case "Add" | "Sub" | "Mul" if node.outputs[0].dtype == ir.DataType.INT64:
+            case "Add" | "Sub" | "Mul":
                 result = getattr(np, {"Add": "add", "Sub": "subtract", "Mul": "multiply"}[node.op_type])(*operands)
-                return None if any(isinstance(n, int) and abs(n) > _END for n in np.ravel(result)) else result
+                may_wrap = any(isinstance(n, int) and abs(n) > _END for n in np.ravel(result))
+                return None if may_wrap else self._as_type(result, node.outputs[0].dtype)
             case "Div":
                 return np.frompyfunc(self._divided, 2, 1)(*operands)
             case "Equal":
@@ -118,6 +130,16 @@ class Facts:
             case "Where":
                 return np.where(x.astype(np.int64), *others)
         return None
+
+    def _as_type(self, content: Any, dtype: int | None) -> Any:
+        if dtype == ir.DataType.INT32:
+            return np.frompyfunc(self._wrapped, 1, 1)(content)
+        return content if dtype == ir.DataType.INT64 else None
+
+    def _wrapped(self, size: Size) -> Size:
+        """In 32 bits, a size that is not known to fit may be any number, even a negative one."""
+        fits = isinstance(size, int) and abs(size) <= _END
+        return size if fits else self._unknown("wrapped", size) - self._unknown("wrapped below", size)
 
     def _divided(self, size: Size, divisor: Size) -> Size:
         if not (is_natural(size) and is_natural(divisor) and divisor):

@@ -29,11 +29,11 @@ from workbench.graph._nodes import (
     static_shape,
     subgraphs,
 )
+from workbench.graph._symbolic import Facts
 from workbench.passes._driver import Declined, Finding, Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 from workbench.passes.rules._fold_groups import affordable, groups
 from workbench.passes.rules._state_sizes import state_size
-from workbench.passes.rules._static_dims import dims_read_by, follow
 
 _QUANTISATION_OPS = ("DequantizeLinear", "QuantizeLinear", "DynamicQuantizeLinear")
 _REHEARSED_BYTES = 2**22
@@ -67,10 +67,8 @@ class FoldConstant:
         if is_op(node, "Constant"):
             tensor = constant_tensor(node)
             return None if tensor is None else _replace(node, [twin_of(tensor)], editor)
-        if is_op(node, "Shape", "Size"):
-            return _fold_shape(node, editor)
-        if (dims := follow(node, _partial_shapes(editor))) is not None:
-            return _fold_if_known(node, dims, editor)
+        if is_op(node, "Shape", "Size") or any(map(_facts(editor).is_computed, node.inputs)):
+            return _fold_sizes(node, editor)
 
         waiting = _waiting(editor)
         operands = [constant(value) or (waiting.get(value) if value else None) for value in node.inputs]
@@ -157,8 +155,10 @@ def _waiting(editor: Editor) -> dict[ir.Value, Recipe]:
     return editor.seen.setdefault("waiting", {})
 
 
-def _partial_shapes(editor: Editor) -> dict[ir.Value, np.ndarray]:
-    return editor.seen.setdefault("partial shapes", {})
+def _facts(editor: Editor) -> Facts:
+    if "sizes" not in editor.seen:
+        editor.seen["sizes"] = Facts(editor.model.graph, editor.opset)
+    return editor.seen["sizes"]
 
 
 def _declared(node: ir.Node) -> list[Recipe]:
@@ -186,25 +186,17 @@ def _obstacle(node: ir.Node, operands: list[Recipe | None]) -> str | None:
     return None
 
 
-def _fold_shape(node: ir.Node, editor: Editor) -> Outcome:
-    if (dims := dims_read_by(node)) is None:
+def _fold_sizes(node: ir.Node, editor: Editor) -> Outcome:
+    """Only some may be static. Of a shape [N, 3, 4], the slice from 1 on is a constant."""
+    if (sizes := _facts(editor).follow(node)) is None:
         return None
-    name, known = required(node, 0).name, [dim for dim in dims if dim is not None]
-    if len(known) != len(dims):
-        if is_op(node, "Shape"):
-            _partial_shapes(editor)[node.outputs[0]] = np.array(dims, float)
-        return Declined(f"the shape of '{name}' is not static")
-    if math.prod(known) >= 2**63:
+    name, reads_shape = required(node, 0).name, is_op(node, "Shape", "Size")
+    if not all(isinstance(size, int) for size in sizes.flat):
+        return Declined(f"the shape of '{name}' is not static") if reads_shape else None
+    if reads_shape and math.prod(sizes.flat) >= 2**63:
         return Declined(f"'{name}' has too many elements to count")
-    return _replace(node, [literal(known if is_op(node, "Shape") else math.prod(known), np.int64)], editor)
-
-
-def _fold_if_known(node: ir.Node, dims: np.ndarray, editor: Editor) -> Outcome:
-    result = node.outputs[0]
-    if np.isnan(dims).any() or result.dtype is None:
-        _partial_shapes(editor)[result] = dims
-        return None
-    return _replace(node, [literal(dims, result.dtype.numpy())], editor)
+    dtype = ir.DataType.INT64 if reads_shape else node.outputs[0].dtype
+    return None if dtype is None else _replace(node, [literal(sizes, dtype.numpy())], editor)
 
 
 def _replace(node: ir.Node, results: Sequence[Recipe | ir.TensorProtocol], editor: Editor) -> Rewritten:
