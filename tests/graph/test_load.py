@@ -5,13 +5,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
 import workbench as wb
 from tests.helpers import DATA, HOSTILE, assert_same, noise, op_types, parse, reference, small_network, weights_of
-from tests.tiers import portion
+from tests.tiers import share_accepted
 
 X = {"x": noise(1, 3, 12, 12)}
 
@@ -96,18 +95,23 @@ def test_malformed_graph(body, cause):
         wb.load(parse(f"g (float[2] x) => (float[2] y) {{ {body} }}"))
 
 
-@given(st.sampled_from(["fp16-conv-bn", "if-branches-use-outer-constants", "local-function-two-calls"]), st.data())
-@settings(max_examples=portion(300))
-def test_a_damaged_byte_is_refused_or_harmless(tmp_path, case, data):
-    damaged = bytearray(wb.load(DATA / "cases" / f"{case}.onnxtxt").to_onnx().SerializeToString())
-    damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.sampled_from([0, 1, 7, 128, 255]))
-    (tmp_path / "m.onnx").write_bytes(damaged)
-    try:
-        model = wb.load(tmp_path / "m.onnx")
-    except wb.WorkbenchError:
-        return
-    assert "Interface" in str(model)
-    assert len(wb.optimize(model).model.to_onnx().graph.output) == len(model.to_onnx().graph.output)
+def test_a_damaged_byte_is_refused_or_harmless(tmp_path):
+    cases = ["fp16-conv-bn", "if-branches-use-outer-constants", "local-function-two-calls"]
+    files = [wb.load(DATA / "cases" / f"{case}.onnxtxt").to_onnx().SerializeToString() for case in cases]
+
+    def attempt(draw):
+        damaged = bytearray(draw(st.sampled_from(files)))
+        damaged[draw(st.integers(0, len(damaged) - 1))] = draw(st.sampled_from([0, 1, 7, 128, 255]))
+        (tmp_path / "m.onnx").write_bytes(damaged)
+        try:
+            model = wb.load(tmp_path / "m.onnx")
+        except wb.WorkbenchError:
+            return False
+        assert "Interface" in str(model)
+        assert len(wb.optimize(model).model.to_onnx().graph.output) == len(model.to_onnx().graph.output)
+        return True
+
+    assert 0.05 < share_accepted(attempt, 300) < 0.95
 
 
 def test_a_functions_input_that_is_not_text(tmp_path):

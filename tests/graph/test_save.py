@@ -65,7 +65,7 @@ def test_a_failed_save_leaves_the_old_files_whole(tmp_path, monkeypatch, existin
         return real(*arguments)
 
     monkeypatch.setattr(os, call, failing)
-    with pytest.raises((wb.WorkbenchError, KeyboardInterrupt)):
+    with pytest.raises(wb.WorkbenchError if isinstance(failure, OSError) else KeyboardInterrupt):
         wb.save(model(seed=1), tmp_path / "m.onnx", side_file=True)
     assert contents(tmp_path) == before
 

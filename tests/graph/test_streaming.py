@@ -75,9 +75,9 @@ def test_a_single_file_that_changed_is_an_error(tmp_path, change):
         path.write_bytes(bytes(100 if change == "truncated" else before.st_size))
     if change == "edited with its time kept":
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    files = contents(tmp_path)
+    files, cause = contents(tmp_path), ": No such file" if change == "deleted" else " changed"
     for use in (model.to_onnx, model.constants["raw"].numpy, lambda: wb.save(model, tmp_path / "out.onnx")):
-        with pytest.raises(wb.WorkbenchError, match=r"in\.onnx'(: No such file| changed)"):
+        with pytest.raises(wb.WorkbenchError, match=rf"in\.onnx'{cause}"):
             use()
     assert contents(tmp_path) == files
 

@@ -76,12 +76,13 @@ def test_the_command(tmp_path, capsys):
 
 @pytest.mark.parametrize("seed", range(portion(12)))
 def test_the_graph_is_right_after_every_rewrite(seed):
-    proto = RandomGraph(seed, spatial=True).model()
+    proto = RandomGraph(7 + seed, spatial=True).model()
     source, passes = wb.load(proto), choose_passes(None, None, False, "channels_last")
     result, feeds = wb.optimize(source, layout="channels_last"), feeds_for(proto)
+    assert result.report.rewrites
     for step in range(1, len(result.report.rewrites) + 1):
         assert_same(reference(last := after(source, passes, step), feeds), reference(proto, feeds), 1e-4)
-    assert not result.report.rewrites or wb.diff(last, result.model).nodes == ()
+    assert wb.diff(last, result.model).nodes == ()
 
 
 @pytest.mark.slow

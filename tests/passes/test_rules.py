@@ -208,7 +208,7 @@ def test_pad(pad, conv, opset, why):
     amounts = {"spatial": [0, 0, 1, 2, 0, 0, 3, 0], "crop": [0, 0, -1, 0, 0, 0, 0, 0], "two": [1, 2], "last": [-1]}
     result = optimized(parse(text, opset, w=noise(3, 2, 3, 3), one=np.float32(1), **amounts))
     assert op_types(result.model) == (["Pad", "Conv"] if why else ["Conv"])
-    assert (why or "") in refusals(result)
+    assert why in refusals(result) if why else not refusals(result)
 
 
 def test_names_that_repeat_in_subgraphs_do_not_collide():

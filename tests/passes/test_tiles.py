@@ -96,7 +96,7 @@ def test_reasons(dtype, shape, why):
     [{"limit": 0.5}, {"limit": "3"}, {"limit": np.nan}, {"tiles": [(8, 8, 8)]}, {"tiles": {"int8": [(8, 0, 8)]}}],
 )
 def test_bad_options(options):
-    with pytest.raises(wb.WorkbenchError, match=r"limit|tile"):
+    with pytest.raises(wb.WorkbenchError, match="limit" if "limit" in options else "tile"):
         wb.passes.choose_tile("int8", (8, 8, 8), **options)
 
 

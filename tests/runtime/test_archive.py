@@ -4,13 +4,12 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import DATA, assert_same, contents, noise, parse, reference
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, mixed
-from tests.tiers import portion
+from tests.tiers import share_accepted
 
 
 @pytest.fixture(scope="module")
@@ -157,34 +156,38 @@ def test_a_damaged_constant_is_named(sample, tmp_path):
         wb.runtime.load(tmp_path / "f.wbf")
 
 
-@given(st.data())
-@settings(max_examples=portion(150))
-def test_a_flipped_bit_is_noticed_or_harmless(sample, tmp_path, data):
-    content = bytearray(sample.read_bytes())
-    in_headers = st.integers(0, 50) | st.integers(len(content) - 900, len(content) - 1)
-    content[data.draw(in_headers | st.integers(0, len(content) - 1))] ^= 1 << data.draw(st.integers(0, 7))
-    (tmp_path / "f.wbf").write_bytes(content)
-    try:
-        fn = wb.runtime.load(tmp_path / "f.wbf")
-    except wb.WorkbenchError:
-        return
-    check(fn.run, block(0, zeros=0.9))
+def test_a_flipped_bit_is_noticed_or_harmless(sample, tmp_path):
+    def attempt(draw):
+        content = bytearray(sample.read_bytes())
+        in_headers = st.integers(0, 50) | st.integers(len(content) - 900, len(content) - 1)
+        content[draw(in_headers | st.integers(0, len(content) - 1))] ^= 1 << draw(st.integers(0, 7))
+        (tmp_path / "f.wbf").write_bytes(content)
+        try:
+            fn = wb.runtime.load(tmp_path / "f.wbf")
+        except wb.WorkbenchError:
+            return False
+        check(fn.run, block(0, zeros=0.9))
+        return True
+
+    assert 0.05 < share_accepted(attempt, 150) < 0.95  # nothing reads the dates and flags in a zip's headers
 
 
-@given(st.data())
-@settings(max_examples=portion(150))
-def test_any_edit_of_the_manifest_gives_a_function_or_our_error(sample, tmp_path, data):
-    def change(inside):
-        while True:
-            key = data.draw(st.sampled_from(list(inside) if isinstance(inside, dict) else range(len(inside))))
-            if not isinstance(inside[key], dict | list) or not inside[key] or not data.draw(st.integers(0, 4)):
-                inside[key] = data.draw(st.sampled_from([None, -1, 0, 3, 0.5, 2**70, "x", [], [1], {}, True]))
-                return
-            inside = inside[key]
+def test_any_edit_of_the_manifest_gives_a_function_or_our_error(sample, tmp_path):
+    def attempt(draw):
+        def change(inside):
+            while True:
+                key = draw(st.sampled_from(list(inside) if isinstance(inside, dict) else range(len(inside))))
+                if not isinstance(inside[key], dict | list) or not inside[key] or not draw(st.integers(0, 4)):
+                    inside[key] = draw(st.sampled_from([None, -1, 0, 3, 0.5, 2**70, "x", [], [1], {}, True]))
+                    return
+                inside = inside[key]
 
-    try:
-        fn = wb.runtime.load(with_manifest(sample, tmp_path / "f.wbf", change))
-        fn.collect_constants(wb.load(block(1, zeros=0.9)))
-    except wb.WorkbenchError:
-        return
-    assert fn.run({"x": noise(1, 3, 12, 12)})["y"].shape == (1, 5)
+        try:
+            fn = wb.runtime.load(with_manifest(sample, tmp_path / "f.wbf", change))
+            fn.collect_constants(wb.load(block(1, zeros=0.9)))
+        except wb.WorkbenchError:
+            return False
+        assert fn.run({"x": noise(1, 3, 12, 12)})["y"].shape == (1, 5)
+        return True
+
+    assert 0.05 < share_accepted(attempt, 150) < 0.95

@@ -6,13 +6,12 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import HOSTILE, assert_same, feeds_for, noise, parse, reference
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, failing_at, mixed
-from tests.tiers import portion
+from tests.tiers import share_accepted
 from workbench.backends.cpu._target import host_target
 from workbench.runtime import Device, Provisioner
 from workbench.runtime.devices import _splitting
@@ -174,20 +173,23 @@ def test_split_functions_share_too():
     check(partial(host.run, "b"), chain(0))
 
 
-@given(st.sampled_from([*NETWORKS, chain]), st.sampled_from(BACKENDS), st.lists(st.floats(0.4, 0.99), min_size=4))
-@settings(max_examples=portion(80))
-def test_any_devices_give_the_result_or_stay_empty(network, backend, shares):
-    model = wb.load(network(1))
-    whole = wb.compile_without_constants(model, backend=backend).bundle.total_bytes
-    host = provisioner(*(share * whole for share in shares), backend=backend)
-    try:
-        host.add("f", model)
-    except wb.WorkbenchError as error:
-        assert "does not fit" in str(error)  # noqa: PT017
-        assert not any(device.used for device in host.devices)
-    else:
+def test_any_devices_give_the_result_or_stay_empty():
+    def attempt(draw):
+        network, backend = draw(st.sampled_from([*NETWORKS, chain])), draw(st.sampled_from(BACKENDS))
+        model, shares = wb.load(network(1)), draw(st.lists(st.floats(0.4, 0.99), min_size=4))
+        whole = wb.compile_without_constants(model, backend=backend).bundle.total_bytes
+        host = provisioner(*(share * whole for share in shares), backend=backend)
+        try:
+            host.add("f", model)
+        except wb.WorkbenchError as error:
+            assert "does not fit" in str(error)  # noqa: PT017
+            assert not any(device.used for device in host.devices)
+            return False
         check(partial(host.run, "f"), network(1))
         assert all(device.free >= 0 for device in host.devices)
+        return True
+
+    assert share_accepted(attempt, 80, fewest=12) > 0.2
 
 
 def test_defaults_and_loose_outputs_survive_a_split():
