@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import onnx
 import pytest
 
@@ -106,3 +107,12 @@ def test_a_rewrite_after_which_nothing_runs():
     fault = wb.measure.find_fault(model("b = Identity(a)"), passes=["identities", "slip"])
     assert (fault.step, fault.node, fault.value) == (2, "c", None)
     assert "ONNX Runtime" in fault.refusal
+
+
+def test_drift_is_that_of_the_finite_values():
+    def masked(scale):
+        text = "g (float[4] x) => (float[4] y) { s = Mul(x, scale)  y = Add(s, mask) }"
+        return wb.load(parse(text, scale=np.float32(scale), mask=np.float32([0, 0, 0, -np.inf])))
+
+    assert wb.diff(masked(1), masked(1.5)).outputs[0].drift == pytest.approx(0.5)
+    assert wb.diff(masked(1), masked(np.nan)).outputs[0].drift is None
