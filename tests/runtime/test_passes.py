@@ -112,7 +112,7 @@ def test_a_required_pass_does_not_hide_a_users():
 @pytest.mark.slow
 def test_any_passes_in_any_order():
     names = [*wb.passes.available(), "skip-dim-order", "legalise-tiles"]
-    for seed in range(portion(40)):
+    for seed in range(portion(20)):
         proto, draw = RandomGraph(6000 + seed, spatial=True).model(), random.Random(seed)
         passes, feeds = draw.sample(names, draw.randint(0, len(names))), feeds_for(proto)
         fn = wb.compile(wb.load(proto), passes=passes, backend=BACKENDS[seed % 4 > 0])

@@ -20,25 +20,31 @@ from workbench.zoo._models import is_named
 
 
 def optimize(arguments: argparse.Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in ("passes", "disable", "layout", "constants", "stickify")}
+    options = {name: getattr(arguments, name) for name in ("layout", "constants", "stickify")}
     options["channels_last_inputs"] = arguments.channels_last_input or arguments.channels_last_inputs
-    options["options"] = {}
-    for name, key, value in arguments.option:
-        options["options"].setdefault(name, {})[key] = value
-    _finish(wb.optimize(wb.load(arguments.model), **options), arguments)
+    _finish(wb.optimize(wb.load(arguments.model), **options, **_passes(arguments)), arguments)
 
 
 def prune(arguments: argparse.Namespace) -> None:
     model = wb.load(arguments.model)
-    options = {name: getattr(arguments, name) for name in ("pattern", "scope", "layers", "rescale_rows")}
+    options = {name: getattr(arguments, name) for name in ("pattern", "scope", "layers", "rescale_rows")} | _passes(
+        arguments
+    )
     _finish(wb.prune(model, arguments.sparsity, calibration=_pictures(model, arguments), **options), arguments)
 
 
 def quantize(arguments: argparse.Namespace) -> None:
     model = wb.load(arguments.model)
     names = ("weights", "activations", "scales", "group_size", "dynamic", "smooth", "layers")
-    options = {name: getattr(arguments, name) for name in names}
+    options = {name: getattr(arguments, name) for name in names} | _passes(arguments)
     _finish(wb.quantize(model, calibration=_pictures(model, arguments), **options), arguments)
+
+
+def _passes(arguments: argparse.Namespace) -> dict[str, Any]:
+    options: dict[str, dict[str, Any]] = {}
+    for name, key, value in arguments.option:
+        options.setdefault(name, {})[key] = value
+    return {"passes": arguments.passes, "disable": arguments.disable, "options": options}
 
 
 def _pictures(model: wb.Model, arguments: argparse.Namespace, flag: str = "--calibration") -> wb.zoo.Dataset | None:
@@ -76,7 +82,7 @@ def _public_fields(record: Any) -> dict[str, Any]:
 
 
 def bench(arguments: argparse.Namespace) -> None:
-    options = {name: getattr(arguments, name) for name in ("threads", "engines", "seconds", "isa")}
+    options = {name: getattr(arguments, name) for name in ("threads", "engines", "seconds", "isa")} | _passes(arguments)
     record = wb.measure.benchmark(wb.load(arguments.model), dict(arguments.shape), **options)
     print(record.to_json() if arguments.json else record)
     if arguments.output:

@@ -59,15 +59,18 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--sparse-weights", action="store_true", help="store mostly zero weights compressed")
         return sub
 
+    def add_pass_options(sub: argparse.ArgumentParser, purpose: str) -> None:
+        group, known = sub.add_argument_group(f"the passes {purpose}"), ", ".join(wb.passes.available(optional=True))
+        group.add_argument("--passes", **names, help=f"only these and any that are required, of: {known}")
+        group.add_argument("--disable", **names, help="leave these out")
+        group.add_argument("--option", type=_option, action="append", default=[], metavar="PASS.NAME=VALUE")
+
     summary = "open JupyterLab on the notebooks; other options go to JupyterLab"
     lab = commands.add_parser("lab", help=summary, description=summary, allow_abbrev=False)
     lab.add_argument("--dir", type=Path, help="copy the notebooks to this folder, and work there")
 
     optimize = command("optimize", _commands.optimize, "run graph passes", writes_model=True)
-    passes = ", ".join(wb.passes.available(optional=True))
-    optimize.add_argument("--passes", **names, help=f"run only these, of: {passes}")
-    optimize.add_argument("--disable", **names, help="leave these out")
-    optimize.add_argument("--option", type=_option, action="append", default=[], metavar="PASS.NAME=VALUE")
+    add_pass_options(optimize, "to run")
     optimize.add_argument("--layout", help="channels_last lowers to channels-last operators")
     inputs = optimize.add_mutually_exclusive_group()
     inputs.add_argument("--channels-last-inputs", action="store_true", help="make the image inputs N, H, W, C")
@@ -86,6 +89,7 @@ def build_parser() -> argparse.ArgumentParser:
     prune.add_argument(
         "--rescale-rows", action=argparse.BooleanOptionalAction, help="rank each weight within its output channel"
     )
+    add_pass_options(prune, "to run first; by default none without --calibration")
 
     quantize = command("quantize", _commands.quantize, "quantise matrix products to int8 or int4", writes_model=True)
     quantize.add_argument("--weights", default="int8", help="int8 (the default) or int4")
@@ -98,6 +102,7 @@ def build_parser() -> argparse.ArgumentParser:
     quantize.add_argument("--no-smooth", dest="smooth", action="store_false", help="leave loud channels as they are")
     quantize.add_argument("--layers", **names, help="node names, or matmul, pointwise, attention, all")
     _add_picture_options(quantize, "to choose scales and rounding on")
+    add_pass_options(quantize, "to run first")
 
     diff = command(
         "diff", _commands.diff, "compare two models' nodes and results; fail if the results differ", writes_model=False
@@ -113,6 +118,7 @@ def build_parser() -> argparse.ArgumentParser:
     bench.add_argument("--engines", **names, help=f"of: {engines}")
     bench.add_argument("--isa", help="cap our instruction set: avx512, avx2 or baseline")
     bench.add_argument("-o", "--output", help="save the measurement as JSON")
+    add_pass_options(bench, "to compile with")
 
     def publishing(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ from workbench.measure._machine import describe_machine
 from workbench.measure._private import impersonal
 from workbench.measure._quality import accuracy, checker, drift
 from workbench.measure._record import Record
+from workbench.passes._purposes import COMPILING
+from workbench.passes._registry import Options
 from workbench.runtime._code import MOST_THREADS
 from workbench.runtime._compile import compile
 from workbench.runtime._examples import example_feeds, shapes_of
@@ -44,6 +47,9 @@ def benchmark(
     data: Dataset | None = None,
     seconds: float = 3.0,
     isa: str | None = None,
+    passes: Iterable[str] | None = None,
+    disable: Iterable[str] | None = None,
+    options: Options | None = None,
 ) -> Record:
     """Time `model` on several engines, interleaved, and check each one's outputs against the reference.
 
@@ -51,8 +57,10 @@ def benchmark(
              and OpenVINO where it is installed. "channels_first" and "channels_last" are ours in that layout.
     data:    labelled pictures, to score each engine's accuracy and to time it on. Without them it gets noise.
     seconds: how long to time for, over all engines.
+    passes, disable, options: as for `compile`, for every engine but ONNX Runtime and OpenVINO.
     """
     bench = _Bench(model, shapes, threads, engines, data, seconds, isa)
+    bench.choose_passes(passes, disable, options)
     ((opened, rows),) = bench.race([model])
     if data is not None:
         with threadpool_limits(threads):
@@ -128,6 +136,7 @@ class _Bench:
         if not self._names:
             raise WorkbenchError(f"engines is empty. Choose from: {listed(ENGINES)}.")
         self._skipped: dict[str, str] = {}
+        self._passes: Row = {}
         self.settings: Row = {
             "model": model._label,
             "shapes": shapes_of(self.feeds),
@@ -136,6 +145,13 @@ class _Bench:
             "seconds": check_seconds(seconds),
             "pictures": None if data is None else len(data),
         }
+
+    def choose_passes(
+        self, passes: Iterable[str] | None, disable: Iterable[str] | None, options: Options | None
+    ) -> None:
+        if (chosen := COMPILING.choose(passes, disable, options)) != COMPILING.choose() or options:
+            self._passes = {"passes": [each.name for each in chosen], "options": options or {}}
+            self.settings |= json.loads(json.dumps(self._passes, default=repr), parse_constant=str)
 
     def race(self, models: Sequence[Model]) -> list[tuple[dict[str, Engine], list[Row]]]:
         """For each model, its engines and a row for each. All of them are timed in one interleaved run."""
@@ -159,7 +175,7 @@ class _Bench:
         for name in self._names:
             try:
                 start = time.perf_counter()
-                engine = open_engine(name, model, shapes, threads, isa)
+                engine = open_engine(name, model, shapes, threads, isa, **self._passes)
                 took = time.perf_counter() - start
                 checked = check(engine.run(self.feeds))
             except WorkbenchError as error:

@@ -18,6 +18,7 @@ from workbench.compress.quantize._quantize import quantize
 from workbench.constants._pool import PIPELINES
 from workbench.graph._model import Model, Result
 from workbench.passes._pipeline import available, optimize, pass_names
+from workbench.passes._purposes import COMPILING, QUANTISING, REFITTING, Purpose
 from workbench.passes._registry import BY_NAME, checked_options
 from workbench.runtime._code import BACKENDS, MOST_THREADS
 from workbench.runtime._feeds import Feeds
@@ -86,22 +87,24 @@ class Configuration:
 
     def calls(self, calibrated: bool) -> list[Call]:
         """The same list is run, and is written out as code."""
-        options = {name: own for name, own in self.options.items() if name in self.passes}
-        calls = [Call("optimize", self._given("passes", "constants") | ({"options": options} if options else {}))]
+        calls = [Call("optimize", self._asking_for(self.passes, list(available())) | self._given("constants"))]
         if self.sparsity or Pattern.named(self.pattern).among:
             if self.reconstruct and not calibrated:
                 raise WorkbenchError("Reconstruction needs samples. Give calibration=.")
             share = {} if Pattern.named(self.pattern).among else {"sparsity": self.sparsity}
-            samples = {"calibration": CALIBRATION} if self.reconstruct else {}
-            calls.append(Call("prune", share | self._given("pattern", "scope") | samples))
+            refitting = {"calibration": CALIBRATION, **self._passes_for(REFITTING)} if self.reconstruct else {}
+            calls.append(Call("prune", share | self._given("pattern", "scope") | refitting))
         if self.weights:
+            samples = {"calibration": CALIBRATION} if calibrated else {}
             calls.append(
-                Call(
-                    "quantize",
-                    self._given("weights", "activations") | ({"calibration": CALIBRATION} if calibrated else {}),
-                )
+                Call("quantize", self._given("weights", "activations") | samples | self._passes_for(QUANTISING))
             )
         return calls
+
+    @property
+    def compiling(self) -> dict[str, Any]:
+        """What to tell `compile` of the passes, for the model that the calls make."""
+        return self._passes_for(COMPILING)
 
     def label(self) -> str:
         """What sets it apart from the defaults."""
@@ -120,6 +123,23 @@ class Configuration:
             words += [self.weights, *(f"{each} activations" for each in self._given("activations").values())]
         words += [*self._given("constants", "backend").values(), *[f"{self.threads} threads"] * (self.threads > 1)]
         return ", ".join(words) or "default"
+
+    def _passes_for(self, purpose: Purpose) -> dict[str, Any]:
+        """The arguments that hold a later call to the toggles, so that it does not run a pass that is off.
+
+        `optimize` has done with a user's passes, and with those that the call leaves out or refuses.
+        """
+        required = {each.name for each in purpose.required}
+        usual = [name for name in purpose.default if name not in required]
+        spent = {*required, *self.own_passes, *purpose.refused, *(available().keys() - usual)}
+        return self._asking_for([name for name in self.passes if name not in spent], usual)
+
+    def _asking_for(self, on: list[str], usual: list[str]) -> dict[str, Any]:
+        """The shortest arguments that run the passes `on`, in a call that runs the `usual` ones without any."""
+        off, options = [x for x in usual if x not in on], {x: own for x, own in self.options.items() if x in on}
+        in_order = on == [name for name in usual if name in on]
+        names = {"passes": on} if not in_order or len(on) < len(off) else {"disable": off} if off else {}
+        return {**names, **({"options": options} if options else {})}
 
     def _given(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self, name)) != getattr(Configuration(), name)}

@@ -39,15 +39,16 @@ def has_openvino() -> bool:
     return importlib.util.find_spec("openvino") is not None
 
 
-def open_engine(name: str, model: Model, shapes: Shapes, threads: int, isa: str | None) -> Engine:
+def open_engine(name: str, model: Model, shapes: Shapes, threads: int, isa: str | None, **passes: Any) -> Engine:
+    """`passes` are arguments for `compile`. The peers have their own."""
     # Our code is specialised to the shapes, so the peers are told them too.
     if name == PEER:
         return open_session(with_input_shapes(model, shapes), threads=threads, optimized=True)
     if name == "openvino":
         return _OpenVino(with_input_shapes(model, shapes), threads)
     if name in (OURS, *LAYOUTS):
-        return compile(model, shapes, threads=threads, isa=isa, layout=None if name == OURS else name)
-    return compile(model, shapes, threads=threads, backend="interpreter", sparse=name == "scipy")
+        return compile(model, shapes, threads=threads, isa=isa, layout=None if name == OURS else name, **passes)
+    return compile(model, shapes, threads=threads, backend="interpreter", sparse=name == "scipy", **passes)
 
 
 def open_reference(model: Model, feeds: Feeds) -> Engine:

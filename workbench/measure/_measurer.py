@@ -51,6 +51,7 @@ class Measurer:
         path = self._folder / f"{next(self._numbers)}.onnx"
         job = {"folder": str(self._folder), "model": str(path), "seconds": seconds, **vars(configuration)}
         job |= {"passes": None, "options": None} if configuration.own_passes else {}  # they live in this process
+        job["compiling"] = configuration.compiling
         try:
             save(model, path, side_file=True)
             for step in steps:

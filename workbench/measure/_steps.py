@@ -84,13 +84,18 @@ class Measurement:
     @functools.cached_property
     def _function(self) -> Function:
         tell("Compiling")
-        return compile(self._model, self._shapes, backend=self._job["backend"], threads=self._threads)
+        job = self._job
+        return compile(self._model, self._shapes, backend=job["backend"], threads=self._threads, **job["compiling"])
 
     def _latency(self) -> Row:
         """Beside ONNX Runtime on the original, and on this very model."""
         function, start = self._function, time.perf_counter()
         engines: dict[str, Engine] = {"ours": function}
-        row = {"compile_s": sum(function.report.seconds.values()), "fallback_nodes": len(function.fallback_nodes)}
+        row: Row = {"compile_s": sum(function.report.seconds.values()), "fallback_nodes": len(function.fallback_nodes)}
+        row |= {
+            "compiled_with": ",".join(each.name for each in function.report.passes),
+            "steps": len(function.bundle.steps),
+        }
         if not any(map(is_stick_op, self._model._ir.graph)):
             engines["peer"] = open_engine(PEER, self._model, self._shapes, self._threads, None)
             row["peer_setup_s"] = time.perf_counter() - start
@@ -130,7 +135,7 @@ class Measurement:
         """Each in a fresh process."""
         job, folder, row = self._job, self._original.folder, {}
         running = {"task": "run", "source": job["model"], "feeds": str(folder / "feeds.npz"), "shapes": self._shapes}
-        running |= {"threads": self._threads, "backend": job["backend"]}
+        running |= {"threads": self._threads, "backend": job["backend"], "compiling": job["compiling"]}
         jobs = {"peak_bytes": running | {"tool": "workbench"}, "peer_peak_bytes": running | {"tool": PEER}}
         if job["passes"] is not None:
             folding = {

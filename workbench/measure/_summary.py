@@ -177,7 +177,8 @@ def conditions(kind: str, machine: Row, settings: Row) -> str:
         return f"{shapes}; counted from shapes"
     if kind == "stickification":
         return f"{shapes}; simulated in the interpreter"
-    return f"{shapes}; {counted(settings['threads'], 'thread')}; {machine['cpu']}, {settings['isa']}"
+    passes = "; not the default passes" * ("passes" in settings)
+    return f"{shapes}; {counted(settings['threads'], 'thread')}; {machine['cpu']}, {settings['isa']}{passes}"
 
 
 def tables(settings: Row, data: Mapping[str, Sequence[Row]]) -> list[Table]:

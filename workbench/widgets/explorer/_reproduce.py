@@ -45,6 +45,7 @@ def python(
     lines.append(f"model = wb.load({source or ORIGINAL!r})")
     lines += [f"model = wb.{call.function}(model{_arguments(call.arguments)}).model" for call in calls]
     compiling = ({"shapes": dict(shapes)} if shapes else {}) | configuration._given("backend", "threads")
+    compiling |= configuration.compiling
     return "\n".join([*lines, f"wb.save(model, {RESULT!r})", f"fn = wb.compile(model{_arguments(compiling)})", ""])
 
 
@@ -58,7 +59,7 @@ def shell(source: str | None, configuration: Configuration, calls: Sequence[Call
     ]
     if configuration.backend == "cpu":
         sizes = [f"--shape={name}={'x'.join(map(str, shape))}" for name, shape in (shapes or {}).items() if shape]
-        commands.append(["bench", RESULT, *sizes, *_flags(configuration._given("threads"))])
+        commands.append(["bench", RESULT, *sizes, *_flags(configuration._given("threads") | configuration.compiling)])
     return "".join(f"workbench {shlex.join(command)}\n" for command in commands)
 
 

@@ -23,6 +23,7 @@ from workbench.graph._model import Model
 from workbench.graph._nodes import describe_type, held_by, name_of, values_of
 from workbench.graph._outline import folds_of
 from workbench.graph._shapes import infer_shapes, set_input_shapes
+from workbench.measure._configuration import Configuration
 from workbench.runtime._code import Code, Settings
 from workbench.runtime._compile import plan_code
 from workbench.runtime._examples import usual_shapes
@@ -37,7 +38,7 @@ class Side:
     def __init__(self, model: Model, shapes: Shapes | None) -> None:
         self.model, self._shapes, self.key = model, shapes, uuid.uuid4().hex
         self.drawing = Drawing.of(model._ir.graph)
-        self._codes: dict[str, Code] = {}
+        self._planned: tuple[str, dict[str, Any], Code] | None = None  # for the latest backend and passes
 
     @functools.cached_property
     def data(self) -> dict[str, Any]:
@@ -65,18 +66,16 @@ class Side:
                 pictures += _pictures(name_of(value), recipe)
         return {"tables": [table.plain() for table in tables if table.rows], "pictures": pictures}
 
-    def code(self, index: int, backend: str) -> dict[str, str]:
+    def code(self, index: int, configuration: Configuration) -> dict[str, str]:
         """For one thread."""
         name = name_of(node := self.drawing.items[index])
         if not isinstance(node, ir.Node):
             return {}
         try:
-            if backend not in self._codes:
-                sizes = usual_shapes(self.model._ir.graph, self._shapes)
-                self._codes[backend] = plan_code(self.model, sizes, Settings(backend, 1, None, None))
+            code = self._plan(configuration.backend, configuration.compiling)
         except WorkbenchError as error:
             return {"title": f"It does not compile. {error}"}
-        if reason := (code := self._codes[backend]).fallbacks.get(name):
+        if reason := code.fallbacks.get(name):
             return {"title": f"It runs in ONNX Runtime: {reason}."}
         for stage in code.stages:
             for own in (each for each in stage.part.nodes if each.name == name):
@@ -84,7 +83,13 @@ class Side:
                 lines = [line for line in text.expandtabs().splitlines() if not _DIRECTIVE.match(line)]
                 more = [f"... and {counted(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
                 return {"title": f"It runs in {what}.", "text": "\n".join(lines[:_MOST_LINES] + more)}
-        return {"title": "It has no code: the compiler's own passes fold it away."}
+        return {"title": "It has no code: compiling folds it away."}
+
+    def _plan(self, backend: str, passes: dict[str, Any]) -> Code:
+        if self._planned is None or self._planned[:2] != (backend, passes):
+            sizes = usual_shapes(self.model._ir.graph, self._shapes)
+            self._planned = backend, passes, plan_code(self.model, sizes, Settings(backend, 1, None, None), **passes)
+        return self._planned[2]
 
     def _type(self, value: ir.Value) -> str:
         return self._types.get(name_of(value), "unknown")

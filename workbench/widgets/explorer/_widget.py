@@ -34,6 +34,7 @@ from workbench.measure._measurer import Measurer, counts_of
 from workbench.measure._private import without_local_notes
 from workbench.measure._record import Record
 from workbench.passes._pipeline import pass_names
+from workbench.passes._purposes import COMPILING
 from workbench.passes._registry import BY_NAME, listen
 from workbench.runtime._examples import usual_shapes
 from workbench.runtime._feeds import Feeds
@@ -261,7 +262,7 @@ class Explorer(anywidget.AnyWidget):
             self._set(**traits, _failure={}, _work={})
             if is_new and not waits:
                 self._measuring.submit(functools.partial(self._measure, state))
-            if is_new and self._details:  # the same node has other code on another backend
+            if is_new and self._details:  # the same node has other code on another backend, or after other passes
                 self._inspecting.submit(functools.partial(self._inspect, self._details["key"], self._details["index"]))
 
     def _measure(self, state: State) -> None:
@@ -281,7 +282,9 @@ class Explorer(anywidget.AnyWidget):
         for side in [each for each in self._sides if each.key == key][:1]:
             with self._reporting(lambda text: self._set(_details=asked | {"code": {"title": text}})):
                 self._set(_details=(details := asked | side.details(index)))
-                self._set(_details=details | {"code": side.code(index, self._choice["configuration"]["backend"])})
+                self._set(
+                    _details=details | {"code": side.code(index, Configuration.of(self._choice["configuration"]))}
+                )
 
     def _find_fault(self, state: State) -> dict[str, Any]:
         text, step = state.fault(self._inputs)
@@ -308,8 +311,15 @@ class Explorer(anywidget.AnyWidget):
         def shown(options: Any) -> dict[str, Any]:
             return {key: value for key, value in options.items() if isinstance(value, bool | int | float | str)}
 
+        required = {each.name: each.required for each in COMPILING.required}
         passes = [
-            {"name": x.name, "summary": x.summary, "options": shown(x.options), "own": bool(x.own)}
+            {
+                "name": x.name,
+                "summary": x.summary,
+                "options": shown(x.options),
+                "own": bool(x.own),
+                "required": required.get(x.name),
+            }
             for x in BY_NAME.values()
         ]
         offer = {"passes": passes, "channelsLast": pass_names([], None, False, CHANNELS_LAST), "original": self._counts}

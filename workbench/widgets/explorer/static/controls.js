@@ -67,7 +67,7 @@ class Controls {
     if (this.now.passes.includes(row.dataset.name)) this.setPasses(this.now.passes);
   }
 
-  row({ name, summary, options, own }) {
+  row({ name, summary, options, own, required }) {
     const toggle = () => this.setPasses(box.checked ? [...this.now.passes, name] : this.now.passes.filter((each) => each !== name));
     const box = html("input", { type: "checkbox", "aria-label": name, onchange: toggle });
     const counts = html("span", { class: "wb-counts" });
@@ -89,6 +89,7 @@ class Controls {
         button("↑", () => this.move(element, true), { "aria-label": `Move ${name} up` }),
         button("↓", () => this.move(element, false), { "aria-label": `Move ${name} down` })),
       html("p", { title: summary }, summary),
+      required && html("p", { class: "wb-required", title: required }, "Compiling requires it, ticked or not."),
       inputs.length > 0 && html("details", { open: own }, html("summary", {}, "Options"), inputs.map((each) => each.element)),
     );
     return { element, box, counts, inputs, signature: JSON.stringify([summary, options]) };

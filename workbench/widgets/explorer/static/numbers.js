@@ -34,7 +34,7 @@ const CARDS = [
   ["Compile time", "latency", "compile_s", (r) => [
     `${r.compile_s.toFixed(2)} s`,
     `ONNX Runtime ${maybe(r.peer_setup_s, (s) => `${s.toFixed(2)} s`)}`,
-    `${r.fallback_nodes} fallback nodes`,
+    `${r.steps} steps a run, ${r.fallback_nodes} fallbacks`,
   ]],
   ["Peak memory", "memory", "peak_bytes", (r) => [
     inBytes(r.peak_bytes),
