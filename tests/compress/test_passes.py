@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 
 import workbench as wb
@@ -54,9 +55,9 @@ def test_pruning_by_magnitude_runs_only_those_that_are_named():
 
 
 @pytest.mark.slow
-def test_retraining(fashion):
-    data = wb.zoo.dataset("fashion-mnist")[:2]
-    result = wb.retrain(fashion, data, 0.5, epochs=1, disable=["fold-batch-norm"])
+def test_retraining():
+    data = wb.zoo.Dataset(noise(4, 3, 12, 12), np.arange(4), "abcde", lambda batch: {"x": batch})
+    result = wb.retrain(wb.load(block(0)), data, 0.5, epochs=1, disable=["fold-batch-norm"])
     assert "BatchNormalization" in op_types(result.model)
 
 

@@ -4,7 +4,9 @@ import functools
 import json
 import runpy
 import shlex
+from unittest import mock
 
+import numpy as np
 import onnx
 import pytest
 
@@ -12,8 +14,10 @@ import workbench as wb
 from tests.helpers import noise, op_types
 from tests.runtime.networks import block
 from workbench.cli import main
+from workbench.measure import _jobs
 from workbench.measure._configuration import Configuration
 from workbench.measure._measurer import Measurer
+from workbench.runtime import _compile
 
 OPTIONS = {"fold-constants": {"node_growth": 5}}
 
@@ -74,6 +78,15 @@ def test_the_explorer_measures_lists_and_exports_what_is_ticked(tmp_path, monkey
     capsys.readouterr()
     assert main([*bench, "--seconds=0.01", "--engines=numpy", "--json"]) == 0
     assert ",".join(json.loads(capsys.readouterr().out)["settings"]["passes"]) == without["compiled_with"]
+
+
+def test_the_process_for_peak_memory_compiles_with_them(tmp_path):
+    onnx.save(block(0), model := tmp_path / "m.onnx")
+    np.savez(feeds := tmp_path / "feeds.npz", np.array(["x"]), noise(1, 3, 12, 12))
+    job = {"tool": "workbench", "source": model, "feeds": feeds, "shapes": None, "backend": "interpreter", "threads": 1}
+    with mock.patch.object(_compile, "specialize", side_effect=_compile.specialize) as spy:
+        _jobs._run(job | {"compiling": {"passes": []}}, mock.Mock())
+    assert all(each.required for each in spy.call_args.args[2])
 
 
 @pytest.mark.slow

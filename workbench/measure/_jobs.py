@@ -161,7 +161,8 @@ def _run(job: Job, mark: Mark) -> None:
         from workbench._load import load
         from workbench.runtime._compile import compile
 
-        compile(load(job["source"]), job["shapes"], backend=job["backend"], threads=job["threads"]).run(feeds)
+        settings = {"backend": job["backend"], "threads": job["threads"], **job["compiling"]}
+        compile(load(job["source"]), job["shapes"], **settings).run(feeds)
     mark("run", peak_bytes=high_water_mark(os.getpid()))
 
 
