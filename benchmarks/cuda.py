@@ -10,7 +10,7 @@ LAUNCHES = 20  # between two waits for the device
 def rows(shapes, seconds):
     import torch
 
-    from workbench.backends.cuda._kernels import Operand, packed, product
+    from workbench.backends.cuda._kernels import Factor, packed, product
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -18,7 +18,7 @@ def rows(shapes, seconds):
         def call():
             for _ in range(LAUNCHES if device == "cuda" else 1):
                 result = function(*operands)
-            result[0, 0].item()
+            result.view(-1)[0].item()
 
         return call
 
@@ -28,7 +28,7 @@ def rows(shapes, seconds):
             b = torch.randint(
                 -end, end, (n, k), dtype=torch.int8, device=device
             ).T  # the order that cuBLAS is fast with
-            ours = Operand(a), Operand(packed(b), nibbles=True) if name == "int4" else Operand(b)
+            ours = Factor(a[None]), Factor(packed(b[None]), nibbles=True) if name == "int4" else Factor(b[None])
             calls = {"ours": timed(product, *ours), "int8": timed(torch._int_mm, a, b)}
             times = interleave(calls | {"float16": timed(torch.matmul, a.half(), b.half())}, seconds)
             ratios = {peer: latency(times["ours"], times[peer]) for peer in ("int8", "float16")}
@@ -36,7 +36,7 @@ def rows(shapes, seconds):
                 f"{spread([row[key] for key in ('speedup_q1', 'speedup', 'speedup_q3')])} cuBLAS {peer}"
                 for peer, row in ratios.items()
             )
-            yield f"{name}, {m}x{k}x{n}", figure, "exact", torch.equal(product(*ours), torch._int_mm(a, b))
+            yield f"{name}, {m}x{k}x{n}", figure, "exact", torch.equal(product(*ours)[0], torch._int_mm(a, b))
 
 
 def main():

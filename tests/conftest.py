@@ -12,7 +12,9 @@ from hypothesis import settings
 
 import workbench as wb
 from tests.helpers import shared_data
+from tests.processors import NOT_RUN
 from tests.tiers import FULL
+from workbench.backends.cpu._own import _DEFINED
 from workbench.passes._registry import BY_NAME
 
 settings.register_profile("full", FULL)
@@ -34,7 +36,7 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and NOT_RUN not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"In CI no test may skip: {report.longrepr}"
     return report
 
@@ -48,8 +50,8 @@ def own_kernel_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def own_passes_are_forgotten():
-    with mock.patch.dict(BY_NAME):
+def own_passes_and_kernels_are_forgotten():
+    with mock.patch.dict(BY_NAME), mock.patch.dict(_DEFINED):
         yield
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import workbench as wb
 from tests import passes_page
-from tests.helpers import DATA, ROOT
+from tests.helpers import DATA, ROOT, assert_same, reference
 from workbench.cli._parser import build_parser
 from workbench.publish._figures import FIGURES
 
@@ -17,7 +17,7 @@ def text_of(name):
 
 
 def test_the_reference_lists_every_public_name():
-    for module in (wb, wb.measure, wb.passes, wb.plots, wb.runtime, wb.sparse, wb.widgets, wb.zoo):
+    for module in (wb, wb.kernels, wb.measure, wb.passes, wb.plots, wb.runtime, wb.sparse, wb.widgets, wb.zoo):
         for name in module.__all__:
             assert f"`{module.__name__.replace('workbench', 'wb')}.{name}" in text_of("reference.md")
 
@@ -35,6 +35,14 @@ def test_every_figure_and_kind_of_record_is_described():
     assert [name for name in FIGURES if f"`{name}`" not in text_of("figures.md")] == []
     kinds = {path.stem.rpartition("-")[0] for path in DATA.glob("records/*.json")}
     assert kinds == set(re.findall(r'`"(\w+)"`', re.search(r"\| `kind` \|.*", text_of("formats.md"))[0]))
+
+
+@pytest.mark.slow
+def test_the_page_on_kernels_runs():
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text_of("kernels.md"), re.DOTALL)), scope := {})
+    assert scope["mine"].kernels["classifier"].kind == "my_gemm"
+    feeds = wb.measure.example_feeds(scope["model"])
+    assert_same(scope["mine"].run(feeds), reference(scope["model"], feeds), 1e-4)
 
 
 def test_the_page_of_passes_is_up_to_date():

@@ -1,6 +1,6 @@
 """A workbench for ML-compiler research. What is not listed in an `__all__` is private."""
 
-from workbench import measure, passes, plots, runtime, sparse, widgets, zoo
+from workbench import kernels, measure, passes, plots, runtime, sparse, widgets, zoo
 from workbench._errors import WorkbenchError
 from workbench._load import load
 from workbench.compress._budget import prune_within
@@ -24,6 +24,7 @@ __all__ = [
     "compile_without_constants",
     "diff",
     "explore",
+    "kernels",
     "lazy",
     "load",
     "measure",

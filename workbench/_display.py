@@ -8,6 +8,9 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+_CODE_STYLE = "font:90%/1.35 monospace;max-height:40em;overflow:auto;white-space:pre;margin-left:1em"
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,34 @@ class Table:
         return all(str(row[column])[:1] in "-0123456789" for row in self.rows)
 
 
+class Source(str):
+    """Code. A notebook shows it as it would print."""
+
+    def _repr_html_(self) -> str:
+        lines = "\n".join(map(escaped, self.split("\n")))
+        return f'<pre class="tex2jax_ignore mathjax_ignore" style="{_CODE_STYLE}">{lines}</pre>'
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text(self)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Lines of code, among tables."""
+
+    title: str
+    rows: str
+    folded: bool = False
+
+    def text(self) -> str:
+        lines = ["..."] if self.folded else self.rows.split("\n")
+        return "\n".join([self.title, *(f"  {printable(line)}" for line in lines)])
+
+    def html(self) -> str:
+        opening = f"<details{'' if self.folded else ' open'}><summary>{escaped(self.title)}</summary>"
+        return f"{opening}{Source(self.rows)._repr_html_()}</details>"
+
+
 class Displayed(ABC):
     """Something that shows itself as a headline and a few tables."""
 
@@ -66,7 +97,7 @@ class Displayed(ABC):
     def _headline(self) -> str: ...
 
     @abstractmethod
-    def _tables(self) -> list[Table]: ...
+    def _tables(self) -> Sequence[Table | Listing]: ...
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {printable(self._headline())}>"

@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from workbench.backends.cuda._kernels import Operand, constants_for, product_kernel
+from workbench.backends.cuda._kernels import Factor, constants_for, product_kernel
 
 POINTERS = {
     "a": "*u8",
@@ -15,7 +15,6 @@ POINTERS = {
     "y": "*fp32",
     "zero_a": "*u8",
     "zero_b": "*i8",
-    "scale_a": "*fp32",
     "scale_b": "*fp32",
 }
 
@@ -23,8 +22,8 @@ if __name__ == "__main__":
     one = torch.ones(1)
     for capability in (80, 90):
         for form in ("int8", "int4"):
-            a = Operand(torch.empty(197, 768, dtype=torch.uint8), one, one)
-            b = Operand(torch.empty(768, 768, dtype=torch.int8), one, one, nibbles=form == "int4")
+            a = Factor(torch.empty(197, 768, dtype=torch.uint8), zero=one)
+            b = Factor(torch.empty(768, 768, dtype=torch.int8), one, one, nibbles=form == "int4")
             constants = constants_for(a, b, 768)
             types = dict.fromkeys(product_kernel.arg_names, "i32") | POINTERS | dict.fromkeys(constants, "constexpr")
             compiled = triton.compile(ASTSource(product_kernel, types, constants), GPUTarget("cuda", capability, 32))

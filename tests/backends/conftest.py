@@ -5,12 +5,13 @@ import os
 import numpy as np
 import pytest
 
+from workbench._arithmetic import ceil_div
 from workbench.runtime import _collector, _instance
 
 
 def guarded(size, at_end=True):
     """Bytes between two pages that crash the process when touched, flush with one of them."""
-    pages = -(-size // mmap.PAGESIZE) + 2
+    pages = ceil_div(size, mmap.PAGESIZE) + 2
     block = np.frombuffer(mmap.mmap(-1, pages * mmap.PAGESIZE), np.uint8)
     for page in (0, pages - 1) if os.name == "posix" else ():  # Windows has no mprotect, and goes unguarded
         address = ctypes.c_void_p(block.ctypes.data + page * mmap.PAGESIZE)

@@ -1,5 +1,6 @@
 """Blocks of layers over bands of rows. The cache is made to look tiny, so that small maps are cut too."""
 
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -10,15 +11,11 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.backends.test_kernels import EPILOGUES, check, options
 from tests.helpers import assert_same, dims, noise, parse, reference
-from workbench.backends.cpu import _bands
-
-
-def cache_of(size):
-    return mock.patch.multiple(_bands, _NEAR_BYTES=size, _WORTH=0, _MOST_REPEATED=9)
+from workbench.backends.cpu import _bands, _steps
 
 
 def is_in_bands(fn):
-    return fn.bundle.steps.count("a") > 1 or any(op.others for op in fn._code.stages[0].operations)
+    return bool(fn.kernels["a"].schedule.band)
 
 
 windows = st.tuples(st.sampled_from([1, 3, 3, 5]), st.integers(1, 2), st.integers(0, 2), st.integers(0, 2))
@@ -48,7 +45,7 @@ def test_any_block():
         (first, second), wide = windows, 18
         weights = {
             "u": noise(wide, x[1], first[0], first[0], zeros=0.8 * (first[0] == 1)),
-            "v": noise(wide, 1 if depthwise else wide, second[0], second[0]),
+            "v": noise(wide, 1 if depthwise else wide, second[0], second[0]) / 9,
             "w": noise(7, wide, 1, 1, zeros=0.8),
             "b": noise(wide),
         }
@@ -56,8 +53,9 @@ def test_any_block():
             f"e = {convolution(first)}(x, u, b)  f = Relu(e)  d = {convolution(second, wide if depthwise else 1)}(f, v)"
         )
         between = 4 * wide * x[2] * x[3] / first[1] ** 2 * (1 + 1 / second[1] ** 2)
-        with cache_of(int(share * between)), mock.patch("workbench.backends.cpu._lower._GROUP_BYTES", 1):
-            fn = check("Conv(d, w)", x, options | {"sparse": sparse}, epilogue, before, interpret=False, **weights)
+        options |= {"sparse": sparse, "isa": replace(wb.kernels.target(options["isa"]), l2=int(share * between))}
+        with mock.patch.multiple(_bands, _WORTH=0, _MOST_REPEATED=9), mock.patch.object(_steps, "_TURN_BYTES", 1):
+            fn = check("Conv(d, w)", x, options, epilogue, before, interpret=False, **weights)
         banded.append(is_in_bands(fn))
 
     run()
@@ -74,7 +72,7 @@ def inverted_residual(outputs="y"):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_the_expansion_is_never_whole(threads, tmp_path):
     proto, feeds = inverted_residual(), {"x": noise(1, 16, 112, 112)}
-    fn = wb.compile(wb.load(proto), threads=threads)
+    fn = wb.compile(wb.load(proto), threads=threads, isa=replace(wb.kernels.target(), l2=2**20))
     assert fn.bundle.arena_bytes < 4 * 96 * 112 * 112 * 0.7
     assert_same(fn.run(feeds), reference(proto, feeds))
 

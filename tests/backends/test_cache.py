@@ -46,25 +46,25 @@ def entries(cache):
 
 
 def test_the_key_is_shapes_host_and_compiler(cache, monkeypatch):
-    assert [built(), built(), built(batch=2), built(threads=2), built(batch=2)] == [8, 0, 8, 8, 0]
+    assert [built(), built(), built(batch=2), built(threads=2), built(batch=2)] == [6, 0, 6, 0, 0]
     with mock.patch("workbench.backends.cpu._backend.host_target") as target:
         target.return_value = dataclasses.replace(host_target(), features=f"{host_target().features},-sha")
-        assert built() == 9
+        assert built() == 8  # with the threads' own code
     monkeypatch.setattr(_objects, "compiler_version", lambda: "next")
     monkeypatch.setattr(_objects, "_IMPORTED_VERSION", "next")
-    assert [built(), built()] == [8, 0]
+    assert [built(), built()] == [6, 0]
 
 
 def test_source_that_changed_since_the_import_is_not_cached(cache, monkeypatch):
     monkeypatch.setattr(_objects, "compiler_version", lambda: "edited")
-    assert [built(), built(), cache.size] == [8, 8, 0]
+    assert [built(), built(), cache.size] == [6, 6, 0]
 
 
 def test_the_version_covers_every_kernel(monkeypatch, tmp_path):
     shutil.copytree(ROOT / "workbench", copy := tmp_path / "copy")
     monkeypatch.setattr(_objects, "_PACKAGE", copy)
     assert _objects.compiler_version() == _objects._IMPORTED_VERSION
-    (copy / "backends/cpu/_kernels/dense.py").write_text("# mine")
+    (copy / "backends/cpu/kernels/product.py").write_text("# mine")
     assert _objects.compiler_version() != _objects._IMPORTED_VERSION
 
 
@@ -88,15 +88,15 @@ def test_it_is_private(cache):
     assert {path.stat().st_mode & 0o077 for path in (cache.folder, *entries(cache))} == {0}
     cache.folder.chmod(0o777)
     with pytest.warns(UserWarning, match="others can write"):
-        assert built() == 8
+        assert built() == 6
 
 
 def test_compiling_works_without_it(tmp_path, monkeypatch):
     (tmp_path / "kernels").touch()
     with pytest.warns(UserWarning, match="not cached"):
-        assert built() == 8
+        assert built() == 6
     monkeypatch.setenv("WORKBENCH_CACHE_MB", "0")
-    assert built() == 8
+    assert built() == 6
     monkeypatch.setenv("WORKBENCH_CACHE_MB", "1 GB")
     with pytest.raises(wb.WorkbenchError, match="WORKBENCH_CACHE_MB"):
         built()
@@ -104,7 +104,7 @@ def test_compiling_works_without_it(tmp_path, monkeypatch):
 
 def test_a_full_disk_leaves_nothing_behind(cache):
     with mock.patch("os.replace", side_effect=OSError(28, "No space left on device")):
-        assert built() == 8
+        assert built() == 6
     assert entries(cache) == []
 
 
@@ -114,7 +114,7 @@ def test_the_limit_drops_what_was_used_longest_ago(cache, monkeypatch):
         os.utime(path, (1, 1))
     (cache.folder / "mine.txt").write_text("kept")
     monkeypatch.setenv("WORKBENCH_CACHE_MB", f"{(limit := int(1.3 * cache.size)) / 1e6:f}")
-    assert [built(1), built(3), built(1), built(3)] == [0, 8, 0, 0]
+    assert [built(1), built(3), built(1), built(3)] == [0, 6, 0, 0]
     assert cache.size <= limit
     assert built(2) > 0
     cache.clear()

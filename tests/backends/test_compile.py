@@ -7,6 +7,7 @@ import pytest
 
 import workbench as wb
 from tests.helpers import assert_same, feeds_for, noise, parse, reference, small_network
+from tests.processors import needing
 
 BACKENDS = ["cpu", "interpreter"]
 
@@ -26,7 +27,7 @@ def resizable(model):
         ((1, 3, 64, 64), 0.9, {"backend": "interpreter", "sparse": True}),
         ((2, 3, 64, 64), 0, {"backend": "interpreter"}),
         ((37, 3, 64, 64), 0.8, {"threads": 2}),
-        ((3, 3, 97, 45), 0.7, {"threads": 3, "isa": "avx2"}),
+        needing("avx2", (3, 3, 97, 45), 0.7, {"threads": 3, "isa": "avx2"}),
         ((1, 3, 33, 35), 0, {"isa": "baseline"}),
     ],
     ids=str,
@@ -40,7 +41,8 @@ def test_mobilenet(fashion, shape, sparsity, options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("sparsity", "threads", "isa"), [(0, 1, None), (0, 2, "avx2"), (0.8, 2, None), (0.9, 1, "avx2")]
+    ("sparsity", "threads", "isa"),
+    [(0, 1, None), needing("avx2", 0, 2, "avx2"), (0.8, 2, None), needing("avx2", 0.9, 1, "avx2")],
 )
 def test_imagenet_mobilenet(imagenet, sparsity, threads, isa):
     model = wb.prune(wb.load(imagenet / "mobilenetv2.onnx"), sparsity, scope="layer").model

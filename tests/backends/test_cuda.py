@@ -9,8 +9,10 @@ import pytest
 
 import workbench as wb
 from tests.backends.test_integers import INT4, ONE, UINT4, numbers, wide
-from tests.backends.test_tensors import check, graph, kinds
+from tests.backends.test_networks import random_network
+from tests.backends.test_tensors import check, graph, kinds, random_graph
 from tests.helpers import ROOT, assert_same, noise, reference, small_network
+from tests.tiers import portion
 from workbench.measure._quality import drift
 
 pytest.importorskip("triton")
@@ -19,7 +21,7 @@ CUDA = {"backend": "cuda"}
 
 def run(body, feeds, **weights):
     fn = wb.compile(wb.load(graph(body, feeds, **weights)), backend="cuda")
-    assert (fn.fallback_nodes, kinds(fn)) == ([], ["product, tensor cores"])
+    assert (fn.fallback_nodes, kinds(fn)[-1:]) == ([], ["product, tensor cores"])
     return fn.run(feeds)["y"]
 
 
@@ -53,13 +55,14 @@ def test_packed_four_bits_are_exact(left, right):
     np.testing.assert_array_equal(y, centred @ (wide(b) - wide(zero_b)))
 
 
+@pytest.mark.parametrize("depth", [48, 41])
 @pytest.mark.parametrize(("right", "zero"), [(INT4, ""), (UINT4, ", zb"), (np.uint8, ", zb")])
-def test_groups_with_a_ragged_last_one(right, zero):
+def test_groups(right, zero, depth):
     body = f"""x = DequantizeLinear(a, half, za) w = DequantizeLinear<axis=1, block_size=16>(b, s{zero})
         y = Gemm<transB=1, alpha=2.0, beta=3.0>(x, w, c)"""
-    weights = {"b": numbers(right, 19, 41), "s": noise(19, 3), "zb": numbers(right, 19, 3), "c": 99 * noise(19)}
-    fn = check(body, {"a": numbers(np.uint8, 5, 41)}, options=CUDA, half=ONE / 2, za=np.uint8(100), **weights)
-    assert kinds(fn) == ["product, tensor cores"]
+    weights = {"b": numbers(right, 19, depth), "s": noise(19, 3), "zb": numbers(right, 19, 3), "c": 99 * noise(19)}
+    fn = check(body, {"a": numbers(np.uint8, 5, depth)}, options=CUDA, half=ONE / 2, za=np.uint8(100), **weights)
+    assert (kinds(fn)[-1] == "product, tensor cores") == (depth % 16 == 0)
 
 
 def test_nibbles_are_packed_in_onnxs_order():
@@ -77,7 +80,7 @@ def test_a_quantised_transformer_takes_its_constants_late(options, tmp_path):
     data, dense = wb.zoo.dataset("fashion-mnist", "calibration")[:4], wb.load("fashion-vit")
     model, feeds = wb.quantize(dense, calibration=data, **options).model, next(iter(data))
     fn = wb.compile_without_constants(model, backend="cuda")
-    assert (fn.fallback_nodes, len(fn.report.fused), fn.has_constants) == ([], 33, False)
+    assert (fn.fallback_nodes, kinds(fn).count("product, tensor cores"), fn.has_constants) == ([], 33, False)
     fn.collect_constants(model)
     fn.save(tmp_path / "f.wbf")
     expected = reference(model, feeds)
@@ -88,11 +91,11 @@ def test_convolutions_and_a_node_that_falls_back():
     feeds = {"x": noise(1, 3, 12, 12)}
     model = wb.quantize(wb.load(small_network()), calibration=[feeds]).model
     fn = wb.compile(model, backend="cuda")
-    assert [kernel.name for kernel in fn.report.fused] == ["expand", "project", "y"]
+    assert [kernel.name for kernel in fn.report.fused if "tensor cores" in kernel.kind] == ["expand", "project", "y"]
     assert_same(fn.run(feeds), reference(model, feeds), 1e-3)
-    proto = graph("a = Relu(x) b = Slice(a, i, j, i, j) y = Tanh(b)", feeds, i=[-1], j=[-5])
+    proto = graph("a = Relu(x) b = Softsign(a) y = Tanh(b)", feeds)
     fn = wb.compile(wb.load(proto), backend="cuda")
-    assert fn.report.fallbacks == {"b": "the CUDA backend lacks this form of Slice"}
+    assert fn.report.fallbacks == {"b": "there is no kernel for Softsign"}
     assert_same(fn.run(feeds), reference(proto, feeds))
 
 
@@ -100,15 +103,26 @@ def test_convolutions_and_a_node_that_falls_back():
 def test_pools_are_right_or_fall_back(more):
     proto = graph(f"y = AveragePool<kernel_shape=[2,3], strides=[2,3], {more}>(x)", feeds := {"x": noise(1, 2, 9, 9)})
     fn = wb.compile(wb.load(proto), backend="cuda")
-    assert fn.fallback_nodes == ["y"] * ("dilations" in more)
+    assert fn.fallback_nodes == ["y"] * (more != "ceil_mode=1")
     assert_same(fn.run(feeds), reference(proto, feeds))
 
 
 def test_dynamic_quantisation_and_a_bad_index():
     check("y, s, z = DynamicQuantizeLinear(x)", {"x": noise(3, 21)}, 1e-6, CUDA, outputs="y s z")
     fn = wb.compile(wb.load(graph("y = Gather(x, i)", {"i": np.array([3])}, x=noise(3, 4))), backend="cuda")
-    with pytest.raises(wb.WorkbenchError, match=r"'y' cannot run.*out of range"):
+    with pytest.raises(wb.WorkbenchError, match=r"'y' was given the index 3"):
         fn.run({"i": np.array([3])})
+
+
+@pytest.mark.parametrize("seed", range(portion(20)))
+def test_the_programs_that_the_cpu_runs(seed):
+    for body, feeds, more in (random_network(seed), random_graph(seed)):
+        check(body, feeds, 2e-4, CUDA, **more)
+
+
+@pytest.mark.parametrize("options", [CUDA, {}])
+def test_a_clip_without_a_bound_stops_at_the_largest_float(options):
+    check("y = Clip(x, low)", {"x": np.float32([-np.inf, 3, np.inf])}, 0, options, low=ONE)
 
 
 def test_without_a_gpu(monkeypatch):

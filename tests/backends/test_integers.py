@@ -1,5 +1,6 @@
 """Integer products: exact against NumPy, on every instruction set."""
 
+import re
 from dataclasses import replace
 
 import ml_dtypes
@@ -10,27 +11,25 @@ import workbench as wb
 from tests.backends.conftest import guarded_copy
 from tests.backends.test_tensors import check, graph, kinds
 from tests.helpers import assert_same, noise, reference
+from tests.processors import ISAS, NOT_RUN
 from workbench.backends.cpu import _backend
-from workbench.backends.cpu._jit import assembly
-from workbench.backends.cpu._target import Target, host_target
+from workbench.backends.cpu._target import host_target
 
 INT4, UINT4 = ml_dtypes.int4, ml_dtypes.uint4
 ONE = np.float32(1)
 
 
-@pytest.fixture(params=["host", "no VNNI", "narrow VNNI", "avx2", "baseline"])
+@pytest.fixture(params=["VNNI", "narrow VNNI", *ISAS])
 def isa(request, monkeypatch):
-    """The host's own kernels stand in for those that it lacks."""
+    """Narrow VNNI is AVX-VNNI's instruction, in the encoding that the host has."""
     host = host_target()
-    if request.param == "no VNNI":
-        target = replace(
-            host, features=host.features.replace("+avx512vnni", "-avx512vnni").replace("+avxvnni", "-avxvnni")
-        )
-    elif request.param == "narrow VNNI" and host.has_vnni:  # AVX-VNNI's instruction, in the encoding that the host has
-        target = replace(host, isa="avx2", lanes=8, registers=16)
-        monkeypatch.setattr(Target, "has_vnni", True)
+    if "VNNI" not in request.param:
+        target = host_target(request.param)
+        target = replace(target, vnni=False, features=re.sub(r"\+(avx\w*vnni)", r"-\1", target.features))
+    elif not host.vnni:
+        pytest.skip(f"{NOT_RUN} VNNI")
     else:
-        target = host_target(request.param if request.param in ("avx2", "baseline") else None)
+        target = replace(host, isa="avx2", lanes=8, registers=16) if "narrow" in request.param else host
     monkeypatch.setattr(_backend, "host_target", lambda _: target)
     return target
 
@@ -89,7 +88,7 @@ def test_four_bits(isa, left, right):
     weights = {"b": b, "one": ONE, "ones": np.ones(35, np.float32), "za": zero_a, "zb": zero_b}
     fn, y = run(body, {"a": centred.astype(np.float32)}, **weights)
     np.testing.assert_array_equal(y, centred @ (wide(b) - wide(zero_b)))
-    assert kinds(fn)[-1] == f"product, {'VNNI' if isa.has_vnni else 'int16'}, {np.dtype(right).name} weights"
+    assert kinds(fn)[-1] == f"product, {'VNNI' if isa.vnni else 'int16'}, {np.dtype(right).name} weights"
 
 
 @pytest.mark.parametrize("activations", ["x = DequantizeLinear(a, half, za)", "x = Cast<to=1>(a)"])
@@ -125,10 +124,8 @@ def test_nibbles_are_packed_in_onnxs_order():
 
 def test_the_instructions_are_the_integer_ones(isa):
     fn, _ = run("y = MatMulInteger(a, b)", {"a": numbers(np.uint8, 8, 64)}, b=numbers(np.int8, 64, 64))
-    text = assembly(fn._code.stages[0].calls[-1].kernel.module(), isa)
-    assert ("vpdpbusd" in text) == isa.has_vnni
-    assert isa.has_vnni or isa.isa == "baseline" or "vpmaddwd" in text or "vpdpwssd" in text
-    assert "pmaddubsw" not in text
+    found = set(re.findall(r"vpdpbusd|pmaddwd|pmaddubsw", fn.kernels["y"].assembly))
+    assert found == ({"vpdpbusd"} if isa.vnni else {"pmaddwd"} if isa.is_x86 else set())
 
 
 def test_the_longest_sum_is_exact_and_a_longer_one_is_refused(isa):

@@ -12,15 +12,20 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.backends.conftest import guarded_copy
 from tests.helpers import assert_same, dims, noise, parse, reference, small_network
+from tests.processors import AT_HAND, ISAS, needing
 from tests.tiers import portion
 from workbench.backends.cpu import _jit, _target, _team
+from workbench.runtime._code import Settings
+from workbench.runtime._compile import plan_code
 
-ISAS = ["avx512", "avx2", "baseline"]
-EPILOGUES = ["y = Identity(a)", "y = Relu(a)", "y = Add(r, a)", "s = Add(a, r)  y = Clip(s, low, high)"]
+EPILOGUES = [
+    *("y = Identity(a)", "y = Relu(a)", "y = Add(r, a)", "s = Add(a, r)  y = Clip(s, low, high)"),
+    *("s = Sigmoid(a)  y = Mul(a, s)", "s = Tanh(a)  m = Mul(s, r)  y = Sub(m, high)"),
+]
 LAYOUTS = [None, "channels_first", "channels_last"]
 options = st.fixed_dictionaries(
     {
-        "isa": st.sampled_from(ISAS),
+        "isa": st.sampled_from(AT_HAND),
         "threads": st.integers(1, 3),
         "layout": st.sampled_from(LAYOUTS),
         "last": st.sets(st.sampled_from("xry")),  # the arrays that lie channels-last
@@ -78,12 +83,12 @@ def test_pointwise(x, channels, zeros, sparse, epilogue, options):
 def test_deep_sparse_layers_go_in_slabs(x, rows, block, zeros, epilogue, options):
     mask = np.repeat(noise(rows, x[1], 1, 1, zeros=zeros) != 0, block, 0)
     w, b = np.where(mask, noise(*mask.shape, seed=2) / 30, 0), noise(len(mask))
-    fn = check("Conv(x, w, b)", x, options | {"sparse": True}, epilogue, interpret=False, w=w, b=b)
-    (kernel,) = (op.kernel for op in fn._code.stages[0].operations if op.weights)
-    assume(kernel.slabs > 1)
-    packed = kernel.pack(matrix := w[:, :, 0, 0], b)
-    np.testing.assert_equal(kernel.unpack(packed), (matrix, b))
-    assert len(packed) <= kernel.words(np.count_nonzero(w))
+    options |= {"sparse": True, "isa": dataclasses.replace(wb.kernels.target(options["isa"]), l1=2**14)}
+    fn = check("Conv(x, w, b)", x, options, epilogue, interpret=False, w=w, b=b)
+    ((packing, raw),) = (pair for pair in fn._instance.constants.items() if pair[0].is_sparse)
+    assert packing.table.slabs > 1
+    np.testing.assert_array_equal(packing.unpack(raw), w)
+    assert len(raw) <= packing.nbytes
 
 
 @given(
@@ -176,8 +181,7 @@ def test_any_sparse_convolution(data, rank, block, zeros, options):
     x, weights = (batch, groups * depth, *extents), {"w": np.where(mask, noise(*mask.shape), 0), "b": noise(len(mask))}
     fn = check(layer, x, options | {"sparse": True}, data.draw(st.sampled_from(EPILOGUES)), interpret=False, **weights)
     (packing,) = (each for each in fn._instance.constants if each.is_sparse)
-    for slot, array in packing.unpack(fn._instance.constants[packing]).items():
-        np.testing.assert_array_equal(array, weights[slot.name])
+    np.testing.assert_array_equal(packing.unpack(fn._instance.constants[packing]), weights["w"])
 
 
 @given(st.data(), st.integers(1, 2), st.sampled_from(EPILOGUES), options)
@@ -264,7 +268,7 @@ def test_a_zero_weight_passes_on_what_is_not_finite(shape, window, block, specia
     proto = parse(text, w=w, low=np.float32(-1), high=np.float32(2))
     for way in ({"isa": options["isa"], "threads": options["threads"]}, {"backend": "interpreter"}):
         fn = wb.compile(wb.load(proto), sparse=True, **way)
-        assert fn.report.layers["a"].sparse or (groups > 1 and "backend" in way)
+        assert fn.report.layers["a"].sparse == (groups == 1 or "backend" not in way)
         assert_same(fn.run({"x": x}), reference(proto, {"x": x}), 1e-3)
 
 
@@ -277,17 +281,30 @@ def test_a_max_pool_passes_on_a_nan_from_any_tap(isa):
     assert_same(fn.run({"x": x}), {"y": windows.max((4, 5))})
 
 
-def kernels_of(fn):
-    return [op.kernel for stage in fn._code.stages for op in stage.operations]
+@given(
+    st.tuples(st.integers(1, 3), st.sampled_from([16, 17, 40, 130]), st.integers(4, 23), st.integers(4, 23)),
+    st.sampled_from([16, 19, 48, 100]),
+    st.lists(st.integers(0, 2), min_size=4, max_size=4),
+    st.sampled_from([0, np.nan, np.inf, -np.inf]),
+    st.sampled_from(AT_HAND),
+    st.integers(1, 3),
+)
+@settings(max_examples=portion(40))
+def test_winograd(shape, channels, pads, special, isa, threads):
+    x, body = noise(*shape), f"c = Conv<pads=[{dims(pads)}]>(x, w, b)  y = Clip(c, low)"
+    x.flat[x.size // 3] = special
+    weights = {"w": noise(channels, shape[1], 3, 3) / 9, "b": noise(channels), "low": np.float32(-9)}
+    proto = parse(f"g (float[{dims(shape)}] x) => (y) {{ {body} }}", **weights)
+    fn = wb.compile(wb.load(proto), isa=isa, threads=threads).with_schedules({"c": wb.kernels.Schedule("winograd")})
+    assert fn.kernels["c"].schedule.kernel == "winograd"
+    y, expected = fn.run({"x": guarded_copy(x)})["y"], reference(proto, {"x": x})["y"]
+    np.testing.assert_allclose(y, expected, atol=4e-5)
 
 
-@pytest.mark.parametrize(("isa", "widest"), [("avx2", "ymm"), ("baseline", "xmm")])
+@pytest.mark.parametrize(("isa", "widest"), [needing("avx2", "avx2", "ymm"), ("baseline", "xmm")])
 def test_the_cap_holds(isa, widest):
-    kernels = kernels_of(wb.compile(wb.load(small_network()), isa=isa))
-    if kernels[0].target.is_x86 and kernels[0].target.isa == isa:
-        code = "".join(_jit.assembly(kernel.module(), kernel.target) for kernel in kernels)
-        assert max(re.findall(r"[xyz]mm", code)) == widest
-    assert all(kernel.target.lanes <= {"ymm": 8, "xmm": 4}[widest] for kernel in kernels)
+    code = "".join(kernel.assembly for kernel in wb.compile(wb.load(small_network()), isa=isa).kernels)
+    assert max(re.findall(r"[xyz]mm", code), default=None) == (widest if wb.kernels.target().is_x86 else None)
 
 
 @pytest.mark.slow
@@ -295,7 +312,8 @@ def test_the_same_kernels_compile_for_aarch64():
     """Compiled only: nothing here can run it."""
     model, arm = wb.load(small_network()), _target.AARCH64
     for sparse, layout in itertools.product((False, True), LAYOUTS[1:]):
-        for kernel in kernels_of(wb.compile(model, sparse=sparse, layout=layout, threads=2)):
-            code = _jit.assembly(dataclasses.replace(kernel, target=arm).module(), arm)
-            assert ("fmla" in code or "fmadd" in code) != kernel.label.startswith(("copy", "pool", "frame"))
-    assert "ldar" in _jit.assembly(_team.DriverCode(arm).module(), arm)
+        (settings := Settings("cpu", 2, None, layout, sparse)).engine.target = arm
+        for step in plan_code(model, None, settings).stages[0].all:
+            code = _jit.assembly(step.kernel.llvm(), arm)
+            assert ("fmla" in code or "fmadd" in code) == bool(step.kernel.multiply_adds())
+    assert "ldar" in _jit.assembly(_team.Serve(arm).llvm(), arm)

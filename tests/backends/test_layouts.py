@@ -58,8 +58,10 @@ def test_sparse_layers_stay_channels_first_and_their_neighbours_make_the_change(
 
 @pytest.mark.parametrize("backend", ["cpu", "interpreter"])
 def test_a_transpose_that_is_executed_is_reported(backend):
-    text = "g (float[1,3,5,5] x) => (y) { a = Conv(x, w)  t = Transpose<perm=[0,1,3,2]>(a)  y = Conv(t, w) }"
-    assert wb.compile(wb.load(parse(text, w=noise(3, 3, 2, 2))), backend=backend).report.transposes == ("t",)
+    text = """g (float[1,3,5,5] x) => (y, z) {
+        a = Conv(x, w)  t = Transpose<perm=[0,1,3,2]>(a)  y = Conv(t, w)  z = Transpose(x) }"""
+    fn = wb.compile(wb.load(parse(text, w=noise(3, 3, 2, 2))), backend=backend)
+    assert fn.report.transposes == (("z",) if backend == "cpu" else ("t", "z"))  # between kernels it is a view
 
 
 def test_layouts_are_saved_with_a_function(tmp_path):

@@ -1,24 +1,21 @@
-"""The tensor kernels in float32, against ONNX Runtime."""
+"""Operators on tensors of any rank, in float32, against ONNX Runtime."""
 
 import math
 
 import numpy as np
 import pytest
 import scipy.special
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import workbench as wb
 from tests.backends.conftest import guarded_copy
 from tests.helpers import assert_same, dims, noise, parse, reference
+from tests.lower.test_views import factored
+from tests.processors import AT_HAND, ISAS
 from tests.tiers import portion
-from workbench.backends.cpu._jit import assembly
 from workbench.backends.cpu._target import AARCH64
-from workbench.backends.cpu.tensor._lower import Lowering
-from workbench.backends.cpu.tensor._view import View
-from workbench.graph._shapes import infer_shapes
+from workbench.runtime._code import Settings
+from workbench.runtime._compile import plan_code
 
-ISAS = ["avx512", "avx2", "baseline"]
 TYPES = {"float32": "float", "bool": "bool"}
 
 
@@ -42,47 +39,6 @@ def check(body, feeds, tolerance=1e-5, options=None, **more):
 
 def kinds(fn):
     return [kernel.kind for kernel in fn.report.fused]
-
-
-# Views
-
-
-def offsets(view):
-    found = np.array(view.offset)
-    for size, stride in view.modes:
-        found = np.add.outer(found, np.arange(size) * stride)
-    return found.reshape(view.shape)
-
-
-def factored(rng, count):
-    shape = []
-    while count > 1 and len(shape) < 3:
-        shape.append(size := int(rng.choice([n for n in range(1, count + 1) if count % n == 0])))
-        count //= size
-    return (*shape, count)
-
-
-@settings(max_examples=portion(300))
-@given(st.integers(0, 10**6))
-def test_a_view_names_the_elements_that_numpy_does(seed):
-    rng = np.random.default_rng(seed)
-    view = View.contiguous(factored(rng, 72))
-    array = offsets(view)
-    for _ in range(5):
-        axis, perm, shape = rng.integers(array.ndim), rng.permutation(array.ndim), factored(rng, array.size)
-        kept = range(array.shape[axis])[:: rng.choice([-1, 2, 3])]
-        changed, expected = [
-            (view.transposed(perm), array.transpose(perm)),
-            (view.reshaped(shape), array.reshape(shape)),
-            (view.sliced(axis, kept), array.take(kept, axis)),
-            (view.broadcast((2, *array.shape)), np.stack([array, array])),
-        ][rng.integers(4)]
-        if changed:
-            view, array = changed, expected
-            np.testing.assert_array_equal(offsets(view), array, strict=True)
-            assert (
-                view.covers(72) == (sorted(array.ravel()) == list(range(72)) and view.offset == 0) or array.size == 72
-            )
 
 
 # Functions
@@ -253,13 +209,10 @@ def test_bias_gelu_and_residual_go_in_the_epilogue():
 
 def test_a_products_code_compiles_for_aarch64():
     feeds = {"a": np.ones((5, 40), np.int8), "b": np.ones((40, 9), np.uint8)}
-    model = wb.optimize(wb.load(graph("p = MatMulInteger(a, b) f = Cast<to=1>(p) y = Softmax(f)", feeds))).model.to_ir()
-    infer_shapes(model)
-    lowering = Lowering(AARCH64)
-    for node in model.graph:
-        lowering.add(node)
-    kernels = [group.kernel(AARCH64, 2) for group in lowering.finish(model.graph.outputs)]
-    assert "fmla" in "".join(assembly(kernel.module(), AARCH64) for kernel in kernels)
+    model = wb.load(graph("p = MatMulInteger(a, b) f = Cast<to=1>(p) y = Softmax(f)", feeds))
+    (options := Settings("cpu", 2, None, None)).engine.target = AARCH64
+    stage = plan_code(model, None, options).stages[0]
+    assert "fmla" in "".join(stage.code_of(kernel.name, "assembly") for kernel in stage.kernels)
 
 
 # Moving elements
@@ -340,13 +293,17 @@ def random_step(rng, values, weights):
     ][rng.choice(13, p=np.array([2, 4, 2, 4, 4, 3, 2, 3, 1, 1, 1, 1, 1]) / 29)]()
 
 
-@pytest.mark.parametrize("seed", range(portion(80)))
-def test_random_graphs(seed):
+def random_graph(seed):
     rng = np.random.default_rng(seed)
     feeds = {"x": noise(*factored(rng, rng.choice([96, 180, 576])))}
     values, weights, body = dict(feeds), {}, ""
     for step in range(12):
         body += f" v{step} = {random_step(rng, values, weights)}"
         values |= reference(graph(body, feeds, 17, f"v{step}", **weights), feeds)
-    options = {"isa": ISAS[seed % 3], "threads": 1 + seed % 2}
-    check(body, feeds, 1e-4, options, opset=17, outputs=f"v11 v{rng.integers(7, 11)} v{rng.integers(7)}", **weights)
+    return body, feeds, {"opset": 17, "outputs": f"v11 v{rng.integers(7, 11)} v{rng.integers(7)}", **weights}
+
+
+@pytest.mark.parametrize("seed", range(portion(80)))
+def test_random_graphs(seed):
+    body, feeds, more = random_graph(seed)
+    check(body, feeds, 1e-4, {"isa": AT_HAND[seed % len(AT_HAND)], "threads": 1 + seed % 2}, **more)

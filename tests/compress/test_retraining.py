@@ -13,9 +13,9 @@ from workbench._dataset import Dataset
 
 torch = pytest.importorskip("torch")
 
-from workbench.backends._torch_ops import OPERATORS  # noqa: E402
 from workbench.compress.distil import _training  # noqa: E402
 from workbench.compress.distil._network import Network  # noqa: E402
+from workbench.compress.distil._torch_ops import OPERATORS  # noqa: E402
 
 BODIES = [
     "a = Conv<strides=[2,1], pads=[0,1,1,2], dilations=[1,2], group=2>(x, k, v)  y = HardSwish(a)",

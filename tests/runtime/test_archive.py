@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import DATA, assert_same, contents, noise, parse, reference
+from tests.processors import needing
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, mixed
 from tests.tiers import share_accepted
 
@@ -49,7 +50,7 @@ def test_round_trip(network, sparse, backend, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("threads", "isa"), [(1, "baseline"), (3, "avx2")])
+@pytest.mark.parametrize(("threads", "isa"), [(1, "baseline"), needing("avx2", 3, "avx2")])
 def test_the_file_does_not_depend_on_the_processor(fashion, threads, isa, tmp_path):
     model, feeds = wb.prune(fashion, 0.9).model, {"image": noise(1, 3, 64, 64)}
     wb.compile(model).save(tmp_path / "a.wbf")

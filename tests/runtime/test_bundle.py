@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import HOSTILE, parse, small_network
 from tests.runtime.networks import BACKENDS, NETWORKS, block, mixed
-from workbench.backends._stage import Buffer
+from workbench.backends._stage import Lifetime
 from workbench.runtime._planner import place
 
 
@@ -22,7 +22,7 @@ def region(bundle, name):
 
 @given(st.lists(st.tuples(st.integers(1, 500), st.integers(0, 8), st.integers(0, 4)), max_size=12))
 def test_buffers_alive_together_never_overlap(drawn):
-    buffers = [Buffer("", size, first, first + length) for size, first, length in drawn]
+    buffers = [Lifetime("", size, first, first + length) for size, first, length in drawn]
     offsets, total = place(buffers)
     for step in range(13):
         taken = np.zeros(total, int)
@@ -36,7 +36,7 @@ def test_buffers_alive_together_never_overlap(drawn):
 @pytest.mark.parametrize(("sizes", "peak"), [([1] * 10, 2), ([4, 3, 3, 4], 7)])
 def test_a_chain_takes_no_more_than_its_peak(sizes, peak):
     """With the second, placing the largest first takes 10."""
-    assert place([Buffer("", 64 * size, step, step + 1) for step, size in enumerate(sizes)])[1] == 64 * peak
+    assert place([Lifetime("", 64 * size, step, step + 1) for step, size in enumerate(sizes)])[1] == 64 * peak
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -74,7 +74,7 @@ def test_what_the_regions_hold():
     ]
     assert [(s.name, s.kind, s.size) for s in region(bundle, "io")] == [("x", "input", 320), ("y", "output", 320)]
     assert {(s.name, s.kind) for s in region(bundle, "activations")} == {
-        *itertools.product("ab", ["native", "between stages"]),
+        *itertools.product("ab", ["between stages"]),
         ("c", "ONNX Runtime"),
     }
 
@@ -107,7 +107,7 @@ def test_mobilenets_arena_is_within_a_tenth_of_its_live_bytes(imagenet, threads)
     born = {node.output[0]: step for step, node in enumerate(graph.node)}
     convolutions = [step for step, node in enumerate(graph.node) if node.op_type == "Conv"]
     peak = max(sum(n for name, n in size.items() if born[name] <= step <= last[name]) for step in convolutions)
-    with mock.patch("workbench.backends.cpu._lower.in_bands", side_effect=lambda operations, _: operations):
+    with mock.patch("workbench.backends.cpu._steps.is_block", return_value=False):
         assert peak <= wb.compile_without_constants(wb.load(proto), threads=threads).bundle.arena_bytes <= 1.1 * peak
     in_bands = wb.compile_without_constants(wb.load(proto), threads=threads).bundle
     assert in_bands.arena_bytes <= min(1.1 * in_bands.peak_live_bytes, 0.6 * peak)

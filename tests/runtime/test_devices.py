@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from tests.helpers import HOSTILE, assert_same, feeds_for, noise, parse, reference
+from tests.processors import needing
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, failing_at, mixed
 from tests.tiers import share_accepted
-from workbench.backends.cpu._target import host_target
 from workbench.runtime import Device, Provisioner
 from workbench.runtime.devices import _splitting
 
@@ -75,12 +75,11 @@ def test_a_device_that_is_too_small_reads_no_weight():
         Device("d", 1000).add("f", wb.compile_without_constants(model), model)
 
 
-@pytest.mark.parametrize(("backend", "isa"), [("cpu", None), ("cpu", "avx2"), ("interpreter", None)])
+@pytest.mark.parametrize(("backend", "isa"), [("cpu", None), needing("avx2", "cpu", "avx2"), ("interpreter", None)])
 def test_functions_that_share_weights_hold_them_once(backend, isa):
     first, second = wb.load(chain(0)), edited(chain(0), w5=noise(64, 64, seed=99))
     fn = wb.compile_without_constants(first, backend=backend, isa=isa)
-    padded = backend == "cpu" and host_target(isa).registers == 16  # to whole tiles of 6 channels, with a bias each
-    layer = 4 * 65 * 66 if padded else 4 * 64 * 64
+    layer = 4 * 64 * 64
     device = Device("d", 1.3 * fn.bundle.total_bytes, backend=backend)
     device.add("first", fn, first)
     device.add("second", wb.compile_without_constants(second, backend=backend, isa=isa), second)
@@ -269,7 +268,7 @@ def test_names_are_escaped():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("isa", [None, "avx2", "baseline"])
+@pytest.mark.parametrize("isa", [None, needing("avx2"), "baseline"])
 def test_every_batch_size_shares_dense_weights(fashion, isa):
     device = Device("d", 1e9)
     for batch, threads in ((1, 1), (2, 2), (8, 1)):

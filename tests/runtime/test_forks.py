@@ -17,8 +17,8 @@ import workbench as wb
 from tests.forking import in_a_child
 from tests.helpers import ROOT, assert_same, noise, parse, reference, small_network, weights_of
 from tests.tiers import portion
-from workbench.backends._interpreter import Interpreted
 from workbench.backends.cpu import _objects, _team
+from workbench.backends.reference._interpreter import Interpreted
 from workbench.measure._measurer import Measurer
 from workbench.runtime._bundle import Bundle
 

@@ -14,8 +14,14 @@ from tests.passes.random_graphs import RandomGraph
 from tests.runtime.networks import BACKENDS, NETWORKS, block, check, edited, failing_at
 from tests.tiers import portion
 
-REQUIRED = ["dead-nodes", "standard-operators", "fold-shapes", "dequantise-weights", "fold-gemm-scales"]
-REQUIRED += ["gemm-as-layer", "state-sizes"]
+REQUIRED = [
+    "dead-nodes",
+    "standard-operators",
+    "fold-shapes",
+    "dequantise-weights",
+    "weight-to-the-right",
+    "state-sizes",
+]
 
 
 def compiled(fn, resized=False):

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from tests.backends.conftest import guarded_copy
+from tests.processors import ISAS
 from workbench.backends.cpu._target import host_target
-from workbench.backends.cpu.sparse import _dense_results, _engine, _merge, _product, _unary
 from workbench.sparse import _operators
+from workbench.sparse.native import _dense_results, _engine, _merge, _product, _unary
 
 ROUTINES = {
     _dense_results: "multiply scatter",
@@ -16,7 +17,7 @@ ROUTINES = {
 }
 
 
-@pytest.fixture(scope="module", params=["avx512", "avx2", "baseline", "interpreter"])
+@pytest.fixture(scope="module", params=[*ISAS, "interpreter"])
 def backend(request):
     """Native code gets each of its arrays against a guard page, at either end in turn."""
     rng = np.random.default_rng(0)
@@ -33,7 +34,7 @@ def backend(request):
 
     with pytest.MonkeyPatch.context() as patch:
         if request.param != "interpreter":
-            patch.setattr(_operators, "_native", lambda: _engine.NativeEngine(host_target(request.param)))
+            patch.setattr(_operators, "native_engine", lambda: _engine.NativeEngine(host_target(request.param)))
         for module, names in ROUTINES.items():
             for name in names.split():
                 patch.setattr(module, name, guarding(getattr(module, name)))

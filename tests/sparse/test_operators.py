@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import allocating_less_than, noise
 from tests.tiers import portion
-from workbench.backends.cpu.sparse import _engine
+from workbench.sparse.native import _engine
 
 sizes, zeros = st.integers(0, 9) | st.sampled_from([17, 70, 300]), st.sampled_from([0, 0.5, 0.95, 1])
 breadths = st.sampled_from([0, 1, 2, 3, 7, 16, 21, 49, 130, 196])

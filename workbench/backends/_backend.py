@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 import onnx_ir as ir
 
-from workbench.backends._partition import Part, Routes
+from workbench.backends._partition import Part
+from workbench.backends._schedule import Schedule
 from workbench.backends._stage import Stage
+from workbench.graph._layers import Layer
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,17 @@ class Choice:
 
 Plan = Mapping[str, Choice]  # by layer name
 
+# For blocks of so many channels: the share of zeros from which a layer's sparse kernel is the faster one. It is 0 if
+# the layer has no other kernel, and None if it has no sparse one.
+BreakEven = Callable[[int], float | None]
+Choose = Callable[[Layer, BreakEven], Choice]
+
 
 class Backend(Protocol):
     description: str
 
-    def routes(self, graph: ir.Graph) -> Routes:
-        """For each node, the engine that runs it, or else why none can."""
+    def refusals(self, graph: ir.Graph) -> Mapping[ir.Node, str]:
+        """Why it cannot run each node that it cannot."""
 
-    def break_even(self, part: Part, blocks: Mapping[str, int]) -> Mapping[str, float]:
-        """For each layer that has a sparse kernel, the share of zeros from which that is the faster one, for blocks of
-        so many channels. It is 0 for a layer that has no other kernel."""
-
-    def generate(self, part: Part, plan: Plan) -> Stage:
-        """Code for the nodes, from their shapes and the plan. The graph has no weights in it."""
+    def generate(self, part: Part, choose: Choose, schedules: Mapping[str, Schedule]) -> Stage:
+        """Code for the nodes, from their shapes and a choice for each layer. The graph has no weights in it."""

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from workbench._arithmetic import round_up
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
 
 ALIGNMENT = 64
 
 
-def round_up(count: int, multiple: int = ALIGNMENT) -> int:
-    return -(-count // multiple) * multiple
+def aligned(size: int) -> int:
+    return round_up(size, ALIGNMENT)
 
 
 def allocate(size: int) -> np.ndarray:

@@ -2,69 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
-import onnx_ir as ir
 
-from workbench.constants._storage import count_bytes
-from workbench.constants._stream import contiguous
-from workbench.graph._nodes import held_by, name_of
-
-
-@dataclass(frozen=True)
-class Slot:
-    """A constant of the compiled graph, without its values."""
-
-    name: str
-    dtype: ir.DataType
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, value: ir.Value) -> Slot:
-        recipe = held_by(value)
-        assert recipe is not None
-        return cls(name_of(value), recipe.dtype, recipe.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return count_bytes(self.dtype, self.size)
-
-    def to_raw(self, array: np.ndarray) -> np.ndarray:
-        """ONNX's raw form, as a vector of bytes."""
-        if self.dtype.bitwidth < 8:
-            return np.frombuffer(ir.Tensor(contiguous(array), self.dtype).tobytes(), np.uint8)
-        return contiguous(array).reshape(-1).view(np.uint8)
-
-    def from_raw(self, raw: np.ndarray) -> np.ndarray:
-        if self.dtype.bitwidth < 8:
-            return ir.PackedTensor(raw, self.dtype, shape=ir.Shape(self.shape)).numpy()
-        return raw.view(self.dtype.numpy()).reshape(self.shape)
-
+from workbench.lower._places import Slot
 
 Read = Callable[[Slot], np.ndarray]
 
 
+@dataclass(frozen=True)
 class Packing(ABC):
     """One symbol of the constant region. Equal packings are one symbol.
 
     Nothing else keeps the weights, so a packing must be able to give them back when a function is saved.
     """
 
-    @property
-    @abstractmethod
-    def slots(self) -> tuple[Slot, ...]: ...
+    slot: Slot
 
-    @property
-    @abstractmethod
-    def form(self) -> str: ...
+    form: ClassVar[str]
 
     @property
     @abstractmethod
@@ -73,29 +32,22 @@ class Packing(ABC):
 
     @property
     def name(self) -> str:
-        return self.slots[0].name
+        return self.slot.name
 
     @property
     def is_sparse(self) -> bool:
-        return self.form.startswith("sparse")
+        return self.form == "sparse"
 
     @abstractmethod
     def pack(self, read: Read) -> np.ndarray:
         """A vector of bytes."""
 
     @abstractmethod
-    def unpack(self, raw: np.ndarray) -> dict[Slot, np.ndarray]: ...
+    def unpack(self, raw: np.ndarray) -> np.ndarray: ...
 
 
-@dataclass(frozen=True)
 class Plain(Packing):
-    slot: Slot
-
     form = "plain"
-
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        return (self.slot,)
 
     @property
     def nbytes(self) -> int:
@@ -104,8 +56,29 @@ class Plain(Packing):
     def pack(self, read: Read) -> np.ndarray:
         return self.slot.to_raw(read(self.slot))
 
-    def unpack(self, raw: np.ndarray) -> dict[Slot, np.ndarray]:
-        return {self.slot: self.slot.from_raw(raw)}
+    def unpack(self, raw: np.ndarray) -> np.ndarray:
+        return self.slot.from_raw(raw)
+
+
+class Widened(Packing):
+    """A 4-bit constant that is read element by element, a byte each."""
+
+    form = "widened"
+
+    @property
+    def nbytes(self) -> int:
+        return self.slot.size
+
+    def pack(self, read: Read) -> np.ndarray:
+        return read(self.slot).astype(np.int8).reshape(-1).view(np.uint8)
+
+    def unpack(self, raw: np.ndarray) -> np.ndarray:
+        return raw.view(np.int8).astype(self.slot.dtype.numpy()).reshape(self.slot.shape)
+
+
+def as_elements(slot: Slot) -> Packing:
+    """The form that a program's views look at."""
+    return Widened(slot) if slot.dtype.bitwidth < 8 else Plain(slot)
 
 
 def count_nonzero(slot: Slot, zeros: float | None) -> int:

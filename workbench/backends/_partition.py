@@ -20,9 +20,8 @@ class Route(IntEnum):
     """Engines take their turns in this order, round and round."""
 
     MAIN = 0
-    TENSORS = 1  # the CPU's kernels for any rank, beside its main ones for images
-    FALLBACK = 2
-    SPARSE = 3
+    FALLBACK = 1
+    SPARSE = 2
 
 
 Routes = Mapping[ir.Node, Route | str]  # a string says why the node falls back

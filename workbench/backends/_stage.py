@@ -15,14 +15,18 @@ import onnx_ir as ir
 
 from workbench.backends._packing import Packing
 from workbench.backends._partition import Part
+from workbench.backends._schedule import Schedule
 from workbench.constants._storage import count_bytes
 from workbench.graph._nodes import is_op, name_of, reads, static_shape, subgraphs, with_nested
+from workbench.lower._program import Program
 
 Values = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Buffer:
+class Lifetime:
+    """Of a buffer."""
+
     name: str
     size: int
     first: int  # the step that writes it
@@ -63,6 +67,7 @@ class FusedKernel:
     kind: str
     nodes: tuple[str, ...]
     tile: tuple[int, int, int] | None = None  # M, K and N of one turn of a product's inner loop
+    schedule: Schedule | None = None
 
 
 # Gives the stage's outputs, in arrays that nothing else holds. Given a list, it adds its timings to that.
@@ -74,6 +79,7 @@ class Stage(ABC):
 
     engine: str
     packings: Sequence[Packing]
+    program: Program | None = None
     kernels: Sequence[FusedKernel] = ()
     margin: int | None = None  # if its buffers are in the arena: the bytes that it may read before and after them
 
@@ -82,6 +88,7 @@ class Stage(ABC):
         self.inputs = [name_of(value) for value in part.inputs]
         self.outputs = [name_of(value) for value in part.outputs]
         self.layouts: Mapping[str, LayoutChoice] = {}  # by step, if it chooses any
+        self.refused: Mapping[str, str] = {}  # why these kernels do not have the schedules that were asked for
 
     @property
     def steps(self) -> list[str]:
@@ -93,13 +100,20 @@ class Stage(ABC):
         return [name_of(each) for node in self.part.nodes for each in with_nested(node) if is_op(each, "Transpose")]
 
     @property
-    def buffers(self) -> list[Buffer]:
+    def buffers(self) -> list[Lifetime]:
         """What lives and dies within the stage."""
         return _buffers(self.part.nodes, leaving=set(self.part.outputs))
 
+    def code_of(self, kernel: str, level: str) -> str:
+        """Its "loops", "llvm" or "assembly", if it has any."""
+        return ""
+
     def listing(self, node: ir.Node) -> tuple[str, str]:
-        """What runs the node, and that kernel's code if there is any to show."""
-        return self.engine, ""
+        """What runs the node, and that kernel's assembly if there is any to show."""
+        if (kernel := next((each for each in self.kernels if node.name in each.nodes), None)) is None:
+            return "no kernel: it is a view" if self.program else self.engine, ""
+        within = f", as part of '{kernel.name}'" * (kernel.name != node.name)
+        return f"the kernel '{kernel.kind}'{within}", self.code_of(kernel.name, "assembly")
 
     def link(self) -> None:  # noqa: B027
         """Make or fetch the machine code, if it has any. All that comes before this is cheap."""
@@ -118,7 +132,7 @@ class Stage(ABC):
         return runner
 
 
-def live_bytes(buffers: Sequence[Buffer], steps: int = 1) -> list[int]:
+def live_bytes(buffers: Sequence[Lifetime], steps: int = 1) -> list[int]:
     """At each step, for at least so many."""
     changes = [0] * (max([steps, *(buffer.last + 1 for buffer in buffers)]) + 1)
     for buffer in buffers:
@@ -127,16 +141,16 @@ def live_bytes(buffers: Sequence[Buffer], steps: int = 1) -> list[int]:
     return list(itertools.accumulate(changes[:-1]))
 
 
-def _buffers(nodes: Sequence[ir.Node], leaving: Collection[ir.Value] = ()) -> list[Buffer]:
+def _buffers(nodes: Sequence[ir.Node], leaving: Collection[ir.Value] = ()) -> list[Lifetime]:
     """A node with subgraphs also takes the most that is live in any of them."""
     last = {value: step for step, node in enumerate(nodes) for value in reads(node)}
     buffers = []
     for step, node in enumerate(nodes):
         for value in node.outputs:
             end = len(nodes) - 1 if value.is_graph_output() else last.get(value, step)
-            buffers += [] if value in leaving else [Buffer(name_of(value), size_of(value) or 0, step, end)]
+            buffers += [] if value in leaving else [Lifetime(name_of(value), size_of(value) or 0, step, end)]
         inside = max((max(live_bytes(_buffers(list(graph)))) for graph in subgraphs(node)), default=0)
-        buffers.append(Buffer(f"inside {node.name}", inside, step, step))
+        buffers.append(Lifetime(f"inside {node.name}", inside, step, step))
     return [buffer for buffer in buffers if buffer.size]
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numbers
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import onnx
 import onnx_ir as ir
 
-from workbench._display import Displayed, Table, counted, in_bytes
+from workbench._display import Displayed, Listing, Table, counted, in_bytes
 from workbench._errors import WorkbenchError
 from workbench.constants._constant import Constant
 from workbench.graph._dim_order import DimOrder, declare_orders, declared_order, declared_orders
@@ -109,7 +109,7 @@ class Result(Displayed, Generic[Report]):
     def _headline(self) -> str:
         return self.report._headline()
 
-    def _tables(self) -> list[Table]:
+    def _tables(self) -> Sequence[Table | Listing]:
         return self.report._tables()
 
 

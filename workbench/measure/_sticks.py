@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench._errors import WorkbenchError
-from workbench.backends._interpreter import Interpreted
+from workbench.backends.reference._interpreter import Interpreted
 from workbench.graph._model import Model, check_model
 from workbench.graph._session import open_session
 from workbench.measure._machine import describe_machine

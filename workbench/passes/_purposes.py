@@ -15,10 +15,9 @@ from workbench.passes.layout._move_transposes import MoveTransposes, moving
 from workbench.passes.rules._dead_nodes import DEAD_NODES
 from workbench.passes.rules._dequantise_weights import DEQUANTISE_WEIGHTS
 from workbench.passes.rules._fold_constants import FOLD_WEIGHTS
-from workbench.passes.rules._fold_gemm_scales import FOLD_GEMM_SCALES
 from workbench.passes.rules._fold_shapes import FOLD_SHAPES
-from workbench.passes.rules._gemm_as_layer import GEMM_AS_LAYER
 from workbench.passes.rules._state_sizes import STATE_SIZES
+from workbench.passes.rules._weight_to_the_right import WEIGHT_TO_THE_RIGHT
 
 Names = Iterable[str] | None
 
@@ -70,14 +69,13 @@ COMPILING = Purpose(
         replace(STANDARD_OPERATORS, required="Backends read standard operators, and choose layouts themselves."),
         replace(FOLD_SHAPES, required="Code is made for static sizes, and takes such operands as constants."),
         replace(DEQUANTISE_WEIGHTS, required="Such a convolution has a kernel only for float weights."),
-        replace(FOLD_GEMM_SCALES, required="The kernels take no alpha and no beta."),
-        replace(GEMM_AS_LAYER, required="The kernels take a weight on the right, and no transA."),
+        replace(WEIGHT_TO_THE_RIGHT, required="Only the right operand of a contraction can be packed, or sparse."),
         replace(STATE_SIZES, required="The sizes in the code must be ONNX Runtime's."),
     ],
     refused=_refusing(LAYOUT_PASSES, "Its operators would be made standard again. Use layout='channels_last'.")
     | _refusing(STICK_PASSES, "Compile the model that wb.optimize(model, stickify=True) gives.")
     | {"scrub": "It would read every weight, and code is made without them. Give it to wb.optimize."},
-    # A folded weight may be large, and the kernels take no flags.
+    # A folded weight may be large, and to a kernel every Transpose is a view.
     forms=[FOLD_WEIGHTS, moving(MoveTransposes(takes_no_flags)), FOLD_INTO_RESHAPE],
 )
 # `fold-transposes` would make Gemms of MatMuls.

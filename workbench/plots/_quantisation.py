@@ -80,11 +80,11 @@ def _draw_matrix(axes: Axes, name: str, choice: TileChoice, sides: list[int]) ->
 
 
 def fusion(function: Function, kernels: int = 12) -> Figure:
-    """The first tensor kernels of a compiled function, each with the nodes that it stands for."""
+    """The first kernels of a compiled function, each with the nodes that it stands for."""
     from matplotlib.patches import Patch
 
     if not isinstance(function, Function) or not (fused := function.report.fused):
-        raise WorkbenchError("This figure draws a compiled function that has tensor kernels, such as a transformer's.")
+        raise WorkbenchError("This figure draws a compiled function that has kernels: one for the CPU or for CUDA.")
     types = {node.name: node.op_type for node in function._code.source.model.graph}
     shown = fused[: check_count("kernels", kernels, 40)]
     lines = [max(ceil_div(len(kernel.nodes), _BOXES), 1) for kernel in shown]

@@ -10,12 +10,12 @@ import numpy as np
 
 from workbench._display import counted, in_bytes
 from workbench._errors import WorkbenchError
-from workbench.backends.sparse._arrays import BSR, CSR
 from workbench.measure._record import Record
 from workbench.measure._summary import FORMATS
 from workbench.plots._figure import figure
 from workbench.plots._parts import Rows, caption, check_kind, log_scale, spread_of
 from workbench.plots._style import BLUE, ENGINE_STYLES, GREEN, GREY, INK, ORANGE, PURPLE, SKY, shortened, tint
+from workbench.sparse._arrays import BSR, CSR
 from workbench.sparse._clouds import Cloud
 
 if TYPE_CHECKING:

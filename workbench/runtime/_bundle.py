@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from workbench._display import Displayed, Table, counted, in_bytes
-from workbench.backends._memory import round_up
+from workbench.backends._memory import aligned
 from workbench.backends._packing import Packing
-from workbench.backends._stage import Buffer, Stage, live_bytes, size_of
+from workbench.backends._stage import Lifetime, Stage, live_bytes, size_of
 from workbench.graph._nodes import name_of
 from workbench.runtime._planner import place
 
@@ -99,7 +99,7 @@ class Bundle:
 
     @property
     def io_bytes(self) -> int:
-        return sum(round_up(symbol.size) for symbol in self._io)
+        return sum(aligned(symbol.size) for symbol in self._io)
 
     def view(self, label: str, sizes: Mapping[Packing, int]) -> BundleView:
         """`sizes` are those of the constants that were collected, if any. A sparse one's depends on its mask."""
@@ -118,7 +118,7 @@ class Bundle:
             io_bytes=self.io_bytes,
             activation_bytes=self.activation_bytes,
             arena_bytes=self.arena_bytes,
-            peak_live_bytes=max(live_bytes([Buffer(s.name, s.size, s.first, s.last) for s in activations])),
+            peak_live_bytes=max(live_bytes([Lifetime(s.name, s.size, s.first, s.last) for s in activations])),
             unsized=tuple(self.unsized),
         )
 
@@ -144,20 +144,20 @@ class Bundle:
                 buffers += [(buffer, stage.engine) for buffer in _later(stage.buffers, span.start)]
             for value in stage.part.outputs:
                 if not value.is_graph_output() and (size := size_of(value)):
-                    buffers.append((Buffer(name_of(value), size, span.start, last[name_of(value)]), "between stages"))
+                    buffers.append((Lifetime(name_of(value), size, span.start, last[name_of(value)]), "between stages"))
         return _planned(buffers, self.arena_bytes)
 
 
 def end_to_end(sizes: Iterable[int]) -> list[int]:
     """The offset of each, and then the end of the last."""
-    return list(itertools.accumulate(map(round_up, sizes), initial=0))
+    return list(itertools.accumulate(map(aligned, sizes), initial=0))
 
 
-def _later(buffers: Sequence[Buffer], steps: int) -> list[Buffer]:
+def _later(buffers: Sequence[Lifetime], steps: int) -> list[Lifetime]:
     return [replace(buffer, first=buffer.first + steps, last=buffer.last + steps) for buffer in buffers]
 
 
-def _planned(buffers: Sequence[tuple[Buffer, str]], base: int) -> tuple[list[Symbol], int]:
+def _planned(buffers: Sequence[tuple[Lifetime, str]], base: int) -> tuple[list[Symbol], int]:
     offsets, size = place([buffer for buffer, _ in buffers])
     symbols = [
         Symbol(buffer.name, ACTIVATIONS, kind, base + offset, buffer.size, buffer.first, buffer.last)

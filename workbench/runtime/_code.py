@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+
+import onnx_ir as ir
 
 from workbench._errors import WorkbenchError, check_choice, check_count, missing_extra
 from workbench._progress import progress
-from workbench.backends._backend import Backend
-from workbench.backends._fallback import Fallback
-from workbench.backends._interpreter import Interpreter
-from workbench.backends._packing import Plain, Slot
-from workbench.backends._partition import partition
+from workbench.backends._backend import Backend, BreakEven, Choice
+from workbench.backends._packing import Plain
+from workbench.backends._partition import Part, Route, partition
+from workbench.backends._schedule import Schedule
+from workbench.backends._stage import Stage
+from workbench.backends.cpu._target import Target
+from workbench.backends.reference._fallback import Fallback
+from workbench.backends.reference._interpreter import Interpreter
 from workbench.constants._tensors import is_readable, recipe_of
 from workbench.graph._dim_order import declared_order
 from workbench.graph._layers import Layer
 from workbench.graph._nodes import name_of, required
 from workbench.graph._permutations import LAYOUTS
+from workbench.graph._portable import is_sparse_op
+from workbench.lower._places import Slot
 from workbench.runtime._bundle import Bundle
 from workbench.runtime._feeds import Input
-from workbench.runtime._plan import Expected, make_plan
+from workbench.runtime._plan import Expected, choose
 from workbench.runtime._weightless import Weightless
+from workbench.sparse._stage import SparseStage, sparse_refusal
 
 BACKENDS = ("cpu", "cuda", "interpreter")
 MOST_THREADS = 256
@@ -31,7 +39,12 @@ class Settings:
     """A caller's options, checked, and the backend that they choose."""
 
     def __init__(
-        self, backend: str, threads: int, isa: str | None, layout: str | None, sparse: bool | None = None
+        self,
+        backend: str,
+        threads: int,
+        isa: str | Target | None,
+        layout: str | None,
+        sparse: bool | None = None,
     ) -> None:
         check_choice("backend", backend, BACKENDS)
         if layout is not None:
@@ -40,6 +53,7 @@ class Settings:
             raise WorkbenchError(f"sparse must be None, True or False, not {sparse!r}.")
         self.backend, self.isa, self.sparse = backend, isa if backend == "cpu" else None, sparse
         self.layout, self.threads = layout, check_count("threads", threads, MOST_THREADS)
+        self.schedules: Mapping[str, Schedule] = {}  # that a user asked for, by kernel
         self.engine: Backend = Interpreter()
         if backend == "cpu":
             from workbench.backends.cpu._backend import Cpu  # loads LLVM
@@ -61,12 +75,12 @@ class Code:
     def __init__(self, source: Weightless, settings: Settings, expect: Callable[[Layer], Expected]) -> None:
         self.source, self.settings = source, settings
         graph, engine = source.model.graph, settings.engine
-        parts, self.fallbacks = partition(graph, engine.routes(graph))
-        self.plan = make_plan(parts, engine, expect, settings.sparse)
-        self.stages = [
-            engine.generate(part, self.plan) if part.native else Fallback(part, source.model, settings.threads)
-            for part in parts
-        ]
+        routes: dict[ir.Node, Route | str] = {**dict.fromkeys(graph, Route.MAIN), **engine.refusals(graph)}
+        if settings.backend != "cuda":
+            routes |= {node: sparse_refusal(node) or Route.SPARSE for node in graph if is_sparse_op(node)}
+        parts, self.fallbacks = partition(graph, routes)
+        self.plan: dict[str, Choice] = {}
+        self.stages = [self._stage(part, expect) for part in parts]
         self.inputs = {name_of(value): Input.of(value) for value in graph.inputs}
         self.outputs = [name_of(value) for value in graph.outputs]
         self.output_orders = {name_of(value): order for value in graph.outputs if (order := declared_order(value))}
@@ -79,6 +93,18 @@ class Code:
         self.given = [Plain(Slot.of(value)) for value, tensor in given.items() if not is_readable(tensor)]
         self.built_in = {name_of(v): recipe_of(tensor).evaluate() for v, tensor in given.items() if is_readable(tensor)}
         self.bundle = Bundle(graph, self.stages, self.given)
+
+    def _stage(self, part: Part, expect: Callable[[Layer], Expected]) -> Stage:
+        settings = self.settings
+
+        def recorded(layer: Layer, break_even: BreakEven) -> Choice:
+            return self.plan.setdefault(layer.name, choose(layer, break_even, expect(layer), settings.sparse))
+
+        if part.route is Route.SPARSE:
+            return SparseStage(part, settings.backend, settings.isa)
+        if part.route is Route.FALLBACK:
+            return Fallback(part, self.source.model, settings.threads)
+        return settings.engine.generate(part, recorded, settings.schedules)
 
     def link(self) -> None:
         for stage in progress("Generating code", self.stages, unit=" parts", disable=len(self.stages) < 4):

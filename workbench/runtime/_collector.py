@@ -12,9 +12,10 @@ from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.backends._backend import Choice, Plan
 from workbench.backends._memory import allocate
-from workbench.backends._packing import Packing, Read, Slot
+from workbench.backends._packing import Packing, Read
 from workbench.constants._recipe import Recipe
 from workbench.graph._model import Model
+from workbench.lower._places import Slot
 from workbench.runtime._bundle import end_to_end
 from workbench.runtime._code import Code
 from workbench.runtime._plan import share_of_zeros

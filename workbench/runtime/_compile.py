@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from workbench._files import StrPath, as_path
-from workbench.backends._packing import Read, Slot
+from workbench.backends._packing import Read
+from workbench.backends.cpu._target import Target
 from workbench.graph._layers import Layer, as_matrix
 from workbench.graph._model import Model, check_model
 from workbench.graph._nodes import required
+from workbench.lower._places import Slot
 from workbench.passes._purposes import COMPILING
 from workbench.passes._registry import Options
 from workbench.runtime._code import Code, Settings
@@ -35,7 +37,7 @@ def compile(
     threads: int = 1,
     sparse: bool | None = None,
     layout: str | None = None,
-    isa: str | None = None,
+    isa: str | Target | None = None,
     passes: Iterable[str] | None = None,
     disable: Iterable[str] | None = None,
     options: Options | None = None,
@@ -45,7 +47,7 @@ def compile(
     backend: "cpu" for generated code, "cuda" for an NVIDIA GPU, or "interpreter" for NumPy and scipy.sparse.
     sparse:  None chooses for each layer by its zeros; True and False force the choice.
     layout:  None chooses for each layer by its cost; "channels_first" and "channels_last" force the choice.
-    isa:     the widest instructions that "cpu" may use: "avx512", "avx2" or "baseline".
+    isa:     the widest instructions that "cpu" may use: "avx512", "avx2" or "baseline". Or a `wb.kernels.Target`.
     passes, disable, options: as for `optimize`. The few passes that lowering requires run in any case, so `passes=[]`
              runs only those. `report.passes` says which ran.
     """
@@ -68,7 +70,7 @@ def compile_without_constants(
     threads: int = 1,
     sparse: bool | None = None,
     layout: str | None = None,
-    isa: str | None = None,
+    isa: str | Target | None = None,
     passes: Iterable[str] | None = None,
     disable: Iterable[str] | None = None,
     options: Options | None = None,
@@ -86,7 +88,7 @@ def compile_without_constants(
     return _generate(source, settings, expectations(plan, source), seconds)
 
 
-def load(path: StrPath, *, threads: int | None = None, isa: str | None = None) -> Function:
+def load(path: StrPath, *, threads: int | None = None, isa: str | Target | None = None) -> Function:
     """A function that `save` wrote, compiled for this machine, with its constants if the file has them.
 
     `threads` and `isa` are those that it was compiled with, unless they are given.
@@ -98,6 +100,7 @@ def load(path: StrPath, *, threads: int | None = None, isa: str | None = None) -
         settings = Settings(
             saved.backend, saved.threads if threads is None else threads, isa or saved.isa, saved.layout
         )
+        settings.schedules = saved.schedules
         function = _generate(saved.source, settings, lambda layer: saved.plan.get(layer.name), seconds)
         if saved.read:
             function._collect(saved.read, time.perf_counter())

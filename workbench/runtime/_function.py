@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +13,20 @@ import numpy as np
 from workbench._display import Displayed, Table
 from workbench._errors import WorkbenchError, listed
 from workbench._files import StrPath, as_path
+from workbench.backends._backend import Plan
 from workbench.backends._packing import Read
+from workbench.backends._schedule import Schedule
 from workbench.backends._stage import Timing
 from workbench.graph._model import Model
 from workbench.runtime._bundle import BundleView
 from workbench.runtime._code import Code
 from workbench.runtime._collector import Collector, reader_for, weights_for
+from workbench.runtime._examples import example_feeds
 from workbench.runtime._feeds import Feeds
 from workbench.runtime._instance import Instance
+from workbench.runtime._levels import KernelsView, ProgramView
 from workbench.runtime._report import CompileReport
+from workbench.runtime._rescheduling import rescheduled
 from workbench.runtime._resizing import Resizer
 from workbench.runtime._weights import Weights
 from workbench.runtime.archive._archive import write_archive
@@ -35,6 +41,7 @@ class Function(Displayed):
     def __init__(self, code: Code, seconds: Mapping[str, float]) -> None:
         self._code = code
         self._instance: Instance | None = None
+        self._ms: dict[str, float] = {}  # of its kernels, as last measured
         settings = code.settings
         self.report = CompileReport(
             target=settings.engine.description,
@@ -56,6 +63,30 @@ class Function(Displayed):
     @property
     def has_constants(self) -> bool:
         return self._instance is not None
+
+    @functools.cached_property
+    def program(self) -> ProgramView:
+        """Its fused groups, and why each stopped."""
+        return ProgramView(self._code.stages)
+
+    @property
+    def kernels(self) -> KernelsView:
+        """Each one's nodes, schedule, loops, LLVM IR, assembly and time."""
+        return KernelsView(self._code.stages, self._timed_call, self._ms)
+
+    def with_schedules(self, schedules: Mapping[str, Schedule]) -> Function:
+        """Another function, in which these kernels have these schedules. The two share what constants they can.
+
+        A schedule with only a tile or a band keeps the kernel and the layout. An empty one is the compiler's own again.
+        """
+        start = time.perf_counter()
+        (code := rescheduled(self._code, self.kernels, schedules)).link()
+        function = Function(code, {"generate": time.perf_counter() - start})
+        if self._instance:
+            function._take(
+                self._resizer.instance_of(code), self._resizer.spare, self.report.layers, time.perf_counter()
+            )
+        return function
 
     @property
     def bundle(self) -> BundleView:
@@ -91,9 +122,13 @@ class Function(Displayed):
         collector = Collector(self._code, read)
         instance = Instance(self._code, collector.in_one_block(), self._instance)
         spare = {name: np.array(weights[name].evaluate()) for name in self._code.source.sized_weights if weights}
+        self._take(instance, spare, collector.layers, start)
+
+    def _take(self, instance: Instance, spare: Mapping[str, np.ndarray], layers: Plan, start: float) -> None:
         self._resizer = Resizer(instance, spare)
+        self._ms.clear()
         seconds = {**self.report.seconds, "collect": time.perf_counter() - start}
-        self._instance, self.report = instance, replace(self.report, layers=collector.layers, seconds=seconds)
+        self._instance, self.report = instance, replace(self.report, layers=layers, seconds=seconds)
 
     def _collected(self) -> Instance:
         if self._instance is None:
@@ -105,6 +140,10 @@ class Function(Displayed):
         timings: list[Timing] = []
         self._collected().run(feeds, timings)
         return timings
+
+    def _timed_call(self, feeds: Feeds | None) -> Callable[[], list[Timing]]:
+        self._collected()
+        return functools.partial(self._profile, feeds or example_feeds(Model(self._code.source.model, "")))
 
     def _headline(self) -> str:
         return self.report._headline()

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from workbench._forks import no_fork
 from workbench.backends._memory import allocate
-from workbench.backends._packing import Packing, Read, Slot
-from workbench.backends._stage import Memory, Runner, Stage, Timing
+from workbench.backends._packing import Packing, Read
+from workbench.backends._stage import Memory, Timing
 from workbench.graph._dim_order import in_order
 from workbench.runtime._code import Code
 from workbench.runtime._feeds import Feeds, check_feeds
@@ -31,7 +29,7 @@ class Instance:
         last_reader = {name: stage for stage in code.stages for name in stage.inputs if name not in code.outputs}
         self._steps = [
             (
-                _bound(stage, Memory(constants, self._arena, code.bundle.offsets.get(stage, {}), frugal)),
+                stage.bind(Memory(constants, self._arena, code.bundle.offsets.get(stage, {}), frugal)),
                 [name for name in stage.inputs if last_reader.get(name) is stage],
             )
             for stage in code.stages
@@ -51,16 +49,5 @@ class Instance:
 
     def reader(self) -> Read:
         """Gives the graph's constants back, unpacked."""
-        holders = {slot: packing for packing in self.constants for slot in packing.slots}
-
-        @functools.lru_cache(maxsize=1)  # a weight and its bias are asked for in a row
-        def unpacked(packing: Packing) -> dict[Slot, np.ndarray]:
-            return packing.unpack(self.constants[packing])
-
-        return lambda slot: unpacked(holders[slot])[slot]
-
-
-def _bound(stage: Stage, memory: Memory) -> Runner:
-    """OpenBLAS stops its threads for a fork, and hangs if NumPy is using them just then."""
-    runner = stage.bind(memory)
-    return no_fork()(runner) if stage.engine == "NumPy" else runner
+        holders = {packing.slot: packing for packing in self.constants}
+        return lambda slot: holders[slot].unpack(self.constants[holders[slot]])

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench._errors import WorkbenchError, check_choice, is_share
-from workbench.backends._backend import Backend, Choice, Plan
-from workbench.backends._partition import Part
+from workbench.backends._backend import BreakEven, Choice
 from workbench.graph._layers import BLOCKS, Layer, layers_of
 from workbench.runtime._weightless import Weightless
 
@@ -24,16 +23,6 @@ GivenPlan = Mapping[str, Choice | float]
 
 # With fewer zeros than this, no sparse kernel is faster than its dense one, and its weights are larger too.
 LEAST_ZEROS = 0.45
-
-
-def make_plan(parts: Sequence[Part], engine: Backend, expect: Callable[[Layer], Expected], sparse: bool | None) -> Plan:
-    plan: dict[str, Choice] = {}
-    for part in parts:
-        if part.native and part.layers:
-            expected = {layer.name: expect(layer) or Zeros(None) for layer in part.layers}
-            thresholds = engine.break_even(part, {name: each.block for name, each in expected.items()})
-            plan |= {x.name: _choose(x, expected[x.name], thresholds.get(x.name), sparse) for x in part.layers}
-    return plan
 
 
 def expectations(plan: GivenPlan | None, graph: Weightless) -> Callable[[Layer], Expected]:
@@ -78,7 +67,9 @@ def _check_plan(plan: GivenPlan, graph: Weightless) -> None:
             raise WorkbenchError(f"The plan for '{name}' must be a share of zeros from 0 to 1, not {given!r}.")
 
 
-def _choose(layer: Layer, expected: Choice | Zeros, threshold: float | None, sparse: bool | None) -> Choice:
+def choose(layer: Layer, break_even: BreakEven, expected: Expected, sparse: bool | None) -> Choice:
+    expected = expected or Zeros(None)
+    threshold = break_even(expected.block)
     zeros, block = expected.zeros if isinstance(expected, Choice) else expected.share, expected.block
     if threshold is None:
         return Choice(False, zeros, f"there is no sparse kernel for this {layer.kind} layer")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.backends._memory import round_up
-from workbench.backends._stage import Buffer, live_bytes
+from workbench.backends._memory import aligned
+from workbench.backends._stage import Lifetime, live_bytes
 
 
-def place(buffers: Sequence[Buffer]) -> tuple[list[int], int]:
+def place(buffers: Sequence[Lifetime]) -> tuple[list[int], int]:
     """Aligned offsets such that buffers alive together never overlap, and the total size.
 
     No plan is smaller than the peak of live bytes, and finding the smallest is NP-hard. So a few orders are tried
@@ -19,9 +19,9 @@ def place(buffers: Sequence[Buffer]) -> tuple[list[int], int]:
     if not buffers:
         return [], 0
     # Sizes are Python's integers: a graph may claim more bytes than 64 bits can count.
-    sizes = [round_up(buffer.size) for buffer in buffers]
+    sizes = [aligned(buffer.size) for buffer in buffers]
     first, last = np.array([(buffer.first, buffer.last) for buffer in buffers]).T
-    live = live_bytes([Buffer(b.name, size, b.first, b.last) for b, size in zip(buffers, sizes, strict=True)])
+    live = live_bytes([Lifetime(b.name, size, b.first, b.last) for b, size in zip(buffers, sizes, strict=True)])
     pressure = np.argsort(np.argsort(live, kind="stable"))
     orders = (
         lambda i: -sizes[i],

@@ -20,7 +20,7 @@ class CompileReport(Displayed):
     passes: tuple[PassSummary, ...]  # those that ran, in their order
     layers: Mapping[str, Choice]  # by node name
     layouts: Mapping[str, LayoutChoice]  # by the name of a kernel's first node
-    fused: tuple[FusedKernel, ...]  # the tensor kernels, in running order
+    fused: tuple[FusedKernel, ...]  # the kernels, in running order
     transposes: tuple[str, ...]  # the steps that do nothing but put elements in another order
     fallbacks: Mapping[str, str]  # why each of these nodes runs in ONNX Runtime
     seconds: Mapping[str, float]  # for each step of compiling. "collect" is the last collection, if there was one

@@ -16,10 +16,11 @@ import numpy as np
 from workbench._errors import WorkbenchError
 from workbench._forks import new_lock
 from workbench.backends._memory import allocate
-from workbench.backends._packing import Packing, Slot
+from workbench.backends._packing import Packing
 from workbench.constants._recipe import Recipe, Reshape, Transpose, from_array
 from workbench.constants._storage import Elided
 from workbench.graph._permutations import inverse
+from workbench.lower._places import Slot
 from workbench.runtime._code import Code
 from workbench.runtime._collector import Collector, with_progress
 from workbench.runtime._feeds import Feeds
@@ -36,7 +37,7 @@ class Resizer:
     """For one set of weights."""
 
     def __init__(self, instance: Instance, spare: Mapping[str, np.ndarray]) -> None:
-        self._first, self._spare, self._lock = instance, spare, new_lock()
+        self._first, self.spare, self._lock = instance, spare, new_lock()
         self._shapes = {name: each.shape for name, each in instance.code.inputs.items() if each.shape is not None}
         self._others: OrderedDict[Sizes, Instance] = OrderedDict()
 
@@ -61,7 +62,11 @@ class Resizer:
         old = self._first.code
         code = Code(old.source.resized(shapes), old.settings, lambda layer: old.plan.get(layer.name))
         code.link()
-        held = _Held(self._first, self._spare)
+        return self.instance_of(code)
+
+    def instance_of(self, code: Code) -> Instance:
+        """Of other code for the same model."""
+        held = _Held(self._first, self.spare)
         collector = Collector(code, functools.partial(held.read, code.source))
         constants = {}
         for packing in with_progress(code.bundle.packings):
@@ -79,7 +84,7 @@ class _Held:
         self._instance, self._identity, read = instance, Identities(), instance.reader()
         self._weights = {name: from_array(array) for name, array in spare.items()}
         self._values: dict[int, Callable[[], np.ndarray]] = {}
-        for slot in (slot for packing in instance.constants for slot in packing.slots):
+        for slot in (packing.slot for packing in instance.constants):
             step, value = instance.code.source.recipe_for(slot), functools.partial(read, slot)
             self._values[self._identity(step)] = value
             while isinstance(step, Reshape | Transpose):
@@ -90,10 +95,8 @@ class _Held:
         """The very same memory, where the new code takes the same constant in the same form."""
         if (raw := self._instance.constants.get(packing)) is None:
             return None
-        both = self._instance.code.source, source
-        return (
-            raw if all(len({self._identity(each.recipe_for(x)) for each in both}) == 1 for x in packing.slots) else None
-        )
+        old, new = (self._identity(each.recipe_for(packing.slot)) for each in (self._instance.code.source, source))
+        return raw if old == new else None
 
     def read(self, source: Weightless, slot: Slot) -> np.ndarray:
         def is_held(step: Recipe) -> bool:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from workbench.backends._packing import Slot
 from workbench.backends._partition import cut_out
 from workbench.constants._recipe import Recipe
 from workbench.constants._storage import Elided
@@ -18,13 +17,13 @@ from workbench.graph._deciding import folded_with_sizes
 from workbench.graph._model import Model
 from workbench.graph._nodes import constant, name_of, reads, static_shape, values_of
 from workbench.graph._shapes import infer_shapes, loops_as_declared, set_input_shapes
+from workbench.lower._places import Slot
 from workbench.passes._driver import Pass, run_passes
 from workbench.passes._editor import Editor
 from workbench.passes._report import PassSummary
 from workbench.runtime._feeds import Shapes, settle_shapes
 from workbench.runtime._fingerprint import Fingerprint
 from workbench.runtime._loan import Loan
-from workbench.runtime._toward_views import toward_views
 from workbench.runtime._weights import Weights, constants_of, flattened, take_weights_out
 
 
@@ -130,8 +129,7 @@ def _run_passes(
     for value in model.graph.outputs:
         if value.producer():
             value.shape = None  # or the passes would give it back its symbolic one
-    report = run_passes(model, passes, weights=loan)
-    ran = toward_views(model, passes, report)
+    ran = run_passes(model, passes, weights=loan).passes
     recipes = _take_recipes_out(model)
     if any(static_shape(value) is None for node in model.graph.all_nodes() for value in node.outputs if value.name):
         with loops_as_declared(model):

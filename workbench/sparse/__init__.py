@@ -1,6 +1,6 @@
 """Sparse arrays and point clouds, their operators, and graphs that take them."""
 
-from workbench.backends.sparse._arrays import BSR, CSR
+from workbench.sparse._arrays import BSR, CSR
 from workbench.sparse._clouds import Cloud, cloud, voxelize
 from workbench.sparse._convert import bsr, csr
 from workbench.sparse._convolve import Rulebook, convolve, rulebook

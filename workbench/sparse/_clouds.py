@@ -11,7 +11,7 @@ import numpy as np
 
 from workbench._display import counted, in_bytes
 from workbench._errors import WorkbenchError, bad_arguments
-from workbench.backends.sparse._arrays import MOST, Shape, added_up, as_floats, as_indices
+from workbench.sparse._arrays import MOST, Shape, added_up, as_floats, as_indices
 
 _MOST_CELLS, _MOST_DENSE = 2**62, 2**32
 

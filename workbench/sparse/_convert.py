@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench._errors import WorkbenchError, bad_arguments
-from workbench.backends.sparse._arrays import (
+from workbench.sparse._arrays import (
     BSR,
     CSR,
     Compressed,

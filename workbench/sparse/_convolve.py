@@ -12,7 +12,7 @@ import numpy as np
 from workbench._display import counted
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
-from workbench.backends.sparse._arrays import MOST, Shape, as_floats, as_indices
+from workbench.sparse._arrays import MOST, Shape, as_floats, as_indices
 from workbench.sparse._clouds import Cloud, check_grid
 from workbench.sparse._operators import engine_for
 

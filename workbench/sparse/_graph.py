@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError, check_count
-from workbench.backends.sparse._arrays import MOST, Compressed, Shape, as_floats, as_indices, check_shape
 from workbench.graph._model import Model
 from workbench.graph._names import Names
 from workbench.graph._portable import DOMAIN, VERSION
 from workbench.graph._sparse_ops import PARTS, SINCE, SPARSE, SPARSE_OPS
 from workbench.graph.io._load import load_ir
+from workbench.sparse._arrays import MOST, Compressed, Shape, as_floats, as_indices, check_shape
 from workbench.sparse._convert import csr
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT32)

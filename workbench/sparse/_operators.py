@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from workbench._errors import WorkbenchError, bad_arguments, check_choice
-from workbench.backends.sparse._arrays import CSR, Compressed, Shape, as_floats
-from workbench.backends.sparse._engine import Engine, result_shape
+from workbench.backends.cpu._target import Target, host_target
 from workbench.graph._sparse_ops import DENSE, SPARSE, SPARSE_OPS
-from workbench.runtime._code import BACKENDS
+from workbench.sparse._arrays import CSR, Compressed, Shape, as_floats
 from workbench.sparse._convert import csr, is_sparse
+from workbench.sparse._engine import Engine, result_shape
 from workbench.sparse._graph import Tensor
 
 
@@ -93,8 +93,8 @@ def matmul(a: Any, b: Any, *, backend: str = "cpu") -> Any:
 
 
 def engine_for(backend: str, *operands: Any) -> Engine:
-    check_choice("backend", backend, BACKENDS)
-    return _native() if backend == "cpu" and all(each.dtype == np.float32 for each in operands) else Engine()
+    check_choice("backend", backend, ("cpu", "interpreter"))
+    return native_engine() if backend == "cpu" and all(each.dtype == np.float32 for each in operands) else Engine()
 
 
 def operand(what: str, given: Any, kind: str, blocks: bool = False) -> Any:
@@ -107,11 +107,10 @@ def operand(what: str, given: Any, kind: str, blocks: bool = False) -> Any:
 
 
 @functools.cache
-def _native() -> Engine:
-    from workbench.backends.cpu._target import host_target  # loads LLVM
-    from workbench.backends.cpu.sparse._engine import NativeEngine
+def native_engine(isa: str | Target | None = None) -> Engine:
+    from workbench.sparse.native._engine import NativeEngine  # loads LLVM
 
-    return NativeEngine(host_target())
+    return NativeEngine(host_target(isa))
 
 
 def _is_sparse(given: Any) -> bool:

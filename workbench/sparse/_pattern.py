@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from workbench._errors import WorkbenchError, check_choice
-from workbench.backends.sparse._arrays import CSR
-from workbench.backends.sparse._engine import result_shape
 from workbench.graph._sparse_ops import SPARSE
+from workbench.sparse._arrays import CSR
+from workbench.sparse._engine import result_shape
 from workbench.sparse._operators import engine_for, operand
 
 _OP_TYPES = {"add": "SparseAdd", "multiply": "SparseMul", "matmul": "SparseProduct"}

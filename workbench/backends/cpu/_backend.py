@@ -2,63 +2,89 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
+from onnx_ir import DataType
 
-from workbench.backends._backend import Plan
-from workbench.backends._partition import Part, Route, Routes
+from workbench.backends._backend import Choose
+from workbench.backends._partition import Part
+from workbench.backends._schedule import Schedule
 from workbench.backends._stage import Stage
-from workbench.backends.cpu import _support
-from workbench.backends.cpu._layout import Planes
-from workbench.backends.cpu._lower import Lowering, group_size
-from workbench.backends.cpu._program import Program
-from workbench.backends.cpu._routing import routes
-from workbench.backends.cpu._target import host_target
+from workbench.backends.cpu._jobs import kinds_for
+from workbench.backends.cpu._own import defined_now
+from workbench.backends.cpu._stage import CpuStage
+from workbench.backends.cpu._steps import Steps, images_in_a_turn
+from workbench.backends.cpu._target import Target, host_target
 from workbench.backends.cpu._team import Team
-from workbench.backends.cpu.sparse._engine import NativeEngine
-from workbench.backends.cpu.tensor._program import TensorProgram
-from workbench.backends.sparse._stage import SparseStage
-from workbench.graph._layers import Layer
+from workbench.lower._batches import for_images
+from workbench.lower._lower import lower, refusals
+from workbench.lower._program import Contraction, Group
 
 # By the vectors in a plane: the more of them share each weight and offset, the sooner skipping zeros pays.
 # These are roughly where the two kernels crossed on MobileNetV2's layers, with AVX-512 on Zen 5.
 _BREAK_EVEN = ((32, 0.48), (8, 0.58), (1, 0.73), (0, 0.84))
 _WINDOW_BREAK_EVEN = ((2, 0.66), (0, 0.86))  # the same on ResNet-50's 3x3 layers, on Zen 4 and Ice Lake
-_SHORT_ROW, _SHORT_BREAK_EVEN = 100, 0.9  # a stem or a depthwise layer has too few weights to pay for its frame
+_SHORT_ROW, _SHORT_BREAK_EVEN = 100, 0.9  # a stem or a depthwise layer has too few weights to pay for its padded copy
 _BLOCK_GAIN = {1: 1.0, 2: 1.3, 4: 1.5}  # blocks cross at so many times the density
 _FEWEST = 0.35  # zeros. Dead channels look like blocks, and a dense model may have nearly that many
+_MOST_SPARSE = 2**30  # floats of a source, since a sparse weight holds offsets into it in 32 bits
 
 
 class Cpu:
-    def __init__(self, threads: int, isa: str | None, layout: str | None) -> None:
-        self._target, self._threads, self._layout = host_target(isa), threads, layout
-        self._team = Team(self._target, threads)
-        self.description = f"{self._target.isa} code"
+    def __init__(self, threads: int, isa: str | Target | None, layout: str | None) -> None:
+        self.target, self._layout, self._own_code = host_target(isa), layout, defined_now()
+        self._team = Team(self.target, threads)
+        self.description = f"{self.target.isa} code"
 
-    def routes(self, graph: ir.Graph) -> Routes:
-        return routes(graph, self._target)
+    def refusals(self, graph: ir.Graph) -> dict[ir.Node, str]:
+        def objection(group: Group) -> str | None:
+            return self._refusal(group) and self._refusal(_sparse(group, 1) if group.window else group)
 
-    def break_even(self, part: Part, blocks: Mapping[str, int]) -> dict[str, float]:
-        if part.route is not Route.MAIN:
-            return {}
-        images = group_size(part)
-        return {layer.name: self._break_even(layer, images, blocks[layer.name]) for layer in part.layers}
+        return refusals(graph, objection, self._own_code)
 
-    def _break_even(self, layer: Layer, images: int | None, block: int) -> float:
-        if _support.beyond_dense_kernels(layer.node):
+    def generate(self, part: Part, choose: Choose, schedules: Mapping[str, Schedule]) -> Stage:
+        program = lower(part.nodes, part.outputs, self._own_code)
+        in_a_turn = {group.name: group for group in (for_images(program, images_in_a_turn(program)) or program).groups}
+        plan = {x.name: choose(x, functools.partial(self._break_even, in_a_turn.get(x.name))) for x in part.layers}
+        blocks = {name: choice.block for name, choice in plan.items() if choice.sparse}
+        for name, group in in_a_turn.items():
+            if name not in plan and self._refusal(group):  # its weight is a view of a constant, so it is no layer
+                blocks[name] = 1
+        program = replace(
+            program, groups=tuple(_sparse(x, blocks[x.name]) if x.name in blocks else x for x in program.groups)
+        )
+        steps = Steps(program, self.target, self._team.threads, self._layout, schedules)
+        return CpuStage(part, program, plan, steps, self._team)
+
+    def _refusal(self, group: Group) -> str | None:
+        reasons = list(kinds_for(group, self.target).values())
+        return reasons[0] if all(reasons) else None
+
+    def _break_even(self, group: Group | None, block: int) -> float | None:
+        if group is None or not isinstance(anchor := group.anchor, Contraction) or not anchor.weight.constant:
+            return None
+        if self._refusal(group):
             return 0
-        pointwise = _support.is_matrix_product(layer)
-        pixels = Planes.of(_support.shape_of(layer.node.outputs[0]), images if pointwise else 1).pixels
-        steps = _BREAK_EVEN if layer.kind in ("pointwise", "matmul") else _WINDOW_BREAK_EVEN
-        share = next(share for fewest, share in steps if pixels // self._target.lanes >= fewest)
-        short = steps is _WINDOW_BREAK_EVEN and math.prod(layer.weight.shape[1:]) < _SHORT_ROW
+        source = group.operands[anchor.source]
+        if (
+            source.dtype != DataType.FLOAT
+            or source.view.distinct > _MOST_SPARSE
+            or self._refusal(_sparse(group, block))
+        ):
+            return None
+        steps = _WINDOW_BREAK_EVEN if anchor.window else _BREAK_EVEN
+        share = next(share for fewest, share in steps if group.frame[1] // self.target.lanes >= fewest)
+        short = anchor.window and group.view(anchor.weight.numbers).shape[1] < _SHORT_ROW
         return _SHORT_BREAK_EVEN if short else max(1 - (1 - share) * _BLOCK_GAIN[block], _FEWEST)
 
-    def generate(self, part: Part, plan: Plan) -> Stage:
-        if part.route is Route.TENSORS:
-            return TensorProgram(part, self._team)
-        if part.route is Route.SPARSE:
-            return SparseStage(part, NativeEngine(self._target))
-        return Program(part, Lowering(part, plan, self._target, self._threads, self._layout), self._team)
+
+def _sparse(group: Group, block: int) -> Group:
+    """A block stays within a group of channels."""
+    if not isinstance(anchor := group.anchor, Contraction):
+        return group
+    weight = replace(anchor.weight, block=math.gcd(block, group.view(anchor.weight.numbers).shape[2]))
+    return replace(group, anchor=replace(anchor, weight=weight))

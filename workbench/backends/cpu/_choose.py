@@ -1,117 +1,133 @@
-"""Choosing a layout for each buffer and a kernel for each step, so that the estimated cycles are fewest.
+"""Choosing a layout for each buffer and a kernel for each group, so that the estimated cycles are fewest.
 
-A step's cost depends on the layouts of what it reads and what it writes. With two layouts that is a minimum cut.
-Estimates are for one image on one thread, so that functions for other batches choose alike, and share their weights.
+A group's cost depends on the layouts of what it reads and what it writes. With two layouts that is a minimum cut.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 from workbench._min_cut import Choices
-from workbench.backends.cpu._kernels.copy import Copy
-from workbench.backends.cpu._kernels.kernel import Kernel
-from workbench.backends.cpu._layout import Kind, Layout, Pixels, Planes
-from workbench.backends.cpu._steps import Family, Step, Tensor
+from workbench.backends._schedule import Schedule
+from workbench.backends.cpu._jobs import Job, Kind, kinds_for
+from workbench.backends.cpu._layout import Chosen, channels_first_view, laid_out
 from workbench.backends.cpu._target import Target
+from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
+from workbench.lower._places import Buffer, Place
+from workbench.lower._program import Contraction, Group
 
-_KINDS = (Planes, Pixels)  # not chosen, and chosen
-_NEAR_BYTES, _FAR_BYTES_A_CYCLE = 2**20, 8  # beyond about a second-level cache, memory sets the pace
+_FAR_BYTES_A_CYCLE = 8  # beyond the second-level cache, memory sets the pace
 _TRANSPOSING = 2**40  # a copy that transposes is for where no kernel can make the change
-_UNWANTED = 2**34  # for a kernel of the other layout than was asked for: more than any kernel, and less than that
-
-
-@dataclass(frozen=True)
-class Option:
-    """A kernel for a step, with the layouts that it reads and writes. Copies bridge to buffers that lie otherwise."""
-
-    family: Family
-    reads: Kind
-    writes: Kind
-
-    def kernel(self, step: Step, target: Target, threads: int, images: int | None) -> Kernel:
-        kernel, fields = self.family
-        source, result = self.reads.of(step.source.shape, images), self.writes.of(step.result.shape, images)
-        result = result if step.channel is None else result.part(source.channels)
-        return kernel(target, threads, source, result, bool(step.residual), bool(step.bounds), *fields)
-
-    def can_read(self, tensor: Tensor, kind: Kind) -> bool:
-        return kind is self.reads and (self.family[0].exact or not tensor.outside)
+_UNWANTED = 2**34  # for a buffer in the other layout than was asked for: more than any kernel, and less than that
 
 
 class Chooser:
-    def __init__(self, steps: Sequence[Step], target: Target, wanted: str | None) -> None:
-        """With a layout that is `wanted`, a step takes a kernel for the other one only to spare a Transpose."""
-        self._target, self._wanted = target, wanted
-        self._cycles = {id(step): self._estimates(step) for step in steps}
-        choices = Choices[str]()
-        for step in steps:
-            _charge(choices, step.source, step.result, lambda a, b, step=step: self._best(step, a, b)[0])
-            if other := step.residual:
-                _charge(
-                    choices, other, step.result, lambda a, b, other=other: (a is not b) * self._copying(other, a, b)
-                )
-        self._last = choices.cheapest()
+    def __init__(
+        self, groups: Sequence[Group], target: Target, layout: str | None, asked: Mapping[str, Schedule]
+    ) -> None:
+        """With a `layout`, a buffer has the other one only if a kernel needs that, or to spare a Transpose."""
+        self._target, self._layout, self._asked = target, layout, asked
+        self._estimates: dict[object, dict[Kind, float]] = {}
+        self._own: dict[Group, dict[Kind, float]] = {}  # each kernel's cycles, by itself
+        self.refused: dict[str, str] = {}
+        self._kinds = {group.name: self._allowed(group) for group in groups}
+        self._free = _in_question(groups, self._wants_planes)
+        choices = Choices[Place]()
+        for group in groups:
+            self._weigh(choices, group)
+        self.channels_first = choices.cheapest()
 
-    def kind(self, tensor: Tensor) -> Kind:
-        return tensor.kind or _KINDS[tensor.buffer in self._last]
+    def kind(self, group: Group) -> Kind:
+        estimates = self._estimate(group, self.channels_first)
+        return min(estimates, key=estimates.__getitem__)
 
-    def option(self, step: Step) -> Option:
-        return self._best(step, self.kind(step.source), self.kind(step.result))[1]
+    def reason(self, group: Group) -> str:
+        estimates = self._estimate(group, self.channels_first)
+        if len(estimates) == 1:
+            return "its schedule says so" if group.name in self._asked else "it has no other kernel"
+        asked = f"layout='{self._layout}' was asked for; " * bool(self._layout)
+        each = (f"{self._own[group][kind] / 1e3:,.1f} {kind.name} {kind.layout}" for kind in estimates)
+        return f"{asked}thousands of cycles, estimated: {', '.join(each)}"
 
-    def reason(self, step: Step) -> str:
-        cycles: dict[str, float] = {}
-        for option, estimate in self._cycles[id(step)].items():
-            name = _native_layout(option.family)
-            cycles[name] = min(estimate, cycles.get(name, estimate))
-        if len(cycles) == 1:
-            return "it has no other kernel"
-        if self._wanted:
-            obeyed = _native_layout(self.option(step).family) == self._wanted
-            return f"layout='{self._wanted}' {'was asked for' if obeyed else 'would need a Transpose'}"
-        return "thousands of cycles, estimated: " + ", ".join(f"{c / 1e3:,.1f} {name}" for name, c in cycles.items())
+    def _allowed(self, group: Group) -> tuple[Kind, ...]:
+        refusals, asked = kinds_for(group, self._target), self._asked.get(group.name, Schedule())
+        able = tuple(kind for kind, refusal in refusals.items() if not refusal)
+        named = [kind for kind in refusals if asked.kernel in (None, kind.name) and asked.layout in (None, kind.layout)]
+        if allowed := tuple(kind for kind in named if kind in able):
+            return allowed
+        choices = "; ".join(str(Schedule(kind.name, kind.layout)) for kind in able)
+        self.refused[group.name] = f"{refusals[named[0]] if named else 'it has no such kernel'}. It can be: {choices}"
+        return able
 
-    def _estimates(self, step: Step) -> dict[Option, float]:
-        options = (Option(f, *kinds) for f in step.families for kinds in itertools.product(f[0].reads, f[0].writes))
-        kernels = {option: option.kernel(step, self._target, 1, 1) for option in options}
-        return {option: _cycles(kernel) for option, kernel in kernels.items() if kernel.fits}
+    def _wants_planes(self, group: Group) -> bool:
+        sparse = isinstance(group.anchor, Contraction) and group.anchor.weight.block
+        return bool(
+            group.window or sparse or CHANNELS_FIRST in (self._layout, self._asked.get(group.name, Schedule()).layout)
+        )
 
-    def _best(self, step: Step, source: Kind, result: Kind) -> tuple[float, Option]:
-        def cycles(option: Option, own: float) -> float:
-            before = 0 if option.can_read(step.source, source) else self._copying(step.source, source, option.reads)
-            after = 0 if option.writes is result else self._copying(step.result, option.writes, result)
-            return before + own + after + _UNWANTED * (self._wanted not in (None, _native_layout(option.family)))
+    def _weigh(self, choices: Choices[Place], group: Group) -> None:
+        """Its first result is weighed against each other buffer in turn, while the rest lie as the result does."""
+        result, buffers = group.places[group.stored[0]], self._free.intersection(group.places)
+        others = [place for place in dict.fromkeys(group.places) if place is not result and place in buffers]
 
-        options = self._cycles[id(step)].items()
-        if step.families[0][0] is Copy:  # it needs no bridge, and must have none: it may write only a part
-            return next((own, o) for o, own in options if (o.reads, o.writes) == (source, result))
-        return min(((cycles(option, own), option) for option, own in options), key=lambda pair: pair[0])
+        def cycles(other: Place | None, other_first: bool, rest_first: bool) -> float:
+            chosen = {x for x in buffers if (other_first if x is other else rest_first)}
+            return min(self._estimate(group, chosen).values())
 
-    def _copying(self, tensor: Tensor, source: Kind, result: Kind) -> float:
-        return _cycles(copy_between(self._target, 1, source.of(tensor.shape, 1), result.of(tensor.shape, 1)))
+        last = cycles(None, False, False)
+        if result not in buffers:
+            for other in others:
+                _charge(choices, other, cycles(other, True, False) - last)
+            return
+        first = cycles(None, False, True)
+        _charge(choices, result, first - last)
+        # A table for two choices is a cost for each alone, and one for the result without the other.
+        for other in others:
+            only_other, only_result = cycles(other, True, False) - last, cycles(other, False, True) - first
+            _charge(choices, other, only_other)
+            _charge(choices, result, -only_other)
+            choices.charge(math.ceil(only_other + only_result), chosen=[result], spared=[other])
+
+    def _estimate(self, group: Group, channels_first: Chosen) -> dict[Kind, float]:
+        """With copies, changes of layout, and the penalties. Many groups are alike."""
+        places = tuple(
+            (x.rows, x.columns, x.outside, x in channels_first) if isinstance(x, Buffer) else None for x in group.places
+        )
+        if (found := self._estimates.get(key := (group, places, kinds := self._kinds[group.name]))) is None:
+            inside = [x for x in set(group.places) if isinstance(x, Buffer) and not x.outside and x.rows > 1]
+            unwanted = sum(self._layout == (CHANNELS_LAST if x in channels_first else CHANNELS_FIRST) for x in inside)
+            laid, own = laid_out(group, channels_first), self._own.setdefault(group, {})
+            found = {
+                kind: self._cycles(Job(group, kind), laid, channels_first, own) + _UNWANTED * unwanted for kind in kinds
+            }
+            self._estimates[key] = found
+        return found
+
+    def _cycles(self, job: Job, laid: Group, channels_first: Chosen, own: dict[Kind, float]) -> float:
+        copied = [laid.view(operand) for operand in job.misfits(channels_first, laid)]
+        last = job.kind.layout == CHANNELS_LAST
+        copying = sum(3 * math.prod(view.shape) / self._target.lanes for view in copied)
+        in_layout = (view if last else view.transposed((-1, *range(len(view.axes) - 1))) for view in copied)
+        across = sum(not view.is_in_order for view in in_layout)
+        if across and job.kind in own:
+            return own[job.kind] + copying + _TRANSPOSING * across
+        kernel = job.kind.of(self._target, laid)
+        traffic = sum(place.nbytes for place in set(laid.places) if isinstance(place, Buffer))
+        cycles = max(kernel.cycles, traffic / _FAR_BYTES_A_CYCLE * (traffic > self._target.l2))
+        own[job.kind] = min(cycles, own.get(job.kind, cycles))
+        return cycles + copying + (_TRANSPOSING * across or kernel.detours)
 
 
-def copy_between(target: Target, threads: int, source: Layout, result: Layout) -> Copy:
-    return Copy(target, threads, source, result, False, False)
+def _in_question(groups: Sequence[Group], wants_planes: Callable[[Group], bool]) -> set[Place]:
+    """The buffers that may lie channels first: those of the groups that could want it, and of their neighbours.
+    So a dense transformer keeps one form of weights for all lengths."""
+    uses = [(place, channels_first_view(group, at)) for group in groups for at, place in enumerate(group.places)]
+    able = {place for place, _ in uses} - {place for place, view in uses if view is None}
+    own = able.intersection(place for group in groups if wants_planes(group) for place in group.places)
+    return able.intersection(place for group in groups if not own.isdisjoint(group.places) for place in group.places)
 
 
-def _cycles(kernel: Kernel) -> float:
-    if isinstance(kernel, Copy) and kernel.transposes:
-        return _TRANSPOSING + kernel.cycles
-    traffic = 4 * sum(layout.channels * layout.pixels for layout in (kernel.source, kernel.result))
-    return kernel.changing + max(kernel.cycles, traffic / _FAR_BYTES_A_CYCLE if traffic > _NEAR_BYTES else 0)
-
-
-def _native_layout(family: Family) -> str:
-    return family[0].reads[0].name
-
-
-def _charge(choices: Choices[str], x: Tensor, y: Tensor, cycles: Callable[..., float]) -> None:
-    """Any table of costs for two choices is a constant, a cost for each alone, and one for y chosen without x."""
-    (neither, only_y), (only_x, both) = ([round(cycles(x.kind or a, y.kind or b)) for b in _KINDS] for a in _KINDS)
-    for tensor, extra in ((x, only_x - neither), (y, both - only_x)):
-        choices.charge(extra, chosen=[tensor.buffer])
-        choices.charge(-extra, spared=[tensor.buffer])
-    choices.charge(only_x + only_y - neither - both, chosen=[y.buffer], spared=[x.buffer])
+def _charge(choices: Choices[Place], x: Place, extra: float) -> None:
+    choices.charge(math.ceil(extra), chosen=[x])
+    choices.charge(-math.ceil(extra), spared=[x])

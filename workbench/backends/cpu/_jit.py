@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterable
 
 import llvmlite.binding as llvm
-from llvmlite import ir
 
 from workbench._forks import delays_forks
 from workbench.backends.cpu._target import Target
@@ -17,12 +16,12 @@ delays_forks(_lock)
 delays_forks(llvm.ffi.lib._lock, innermost=True)  # llvmlite takes it for each call, even as garbage is collected
 
 
-def object_code(module: ir.Module, target: Target) -> bytes:
+def object_code(module: str, target: Target) -> bytes:
     with _lock:
         return _shared_machine(target).emit_object(_optimized(module, target))
 
 
-def assembly(module: ir.Module, target: Target) -> str:
+def assembly(module: str, target: Target) -> str:
     with _lock:
         return _shared_machine(target).emit_assembly(_optimized(module, target))
 
@@ -48,10 +47,10 @@ class Library:
         return address
 
 
-def _optimized(module: ir.Module, target: Target) -> llvm.ModuleRef:
+def _optimized(module: str, target: Target) -> llvm.ModuleRef:
     machine = _shared_machine(target)
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
-    parsed = llvm.parse_assembly(str(module))
+    parsed = llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\n{module}')
+    parsed.triple = target.triple
     parsed.verify()
     # Kernels arrive unrolled and vectorised. They need only their variables in registers, and tidying.
     passes = llvm.create_new_module_pass_manager()

@@ -1,129 +1,60 @@
-"""How an activation lies in memory."""
+"""How a buffer lies in memory: row after row, which for an image is channels last, or column after column.
+
+Channels first, each channel has a plane with the pixels of all images end to end. So a pointwise layer is one product
+whose vectors run along pixels, and a batch fills the vectors that a 2x2 map would leave empty. Planes are padded to
+whole vectors. The padding holds anything, NaN included.
+"""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from collections.abc import Container
 
-from workbench.backends._memory import round_up
-from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
+from workbench._arithmetic import ceil_div, power_of_two
+from workbench.lower._places import Buffer, Place, element_bytes
+from workbench.lower._program import Group
+from workbench.lower._view import View
 
 LINE = 16  # floats in a cache line
-MOST_BYTES = 2**32  # sparse kernels store offsets into an activation in 32 bits
+Chosen = Container[Place]  # the buffers that lie channels first
 
 
-@dataclass(frozen=True)
-class Layout(ABC):
-    """The steps are in floats. In every layout the rows of an image lie end to end."""
-
-    images: int
-    channels: int
-    height: int
-    width: int
-    beside: int = 0  # channels of the same tensor that are not this one's: it is an operand's part of a Concat
-    beyond: int = 0  # pixels of the same image that are not this one's: it is a band of rows
-
-    name: ClassVar[str]
-
-    @classmethod
-    def of(cls, shape: tuple[int, ...], images: int | None = None) -> Self:
-        """For an ONNX shape [N, C, ...], or for `images` of its N."""
-        return cls(images or shape[0], shape[1], math.prod(shape[2:-1]), shape[-1] if len(shape) > 2 else 1)
-
-    @property
-    def area(self) -> int:
-        return self.height * self.width
-
-    @property
-    def pixels(self) -> int:
-        return self.images * self.area
-
-    @property
-    @abstractmethod
-    def channel_step(self) -> int: ...
-
-    @property
-    def pixel_step(self) -> int:
-        return 1
-
-    @property
-    def image_step(self) -> int:
-        return (self.channels + self.beside) * (self.area + self.beyond)
-
-    @property
-    def nbytes(self) -> int:
-        return round_up(4 * self.images * self.image_step)
-
-    def part(self, channels: int) -> Self:
-        return replace(self, channels=channels, beside=self.channels - channels)
-
-    def band(self, rows: int) -> Self:
-        return replace(self, height=rows, beyond=(self.height - rows) * self.width)
-
-    def as_one_row(self, across_images: bool) -> Self:
-        return (
-            replace(self, images=1, height=1, width=self.pixels)
-            if across_images
-            else replace(self, height=1, width=self.area)
-        )
+def odd_lines(count: int) -> int:
+    """At least so many floats. Runs that start so far apart spread over the cache's sets."""
+    return (ceil_div(count, LINE) | 1) * LINE
 
 
-class Plain(Layout):
-    """As ONNX has it: [image][channel][row][column]."""
-
-    name = CHANNELS_FIRST
-
-    @property
-    def channel_step(self) -> int:
-        return self.area + self.beyond
+def pitch(buffer: Buffer) -> int:
+    return power_of_two(buffer.rows) if buffer.rows <= LINE else odd_lines(buffer.rows)
 
 
-class Pixels(Layout):
-    """The channels of each pixel together: [image][row][column][channel]. Vectors run along channels.
-
-    Nothing is padded, so a caller's channels-last array has this layout too.
-    """
-
-    name = CHANNELS_LAST
-
-    @property
-    def channel_step(self) -> int:
-        return 1
-
-    @property
-    def pixel_step(self) -> int:
-        return self.channels + self.beside
+def bytes_of(buffer: Buffer, channels_first: Chosen) -> int:
+    return pitch(buffer) * buffer.columns * element_bytes(buffer.dtype) if buffer in channels_first else buffer.nbytes
 
 
-class Planes(Layout):
-    """One plane for each channel, with the pixels of all images end to end: [channel][image][row][column].
-
-    A pointwise layer is then one matrix product whose vectors run along pixels, and a batch fills the vectors
-    that a 2x2 map would leave empty. Planes are padded to whole vectors. The padding holds anything, NaN included.
-    """
-
-    name = CHANNELS_FIRST
-
-    @property
-    def channel_step(self) -> int:
-        """An odd number of lines, so that planes spread over the cache's sets."""
-        if (pixels := self.pixels + self.beyond) <= LINE:
-            return power_of_two(pixels)
-        return (round_up(pixels, LINE) // LINE | 1) * LINE
-
-    @property
-    def image_step(self) -> int:
-        return self.area
-
-    @property
-    def nbytes(self) -> int:
-        return 4 * (self.channels + self.beside) * self.channel_step
+def channels_first_view(group: Group, operand: int) -> View | None:
+    """None if the operand cannot lie so. A gather has its offsets in its formula, and its vectors along columns."""
+    place = group.places[operand]
+    if not isinstance(place, Buffer) or place.outside or group.gathers:
+        return None
+    return group.view(operand).by_columns(place.columns, pitch(place))
 
 
-Kind = type[Layout]
+def laid_out(group: Group, channels_first: Chosen) -> Group:
+    """With views of memory."""
+    views = {
+        at: view
+        for at, place in enumerate(group.places)
+        if place in channels_first and (view := channels_first_view(group, at))
+    }
+    return group.seeing(views) if views else group
 
 
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+def pixels_of(view: View) -> int:
+    """Here and below, the last axis is the channels."""
+    return math.prod(view.shape[:-1])
+
+
+def is_channels_first(view: View) -> bool:
+    flat = view.reshaped((pixels_of(view), view.shape[-1]))
+    return flat is not None and flat.is_strided and flat.is_dense_along(0)

@@ -6,37 +6,57 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Protocol
 
 import llvmlite
 import llvmlite.binding as llvm
-from llvmlite import ir
 
 from workbench._forks import new_lock
 from workbench._progress import progress
 from workbench.backends._cache import kernel_cache
 from workbench.backends.cpu._jit import Library, object_code
+from workbench.backends.cpu._llvm import as_llvm
 from workbench.backends.cpu._target import Target
+from workbench.loops._builder import Builder
+from workbench.loops._ir import Code
 
 _PACKAGE = Path(__file__).parents[2]
 # All that decides what code is made.
 _SOURCES = (
-    "backends/cpu/**/*.py",
-    "backends/_memory.py",
-    "graph/_quantisation.py",
-    "graph/_resize.py",
-    "graph/_window.py",
+    *("backends/cpu/**/*.py", "loops/*.py", "lower/*.py", "sparse/native/*.py"),
+    *("_arithmetic.py", "graph/_quantisation.py", "graph/_window.py"),
 )
 _MOST_REMEMBERED = 1024
 
 
-class Unit(Protocol):
-    """Something to compile. Its `repr` holds all that its code depends on."""
+class TargetBuilder(Builder):
+    def __init__(self, name: str, target: Target) -> None:
+        super().__init__(name)
+        self.target = target
 
-    def module(self) -> ir.Module: ...
+
+class Unit(ABC):
+    """A function to compile."""
+
+    target: Target
+
+    @abstractmethod
+    def loops(self) -> Code: ...
+
+    @property
+    def identity(self) -> str:
+        """All that its code depends on."""
+        return repr(self)
+
+    @functools.cached_property
+    def symbol(self) -> str:
+        return f"{type(self).__name__}_{hashlib.sha256(self.identity.encode()).hexdigest()[:32]}"
+
+    def llvm(self) -> str:
+        return as_llvm(self.loops(), self.symbol, self.target)
 
 
 def compiler_version() -> str | None:
@@ -50,17 +70,17 @@ def compiler_version() -> str | None:
 
 
 _IMPORTED_VERSION = compiler_version()
-_remembered: OrderedDict[tuple[Unit, Target], bytes] = OrderedDict()
+_remembered: OrderedDict[tuple[str, Target], bytes] = OrderedDict()
 _lock = new_lock()
 
 
 def link(units: Iterable[Unit], target: Target) -> Library:
-    keys = dict.fromkeys((unit, target) for unit in units)
+    keys = {(unit.symbol, target): unit for unit in units}
     with _lock:
         objects = {key: _remembered.pop(key) for key in keys if key in _remembered}
         _remembered.update(objects)  # now the newest
     if missing := [key for key in keys if key not in objects]:
-        objects.update(zip(missing, _fetch([unit for unit, _ in missing], target), strict=True))
+        objects.update(zip(missing, _fetch([keys[key] for key in missing], target), strict=True))
         with _lock:
             _remembered.update(objects)
             while len(_remembered) > _MOST_REMEMBERED:
@@ -70,11 +90,11 @@ def link(units: Iterable[Unit], target: Target) -> Library:
 
 def _fetch(units: list[Unit], target: Target) -> list[bytes]:
     def build(unit: Unit) -> bytes:
-        return object_code(unit.module(), target)
+        return object_code(unit.llvm(), target)
 
     cache, version, shown = kernel_cache(), compiler_version(), progress("Compiling kernels", units)
     # After an edit, there is no telling whether this process runs the old source or has reloaded the new.
     if version is None or version != _IMPORTED_VERSION:
         return list(map(build, shown))
     prefix = f"{version} {dataclasses.astuple(target)}"
-    return cache._fetch((f"{prefix} {unit!r}", functools.partial(build, unit)) for unit in shown)
+    return cache._fetch((f"{prefix} {unit.symbol}", functools.partial(build, unit)) for unit in shown)

@@ -8,77 +8,66 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.backends._memory import allocate
-from workbench.backends.cpu._builder import Var
-from workbench.backends.cpu._kernels.kernel import Call, Kernel
-from workbench.backends.cpu._layout import LINE, Planes
-from workbench.backends.cpu._objects import link
-from workbench.backends.cpu._target import host_target
-from workbench.backends.cpu._team import STEP, Team
+from workbench.backends.cpu._layout import LINE
+from workbench.backends.cpu._objects import Unit, link
+from workbench.backends.cpu._target import Target, host_target
+from workbench.backends.cpu._team import CALL, Team
+from workbench.loops._builder import Builder
+from workbench.loops._ir import Code, Pointer
 
 _CHAINS, _TURNS = 12, 400_000  # enough independent sums to hide an FMA's latency, for about a millisecond
 _STREAMS, _READ_BYTES = 8, 2**24
 
 
 @dataclass(frozen=True)
-class _Spin(Kernel):
-    label = "peak"
+class _Loop(Unit):
+    """Each thread works in its own scratch. It adds up so many floats, `turns` times, or with none it multiplies."""
 
-    def emit(self, call: Call) -> None:
-        lanes = self.target.lanes
-        x, *starts = ((call.source + chain * LINE).load(lanes) for chain in range(_CHAINS + 1))
-        sums = [Var(start) for start in starts]
-        for _ in call.b.range(0, _TURNS):
-            for total in sums:
-                total.set(x.add_product(total.get(), x))
-        for chain, total in enumerate(sums):
-            (call.result + chain * LINE).store(total.get())
-
-
-@dataclass(frozen=True)
-class _Read(Kernel):
-    """Each thread adds up a plane of its own, `turns` times."""
-
+    target: Target
     turns: int
+    floats: int = 0
 
-    label = "read"
-
-    def emit(self, call: Call) -> None:
-        b, lanes, own = call.b, self.target.lanes, call.source + call.part * self.source.channel_step
-        sums = [Var(b.zeros(lanes)) for _ in range(_STREAMS)]
-        length = self.source.pixels // _STREAMS
+    def loops(self) -> Code:
+        b, lanes, length = Builder("peak"), self.target.lanes, self.floats // _STREAMS
+        _, own = b.parameter(Pointer, "operands"), b.parameter(Pointer, "scratch", "float32")
+        x, *starts = ((own + chain * LINE).load(lanes) for chain in range(1 + (_STREAMS if length else _CHAINS)))
+        sums = [b.variable(start) for start in starts]
         for _ in b.range(0, self.turns):
-            for start in b.range(0, length, lanes):
+            for start in b.range(0, length or 1, lanes):
                 for stream, total in enumerate(sums):
-                    total.set(total.get() + (own + start + stream * length).load(lanes))
-        for stream, total in enumerate(sums):
-            (own + stream * lanes).store(total.get())
+                    total.set(
+                        total.get() + (own + start + stream * length).load(lanes)
+                        if length
+                        else total.get().times_plus(x, x)
+                    )
+        for chain, total in enumerate(sums):
+            (own + chain * LINE).store(total.get())
+        return b.finish()
 
 
 def peak_multiply_adds(threads: int, isa: str | None = None) -> float:
-    target, planes = host_target(isa), Planes(1, _CHAINS + 1, 1, LINE)
-    seconds = _best_time(_Spin(target, threads, planes, planes, False, False), 50)
-    return threads * _TURNS * _CHAINS * target.lanes / seconds
+    target = host_target(isa)
+    return threads * _TURNS * _CHAINS * target.lanes / _best_time(_Loop(target, _TURNS), threads, 50)
 
 
 def peak_bytes(size: int, threads: int, isa: str | None = None) -> float:
     """In a second, while each thread goes over `size` bytes again and again."""
     floats = (size // (4 * _STREAMS * LINE) | 1) * _STREAMS * LINE  # odd, so that the streams use different sets
-    planes, turns = Planes(1, threads, 1, floats), max(1, _READ_BYTES // size)
-    seconds = _best_time(_Read(host_target(isa), threads, planes, planes, False, False, turns), 15)
-    return 4 * threads * turns * floats / seconds
+    turns = max(1, _READ_BYTES // size)
+    return 4 * threads * turns * floats / _best_time(_Loop(host_target(isa), turns, floats), threads, 15)
 
 
-def _best_time(kernel: Kernel, runs: int) -> float:
-    team, library = Team(kernel.target, kernel.threads), link([kernel], kernel.target)
-    memory = allocate(kernel.source.nbytes)
+def _best_time(loop: _Loop, threads: int, runs: int) -> float:
+    team, library = Team(loop.target, threads), link([loop], loop.target)
+    memory = allocate(threads * 4 * max(loop.floats, 2 * _CHAINS * LINE)).reshape(threads, -1)
     memory[:] = 0  # pages that were never written are all one page
-    steps, bases = np.zeros(1, STEP), np.array([memory.ctypes.data], np.int64)
-    steps["kernel"] = library.address(kernel.symbol)
+    calls = np.array([[(library.address(loop.symbol), 0, own.ctypes.data, 0, 1) for own in memory]], CALL)
 
-    best = np.inf
+    best, ticks = np.inf, np.zeros(2, np.int64)
+    run = team.runner(calls, ticks)
     with team.lock:
         for _ in range(runs):
             start = time.perf_counter()
-            team.run(steps, bases, None)
+            run()
             best = min(best, time.perf_counter() - start)
     return best

@@ -1,209 +1,115 @@
-"""From nodes to steps, which have no layout yet. A layer takes the residual and the activation after it with it."""
+"""From a Program to the steps that run it: kernels, layouts, copies and bands."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
-import onnx_ir as ir
+from workbench._arithmetic import even_piece
+from workbench.backends._schedule import Schedule
+from workbench.backends._stage import LayoutChoice
+from workbench.backends.cpu._bands import Bands, is_block
+from workbench.backends.cpu._choose import Chooser
+from workbench.backends.cpu._jobs import Copies, Job, bridged
+from workbench.backends.cpu._layout import laid_out
+from workbench.backends.cpu._target import Target
+from workbench.backends.cpu.kernels.kernel import Kernel, source_of
+from workbench.backends.cpu.kernels.sparse_window import Pad, SparseWindow, with_padded_source
+from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
+from workbench.lower._batches import batch_of, for_images
+from workbench.lower._places import Buffer, Place
+from workbench.lower._program import Contraction, Group, Program
 
-from workbench.backends._backend import Plan
-from workbench.backends._packing import Slot
-from workbench.backends._partition import Part
-from workbench.backends.cpu import _support
-from workbench.backends.cpu._constants import Bounds
-from workbench.backends.cpu._kernels.channelwise_last import AveragePoolLast, DepthwiseLast, MaxPoolLast
-from workbench.backends.cpu._kernels.convolution import Convolution
-from workbench.backends.cpu._kernels.copy import Copy
-from workbench.backends.cpu._kernels.dense import DensePointwise
-from workbench.backends.cpu._kernels.dense_last import DenseLast
-from workbench.backends.cpu._kernels.depthwise import Depthwise
-from workbench.backends.cpu._kernels.kernel import Kernel
-from workbench.backends.cpu._kernels.resize_last import ResizeLast
-from workbench.backends.cpu._kernels.simple import Elementwise, ElementwiseLast, GlobalAverage, GlobalAverageLast
-from workbench.backends.cpu._kernels.sparse import SparsePointwise
-from workbench.backends.cpu._kernels.sparse_window import Frame, SparseWindow
-from workbench.backends.cpu._layout import Kind, Pixels, Plain, Planes
-from workbench.backends.cpu._phases import framed_shape
-from workbench.backends.cpu._support import CLAMP_OPS, POOL_OPS, VIEW_OPS, Shape, axes_of, layer_of, shape_of
-from workbench.graph._dim_order import declared_order
-from workbench.graph._layers import Layer
-from workbench.graph._names import Names
-from workbench.graph._nodes import is_op, name_of, only_reader, operand, required
-from workbench.graph._permutations import Perm, perm_of, to_first, to_last
-from workbench.graph._resize import Sampling
-
-Family = tuple[type[Kernel], tuple[Any, ...]]  # a kernel, and its fields after those that all have
+_TURN_BYTES = 2**22  # a batch runs in turns of images whose largest buffer is at most this size
+_NO_BLOCK = "bands are for one image going through a convolution, a window and a pointwise layer"
 
 
-@dataclass(frozen=True)
-class Tensor:
-    """A buffer, seen with a shape."""
-
-    buffer: str
-    shape: Shape
-    kind: Kind | None = None  # None while it is still to be chosen
-    outside: bool = False  # the buffer is a caller's array
+class Step(NamedTuple):
+    kernel: Kernel
+    schedule: Schedule
+    groups: Sequence[Group]  # with views of memory. Threads share the tasks of one, or in bands each has its own
 
 
-@dataclass(frozen=True)
-class Step:
-    name: str
-    source: Tensor
-    result: Tensor
-    families: Sequence[Family] = field(default_factory=lambda: [(Copy, ())])
-    residual: Tensor | None = None
-    bounds: Bounds | None = None
-    layer: Layer | None = None
-    channel: int | None = None  # where its part of a Concat's result starts
-
-
-def array_order(value: ir.Value) -> Perm | None:
-    """In which the kernels take or give a part's input or output: channels-last if so declared, or else contiguous."""
-    order = declared_order(value)
-    return order if order == to_last(len(shape_of(value))) else None
+def images_in_a_turn(program: Program) -> int:
+    """Attention is not cut: each turn would read all the weights again, and may have few rows to use them on."""
+    batch, anchors = batch_of(program), [group.anchor for group in program.groups]
+    if any(isinstance(x, Contraction) and not x.weight.constant for x in anchors) or not for_images(program, 1):
+        return batch
+    largest = max(x.nbytes for group in program.groups for x in group.places if isinstance(x, Buffer))
+    return even_piece(batch, max(1, _TURN_BYTES * batch // largest))
 
 
 class Steps:
-    def __init__(self, part: Part, plan: Plan) -> None:
-        self._part, self._plan, self._members = part, plan, set(part.nodes)
-        self._tensors = {value: _outside(value) for value in part.inputs}
-        self._outputs = {value: _outside(value) for value in part.outputs}
-        self._names = Names(value for node in part.nodes for value in node.outputs if value.name)
-        self.all: list[Step] = []
-
-        chains: dict[ir.Node, list[ir.Node]] = {}
-        fused: set[ir.Node] = set()
-        for node in part.nodes:
-            if node not in fused:
-                chain = self._chain(node, fused)
-                fused.update(chain)
-                chains[chain[-1]] = chain
-        for node in part.nodes:  # a chain runs where its last node stood, when its residual is ready
-            if is_op(node, "Transpose", *VIEW_OPS):
-                self._view(node)
-            elif is_op(node, "Concat"):
-                self._concat(node)
-            elif node in chains:
-                self._fuse(chains[node])
-        for value, array in self._outputs.items():
-            if self._tensors[value] != array:
-                self.all.append(Step(name_of(value), self._tensors[value], array))
-
-    def _chain(self, head: ir.Node, taken: set[ir.Node]) -> list[ir.Node]:
-        chain = [head]
-        if is_op(head, "Concat", "Transpose", *VIEW_OPS, *CLAMP_OPS):
-            return chain
-        for op_types in (CLAMP_OPS,) if is_op(head, "Add") else (("Add",), CLAMP_OPS):
-            reader = only_reader(chain[-1].outputs[0])
-            if reader in self._members and reader not in taken and is_op(reader, *op_types):
-                chain.append(reader)
-        return chain
-
-    def _view(self, node: ir.Node) -> None:
-        """No data moves if the source lies the right way. A channels-last N, C, H, W is a contiguous N, H, W, C."""
-        source, result = self._tensors[required(node, 0)], node.outputs[0]
-        if _support.keeps_channels(node):
-            self._tensors[result] = replace(source, shape=shape_of(result))
-            return
-        before, after = _rearranged(node, source)
-        if source.kind is not before:
-            outside = after is Plain and self._outputs.get(result) == Tensor(
-                name_of(result), shape_of(result), Plain, True
+    def __init__(
+        self, program: Program, target: Target, threads: int, layout: str | None, asked: Mapping[str, Schedule]
+    ) -> None:
+        """The estimates are for one image, so that functions for other batches choose alike and share weights."""
+        self._target, self._threads, self._asked = target, threads, asked
+        self.images = images_in_a_turn(program)
+        groups, of_one = ((for_images(program, count) or program).groups for count in (self.images, 1))
+        chooser = Chooser(of_one, target, layout, asked)
+        self.refused, self.layouts, self.all = chooser.refused, dict[str, LayoutChoice](), list[Step]()
+        self.channels_first: set[Place] = set()
+        for group, one in zip(groups, of_one, strict=True):
+            self.channels_first.update(
+                x for x, y in zip(group.places, one.places, strict=True) if y in chooser.channels_first
             )
-            copied = Tensor(name_of(result), source.shape, before, outside)
-            self.all.append(Step(name_of(node), source, copied))
-            source = copied
-        self._tensors[result] = replace(source, shape=shape_of(result), kind=after)
 
-    def _concat(self, node: ir.Node) -> None:
-        result, channel = self._new(node.outputs[0]), 0
-        for source in (self._tensors[value] for value in _support.activations_of(node)):
-            self.all.append(Step(name_of(node), source, result, channel=channel))
-            channel += source.shape[1]
+        jobs, copies = list[Job](), Copies()
+        for group, one in zip(groups, of_one, strict=True):
+            before, job, after = bridged(Job(group, chooser.kind(one)), self.channels_first, copies)
+            if job.kind.layout:
+                ends = (self._layout_of(job, at) for at in (source_of(group), group.stored[0]))
+                self.layouts[group.name] = LayoutChoice(next(ends), next(ends), chooser.reason(one))
+            if job.kind is SparseWindow:
+                pad, padded = with_padded_source(job.group)
+                self.channels_first.add(pad.places[1])
+                before, job = [*before, Job(pad, Pad)], Job(padded, job.kind)
+            jobs += [*before, job, *after]
 
-    def _fuse(self, chain: list[ir.Node]) -> None:
-        head, source = chain[0], required(chain[0], 0)
-        residual = bounds = None
-        for node in chain:
-            if is_op(node, "Add"):
-                own = source if node is head else head.outputs[0]
-                residual = self._tensors[required(node, 1 if node.inputs[0] is own else 0)]
-            elif is_op(node, *CLAMP_OPS):
-                bounds = _bounds(node)
-        layer, result = layer_of(head), self._new(chain[-1].outputs[0])
-        tensor = self._tensors[source]
-        if layer and layer.name in self._plan and self._plan[layer.name].sparse:
-            tensor, families = self._sparse(layer, tensor, result)
-        else:
-            families = _dense_families(layer) if layer else _families(head)
-        self.all.append(Step(name_of(head), tensor, result, families, residual, bounds, layer))
+        uses = Counter(place for job in jobs for place in job.group.places)
+        while jobs:
+            del jobs[: self._add(jobs[:3], uses)]
 
-    def _sparse(self, layer: Layer, source: Tensor, result: Tensor) -> tuple[Tensor, list[Family]]:
-        """What its kernel reads, and the kernel."""
-        axes, groups = axes_of(layer.node), layer.node.attributes.get_int("group", 1)
-        block = math.gcd(self._plan[layer.name].block, layer.channels // groups)
-        if not _support.is_matrix_product(layer):
-            name = self._names.fresh(f"{result.buffer}, framed")
-            frame = Tensor(name, framed_shape(source.shape, *axes), Planes)
-            self.all.append(Step(f"{layer.name}, frame", source, frame, [(Frame, axes)]))
-            source = frame
-        pointwise = layer.kind in ("pointwise", "matmul") and math.prod(source.shape[2:]) == math.prod(result.shape[2:])
-        return source, [(SparsePointwise, (block,)) if pointwise else (SparseWindow, (block, *axes, groups))]
+    def _layout_of(self, job: Job, operand: int) -> str:
+        view = laid_out(job.group, self.channels_first).view(operand)
+        if 1 in (view.shape[-1], math.prod(view.shape[:-1])):  # both layouts are one
+            return job.kind.layout or CHANNELS_LAST
+        return CHANNELS_LAST if view.is_dense_along(-1) else CHANNELS_FIRST
 
-    def _new(self, value: ir.Value) -> Tensor:
-        self._tensors[value] = Tensor(name_of(value), shape_of(value))
-        return self._tensors[value]
+    def _add(self, jobs: Sequence[Job], uses: Counter[Place]) -> int:
+        """The first, or all three in bands. Gives how many it took."""
+        names = {job.group.name for job in jobs}
+        asked = {name: each.band for name, each in self._asked.items() if name in names and each.band is not None}
+        if not is_block(jobs, uses):
+            if asked.get(name := jobs[0].group.name):
+                self.refused[name] = _NO_BLOCK
+            self._step(jobs[:1], None)
+            return 1
+        rows = next(reversed(asked.values()), None)  # the latest
+        bands = "none were wanted" if rows == 0 else Bands.choose(jobs, self._target, self._threads, rows)
+        turns = bands if isinstance(bands, str) else bands.turns(self._target, self._threads, self.channels_first)
+        if isinstance(turns, str):
+            self.refused |= dict.fromkeys(asked if rows else (), turns)
+        for each in [[job] for job in jobs] if isinstance(turns, str) else turns:
+            self._step(each, 0 if isinstance(turns, str) or isinstance(bands, str) else bands.rows)
+        return len(jobs)
 
+    def _step(self, jobs: Sequence[Job], band: int | None) -> None:
+        groups, name = [laid_out(job.group, self.channels_first) for job in jobs], jobs[0].group.name
+        if band and (earlier := next((step for step in self.all[-3:] if step.groups[0].name == name), None)):
+            self.all.append(earlier._replace(groups=groups))
+            return
+        kernel = jobs[0].kind.of(self._target, groups[0])
+        if (tile := self._wanted(jobs[0]).tile) and name not in self.refused:
+            if isinstance(tiled := kernel.with_tile(*tile), str):
+                self.refused[name] = tiled
+            else:
+                kernel = tiled
+        self.all.append(Step(kernel, replace(kernel.schedule, band=band), groups))
 
-def _outside(value: ir.Value) -> Tensor:
-    return Tensor(name_of(value), shape_of(value), Pixels if array_order(value) else Plain, outside=True)
-
-
-def _rearranged(node: ir.Node, source: Tensor) -> tuple[Kind, Kind]:
-    """The layouts in which its source and its result are the same bytes. With three axes both pairs will do."""
-    if not is_op(node, "Transpose"):
-        return Plain, Plain
-    perm, rank = perm_of(node), len(source.shape)
-    inward = perm == to_first(rank) and (source.kind is Plain or perm != to_last(rank))
-    return (Plain, Pixels) if inward else (Pixels, Plain)
-
-
-def _dense_families(layer: Layer) -> list[Family]:
-    node = layer.node
-    axes, groups = axes_of(node), node.attributes.get_int("group", 1)
-    dense: Family = DenseLast, (*axes, groups)
-    if is_op(node, "ConvTranspose"):
-        return [dense]
-    if _support.is_matrix_product(layer):
-        return [(DensePointwise, ()), dense]
-    window: Family = Convolution, (*axes, groups)
-    if groups == layer.channels == shape_of(node.inputs[0])[1]:
-        return [(Depthwise, axes), window, (DepthwiseLast, (*axes, 1))]
-    return [window, dense]
-
-
-def _families(node: ir.Node) -> list[Family]:
-    if is_op(node, "Resize"):
-        return [(ResizeLast, (Sampling.of(node),))]
-    if not is_op(node, *POOL_OPS):
-        return [(Elementwise, ()), (ElementwiseLast, ())]
-    if _support.is_global_average(node):
-        return [(GlobalAverage, ()), (GlobalAverageLast, ())]
-    if is_op(node, "MaxPool"):
-        return [(MaxPoolLast, (*axes_of(node), 1))]
-    return [(AveragePoolLast, (*axes_of(node), 1, bool(node.attributes.get_int("count_include_pad", 0))))]
-
-
-def _bounds(node: ir.Node) -> Bounds:
-    if is_op(node, "Relu"):
-        return Bounds((0.0, np.inf))
-    largest = float(np.finfo(np.float32).max)  # Clip's default, where Relu lets infinity through
-    low, high = (
-        Slot.of(given) if (given := operand(node, index)) else node.attributes.get_float(name, default)
-        for index, name, default in ((1, "min", -largest), (2, "max", largest))
-    )
-    return Bounds((low, high))
+    def _wanted(self, job: Job) -> Schedule:
+        return self._asked.get(job.group.name, Schedule())

@@ -1,1 +1,3 @@
-"""Integer products on tensor cores, in Triton, and PyTorch on the device for the rest."""
+"""A Program on an NVIDIA GPU: integer contractions on tensor cores, in Triton, and the rest in PyTorch. Private."""
+
+__all__: list[str] = []

@@ -14,20 +14,22 @@ _MOST_BATCHES = 65535  # of one launch
 
 
 @dataclass(frozen=True)
-class Operand:
-    """Its parameters are [group, column], or have one element."""
+class Factor:
+    """[batch, row, column]. On the left it has a zero point for each row. On the right its parameters have a row for
+    each group."""
 
     numbers: Tensor  # int8 or uint8, with any strides
     scale: Tensor | None = None
     zero: Tensor | None = None
-    nibbles: bool = False  # `numbers` is [K / 2, N], with an even row in the low nibble, and their sign in its type
+    nibbles: bool = False  # `numbers` has half the rows, with an even row in the low nibble, and their sign in its type
 
 
 @triton.jit
 def product_kernel(  # type: ignore[no-untyped-def]
-    a, b, y, zero_a, zero_b, scale_a, scale_b,
+    a, b, y, zero_a, zero_b, scale_b,
     M, N, K, group,
-    a_batch, a_row, a_inner, b_batch, b_inner, b_column, zero_group, zero_column, scale_group, scale_column,
+    a_batch, a_row, a_inner, b_batch, b_inner, b_column, own_batch, own_row,
+    zero_batch, zero_group, zero_column, scale_batch, scale_group, scale_column,
     SHIFT_A: tl.constexpr, SHIFT_B: tl.constexpr, NIBBLES: tl.constexpr,
     ZERO_A: tl.constexpr, ZERO_B: tl.constexpr, SCALED: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
@@ -37,7 +39,11 @@ def product_kernel(  # type: ignore[no-untyped-def]
     columns = (tl.program_id(0) // tiles_m).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     a += batch * a_batch + rows[:, None] * a_row
     b += batch * b_batch + columns[:, None] * b_column
-    own_zero = (tl.load(zero_a).to(tl.int32) if ZERO_A else 0) - SHIFT_A
+    own_zeros = tl.zeros((TILE_M,), tl.int32) - SHIFT_A
+    if ZERO_A:
+        own_zeros += tl.load(zero_a + batch * own_batch + rows * own_row, rows < M, 0).to(tl.int32)
+    zero_b += batch * zero_batch
+    scale_b += batch * scale_batch
 
     total = tl.zeros((TILE_M, TILE_N), tl.float32 if SCALED else tl.int32)
     for first in range(0, K, group):
@@ -63,14 +69,14 @@ def product_kernel(  # type: ignore[no-untyped-def]
                 row_sums += tl.sum(left.to(tl.int32), 1)
 
         at, present = first // group, columns < N
-        sums -= own_zero * column_sums[None, :]
+        sums -= own_zeros[:, None] * column_sums[None, :]
         if ZERO_B or SHIFT_B:
             zeros = tl.zeros((TILE_N,), tl.int32) - SHIFT_B
             if ZERO_B:
                 zeros += tl.load(zero_b + at * zero_group + columns * zero_column, present, 0).to(tl.int32)
-            sums -= zeros[None, :] * (row_sums - (stop - first) * own_zero)[:, None]
+            sums -= zeros[None, :] * (row_sums - (stop - first) * own_zeros)[:, None]
         if SCALED:
-            scales = tl.load(scale_b + at * scale_group + columns * scale_column, present, 0) * tl.load(scale_a)
+            scales = tl.load(scale_b + at * scale_group + columns * scale_column, present, 0)
             total += sums.to(tl.float32) * scales[None, :]
         else:
             total += sums
@@ -79,7 +85,7 @@ def product_kernel(  # type: ignore[no-untyped-def]
     )
 
 
-def constants_for(a: Operand, b: Operand, group: int) -> dict[str, Any]:
+def constants_for(a: Factor, b: Factor, group: int) -> dict[str, Any]:
     """What a kernel is specialised to. Ragged edges are masked, so nothing needs padding."""
     return {
         "SHIFT_A": 128 * (a.numbers.dtype == torch.uint8),
@@ -87,33 +93,27 @@ def constants_for(a: Operand, b: Operand, group: int) -> dict[str, Any]:
         "NIBBLES": b.nibbles,
         "ZERO_A": a.zero is not None,
         "ZERO_B": b.zero is not None,
-        "SCALED": a.scale is not None,
+        "SCALED": b.scale is not None,
         "TILE_M": 16 if a.numbers.shape[-2] <= 16 else 64,
         "TILE_N": 64,
         "TILE_K": 32 if group <= 32 else 64 if group <= 64 else 128,
     }
 
 
-def product(a: Operand, b: Operand, group: int | None = None) -> Tensor:
-    """Of (batches of) matrices less their zero points: int32, or float32 if they have scales."""
-    batch, (rows, depth) = torch.broadcast_shapes(a.numbers.shape[:-2], b.numbers.shape[:-2]), a.numbers.shape[-2:]
-    columns, group = b.numbers.shape[-1], group or depth
-    left, right = (x.expand(*batch, *x.shape[-2:]).reshape(-1, *x.shape[-2:]) for x in (a.numbers, b.numbers))
-    if b.numbers.ndim == 2:  # then the batch is only more rows
-        left, right = left.reshape(1, -1, depth), right[:1]
-    y = left.new_empty((*left.shape[:2], columns), dtype=torch.int32 if a.scale is None else torch.float32)
-
-    zero_b, scale_b = (y[0] if x is None else x.expand(-(-depth // group), columns) for x in (b.zero, b.scale))
-    parameters = [y if x is None else x for x in (a.zero, zero_b, a.scale, scale_b)]  # one that is absent is not read
-    strides = *left.stride(), *right.stride(), *zero_b.stride(), *scale_b.stride()
-    given = constants_for(a, b, group)
-    tiles = triton.cdiv(y.shape[1], given["TILE_M"]) * triton.cdiv(columns, given["TILE_N"])
-    for parts in zip(*(x.split(_MOST_BATCHES) for x in (left, right, y)), strict=True):
-        product_kernel[tiles, len(parts[0])](*parts, *parameters, *y.shape[1:], depth, group, *strides, **given)
-    return y.reshape(*batch, rows, columns)
+def product(a: Factor, b: Factor, group: int | None = None) -> Tensor:
+    """Of batches of matrices less their zero points: int32, or float32 if the right one has scales."""
+    (batches, rows, depth), columns = a.numbers.shape, b.numbers.shape[-1]
+    y = a.numbers.new_empty((batches, rows, columns), dtype=torch.int32 if b.scale is None else torch.float32)
+    zero_a, zero_b, scale = (y if x is None else x for x in (a.zero, b.zero, b.scale))  # one that is absent is not read
+    strides = *a.numbers.stride(), *b.numbers.stride(), *zero_a.stride()[:2], *zero_b.stride(), *scale.stride()
+    given = constants_for(a, b, group or depth)
+    tiles = triton.cdiv(rows, given["TILE_M"]) * triton.cdiv(columns, given["TILE_N"])
+    for parts in zip(*(x.split(_MOST_BATCHES) for x in (a.numbers, b.numbers, y, zero_a, zero_b, scale)), strict=True):
+        product_kernel[tiles, len(parts[0])](*parts, rows, columns, depth, group or depth, *strides, **given)
+    return y
 
 
-def packed(matrix: Tensor) -> Tensor:
-    """A [K, N] matrix of 4-bit numbers, a byte each, as an Operand with nibbles. The inner axis is the dense one."""
-    rows = torch.nn.functional.pad(matrix.T, (0, len(matrix) % 2))
-    return (rows[:, ::2] & 15 | rows[:, 1::2] << 4).contiguous().T
+def packed(matrices: Tensor) -> Tensor:
+    """4-bit numbers, a byte each, as those of a Factor with nibbles. The inner axis is the dense one."""
+    rows = torch.nn.functional.pad(matrices.mT, (0, matrices.shape[-2] % 2))
+    return (rows[..., ::2] & 15 | rows[..., 1::2] << 4).contiguous().mT

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench._errors import WorkbenchError, listed
-from workbench.backends._torch_ops import OPERATORS
+from workbench.compress.distil._torch_ops import OPERATORS
 from workbench.graph._layers import as_layer
 from workbench.graph._nodes import (
     attributes,

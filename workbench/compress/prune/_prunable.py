@@ -16,7 +16,7 @@ from workbench.graph._nodes import constant, is_op, required
 from workbench.passes._driver import run_passes
 from workbench.passes._report import PassSummary
 from workbench.passes.rules._fold_constants import FOLD_WEIGHTS, fold_weights
-from workbench.passes.rules._gemm_as_layer import WEIGHT_TO_THE_RIGHT
+from workbench.passes.rules._weight_to_the_right import WEIGHT_TO_THE_RIGHT
 
 
 def prunable_layers(model: ir.Model, wanted: Iterable[str] | None) -> list[Layer]:

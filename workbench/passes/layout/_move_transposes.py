@@ -3,7 +3,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -28,21 +28,17 @@ from workbench.passes.rules._fold_constants import fold_constants
 _BYTE, _NODE, _AFTER_CONV = 2**20, 2, 1
 _USUAL_SIZE = 32  # for a size that is not static
 
-IsView = Callable[[ir.Value, Perm, ir.Node | None], bool]  # of a tensor, its permutation, and the reader
-
 
 @dataclass(frozen=True)
 class MoveTransposes:
     """Move Transposes up and down through the operators that allow it, to where they move the fewest bytes.
 
-    Those that then meet are merged. One that a product's flags can take over counts as free, as does one that is only a
-    view for a backend.
+    Those that then meet are merged. One that a product's flags can take over counts as free.
 
     Declines every Transpose that stays, with the barriers on both sides.
     """
 
     takes_flags: TakesFlags = takes_gemm_flags
-    is_view: IsView = lambda *_: False
 
     def __call__(self, editor: Editor) -> Iterator[Finding]:
         for graph in list(editor.model.graphs()):
@@ -126,7 +122,7 @@ class _Sweep:
 
     def _is_free(self, value: ir.Value, dims: Dims, perm: Perm, reader: ir.Node | None, position: int) -> bool:
         flag = reader is not None and is_flag(position, perm) and self._rule.takes_flags(reader, self._opset)
-        return flag or as_reshape(dims, perm) is not None or self._rule.is_view(value, perm, reader)
+        return flag or as_reshape(dims, perm) is not None
 
 
 def _folds(value: ir.Value) -> bool:

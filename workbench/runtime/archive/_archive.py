@@ -6,8 +6,8 @@ import contextlib
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,7 +21,9 @@ from workbench._files import check_destination, write_files
 from workbench._progress import progress
 from workbench.backends._backend import Choice, Plan
 from workbench.backends._memory import allocate
-from workbench.backends._packing import Read, Slot
+from workbench.backends._packing import Read
+from workbench.backends._schedule import Schedule
+from workbench.backends.cpu._target import Target
 from workbench.constants._tensors import is_readable
 from workbench.graph._layers import BLOCKS
 from workbench.graph._names import name_everything
@@ -33,6 +35,7 @@ from workbench.graph._tensors import reference_to, replace_tensors, tensors_of
 from workbench.graph._text import ELIDED
 from workbench.graph.io._load import load_proto
 from workbench.graph.io._save import check_room, protect_readers
+from workbench.lower._places import Slot
 from workbench.passes._report import PassSummary
 from workbench.runtime._code import BACKENDS, MOST_THREADS, Code
 from workbench.runtime._fingerprint import Fingerprint
@@ -59,6 +62,7 @@ class Saved:
     threads: int
     isa: str | None
     layout: str | None
+    schedules: Mapping[str, Schedule]
     read: Read | None  # if it has constants
 
 
@@ -66,7 +70,7 @@ def write_archive(path: Path, code: Code, read: Read | None) -> None:
     """`read` gives the constants, if they are to be in it."""
     source, settings = code.source, code.settings
     steps, last_steps = encode(source.recipes)
-    slots = dict.fromkeys(slot for packing in code.bundle.packings for slot in packing.slots)
+    slots = dict.fromkeys(packing.slot for packing in code.bundle.packings)
     stored = [slot for slot in slots if slot.name in source.from_weights] if read else []
     members = {slot: f"constants/{number}" for number, slot in enumerate(stored)}
     manifest = {
@@ -76,10 +80,11 @@ def write_archive(path: Path, code: Code, read: Read | None) -> None:
         "settings": {
             "backend": settings.backend,
             "threads": settings.threads,
-            "isa": settings.isa,
+            "isa": settings.isa.isa if isinstance(settings.isa, Target) else settings.isa,
             "layout": settings.layout,
         },
         "plan": {name: [c.sparse, c.zeros, c.reason, c.least_zeros, c.block] for name, c in code.plan.items()},
+        "schedules": {name: astuple(schedule) for name, schedule in settings.schedules.items()},
         "weights": list(source.fingerprint.weights),
         "fingerprint": dict(source.fingerprint.values),
         "read": dict(source.fingerprint.read),
@@ -154,6 +159,7 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Saved:
         if (layout := settings.get("layout")) is not None:
             check_choice("layout", layout, LAYOUTS)
         threads = check_count("threads", settings["threads"], MOST_THREADS)
+        schedules = {name: Schedule(*fields) for name, fields in manifest.get("schedules", {}).items()}
     except WorkbenchError as error:
         raise ValueError(str(error).rstrip(".")) from error
     plan = {name: _choice(*fields) for name, fields in manifest["plan"].items()}
@@ -171,7 +177,16 @@ def _parse(archive: zipfile.ZipFile, path: Path) -> Saved:
                 raise ValueError(f"'{slot.name}' has {len(raw)} bytes, and needs {slot.nbytes}")
             return slot.from_raw(raw)
 
-    return Saved(source, plan, settings["backend"], threads, settings["isa"], layout, None if members is None else read)
+    return Saved(
+        source,
+        plan,
+        settings["backend"],
+        threads,
+        settings["isa"],
+        layout,
+        schedules,
+        None if members is None else read,
+    )
 
 
 def _source(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Weightless:

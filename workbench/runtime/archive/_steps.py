@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from workbench.backends._packing import Slot
 from workbench.constants._general import Evaluated, GeneralOperator
 from workbench.constants._lazy_operators import checked_elementwise
 from workbench.constants._recipe import Concat, Elementwise, Expand, Recipe, Reshape, Slice, Source, Transpose, concat
 from workbench.constants._storage import Elided, InMemory
+from workbench.lower._places import Slot
 
 Step = dict[str, Any]
 

@@ -15,7 +15,7 @@ import numpy as np
 from workbench._display import Displayed, Table, counted, in_bytes
 from workbench._errors import WorkbenchError, check_bytes, check_choice, listed
 from workbench._forks import freed_in_child, new_lock
-from workbench.backends._memory import allocate, round_up
+from workbench.backends._memory import aligned, allocate
 from workbench.backends._packing import Packing
 from workbench.graph._model import Model
 from workbench.runtime._code import BACKENDS, Code
@@ -213,7 +213,7 @@ def _held(residents: Mapping[str, Resident]) -> dict[Digest, np.ndarray]:
 def _usages(residents: Mapping[str, Resident]) -> dict[str, Usage]:
     usages, seen = {}, set[Digest]()
     for name, resident in residents.items():
-        sizes = {digest: round_up(raw.nbytes) for digest, raw in resident.constants.items()}
+        sizes = {digest: aligned(raw.nbytes) for digest, raw in resident.constants.items()}
         shared, bundle = sum(sizes[digest] for digest in seen & set(sizes)), resident.instance.code.bundle
         usages[name] = Usage(sum(sizes.values()) - shared, bundle.activation_bytes, bundle.io_bytes, shared)
         seen.update(sizes)
@@ -229,7 +229,7 @@ def _needed(collector: Collector, known: Known, held: Mapping[Digest, np.ndarray
             raw = collector.pack(packing)
             known[packing] = _digest(raw), raw.nbytes
         key, size = known.get(packing, (packing, packing.nbytes))
-        (shared if key in held else new)[key] = round_up(size)
+        (shared if key in held else new)[key] = aligned(size)
     return Usage(sum(new.values()), bundle.activation_bytes, bundle.io_bytes, sum(shared.values()))
 
 

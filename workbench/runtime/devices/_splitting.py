@@ -11,10 +11,10 @@ from collections.abc import Callable, Hashable, Sequence
 
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
-from workbench.backends._memory import round_up
+from workbench.backends._memory import aligned
 from workbench.backends._packing import Read
 from workbench.backends._partition import can_pass
-from workbench.backends._stage import Buffer, live_bytes, size_of
+from workbench.backends._stage import Lifetime, live_bytes, size_of
 from workbench.graph._nodes import name_of, reads
 from workbench.graph._sticks import layout_of
 from workbench.runtime._code import Code
@@ -105,13 +105,13 @@ class _Search:
         for index, node in enumerate(self.nodes[start:], start):
             for value in node.outputs:
                 last = end if value.is_graph_output() else self._last_read.get(value, index)
-                spans.append(Buffer(name_of(value), round_up(size_of(value) or 0), index + 1, last))
+                spans.append(Lifetime(name_of(value), aligned(size_of(value) or 0), index + 1, last))
         return live_bytes(spans, end + 1)
 
     def _find_cuts(self) -> list[int]:
         """The places between nodes where all that crosses is a plain tensor of a static shape."""
         obstacles = [
-            Buffer(name_of(value), 1, index + 1, self._last_read[value])
+            Lifetime(name_of(value), 1, index + 1, self._last_read[value])
             for index, node in enumerate(self.nodes)
             for value in node.outputs
             if value in self._last_read and (not can_pass(value) or size_of(value) is None or layout_of(value))

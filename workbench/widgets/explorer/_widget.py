@@ -18,7 +18,7 @@ import anywidget
 import traitlets
 
 from workbench import plots, zoo
-from workbench._display import printable
+from workbench._display import Table, printable
 from workbench._errors import WorkbenchError
 from workbench._files import StrPath
 from workbench._progress import Cancelled, tell
@@ -328,7 +328,12 @@ class Explorer(anywidget.AnyWidget):
 
     def _outcome_of(self, state: State) -> dict[str, Any]:
         passes = {each.name: [each.rewrites, each.refusals, each.seconds] for each in state.report.passes}
-        reports = [table for result in state.results[1:] for table in result._tables() if table.rows]
+        reports = [
+            table
+            for result in state.results[1:]
+            for table in result._tables()
+            if isinstance(table, Table) and table.rows
+        ]
         tables = [table.plain() for table in (state.declined(_MOST_DECLINED), *reports)]
         return {
             "token": state.token,

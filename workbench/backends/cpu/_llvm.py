@@ -1,0 +1,253 @@
+"""From loops to LLVM IR, a statement at a time."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from workbench._arithmetic import power_of_two
+from workbench.backends.cpu._target import Target
+from workbench.loops._builder import Builder
+from workbench.loops._functions import FUNCTIONS
+from workbench.loops._ir import Code, Pointer, Statement, Value, size_of
+
+_OF_FLOATS = {
+    **{"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"},
+    **{"<": "fcmp olt", "<=": "fcmp ole", ">": "fcmp ogt", ">=": "fcmp oge", "==": "fcmp oeq", "!=": "fcmp une"},
+}
+_OF_INTEGERS = {
+    **{"+": "add", "-": "sub", "*": "mul", "//": "udiv", "%": "urem"},
+    **{"&": "and", "|": "or", "^": "xor", "<<": "shl", ">>": "ashr"},
+    **{"<": "icmp slt", "<=": "icmp sle", ">": "icmp sgt", ">=": "icmp sge", "==": "icmp eq", "!=": "icmp ne"},
+}
+_OF_UNSIGNED = _OF_INTEGERS | {">>": "lshr", "<": "icmp ult", "<=": "icmp ule", ">": "icmp ugt", ">=": "icmp uge"}
+_PAIRS = {"avx512": "llvm.x86.avx512.pmaddw.d.512", "avx2": "llvm.x86.avx2.pmadd.wd"}
+
+
+def as_llvm(code: Code, symbol: str, target: Target) -> str:
+    out = _Translation(target)
+    parameters = ", ".join(f"{_type(each)} {out.fresh(each)}" for each in code.parameters)
+    out.block(code.body)
+    head = f"define void @{symbol}({parameters}) nounwind {{"
+    rarely = '!0 = !{!"branch_weights", i32 1, i32 99}'
+    return "\n".join([*out.globals, head, "entry:", *out.entry, *out.lines, "  ret void", "}", rarely, ""])
+
+
+class _Translation:
+    def __init__(self, target: Target) -> None:
+        self.globals: dict[str, None] = {}
+        self.entry, self.lines = list[str](), list[str]()
+        self._target, self._numbers = target, itertools.count()
+        self._names: dict[Statement, str] = {}
+        self._parts: dict[Statement, list[Value]] = {}
+        self._exits: list[str] = []
+
+    def fresh(self, statement: Statement) -> str:
+        self._names[statement] = name = f"%v{next(self._numbers)}"
+        return name
+
+    def block(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            if statement.blocks or statement.op == "leave unless":
+                self._control(statement, *map(self._name, statement.operands))
+            else:
+                self._names[statement] = self._compute(statement, *statement.operands)
+
+    def _control(self, s: Statement, first: str = "", second: str = "") -> None:
+        top, other, after = (f"b{next(self._numbers)}" for _ in range(3))
+        write = self.lines.append
+        match s.op:
+            case "for":
+                index = self.fresh(s)
+                write(f"  br label %{top}.before\n{top}.before:")
+                write(f"  br i1 {self._value(f'icmp slt i64 {first}, {second}')}, label %{top}, label %{after}\n{top}:")
+                write(f"  {index} = phi i64 [{first}, %{top}.before], [{index}.next, %{other}]")
+                self.block(s.blocks[0])
+                write(f"  br label %{other}\n{other}:\n  {index}.next = add nsw i64 {index}, {s.data}")
+                write(f"  br i1 {self._value(f'icmp slt i64 {index}.next, {second}')}, label %{top}, label %{after}")
+            case "if":
+                write(f"  br i1 {first}, label %{top}, label %{other}" + ", !prof !0" * s.data)
+                for label, block in zip((top, other), s.blocks, strict=True):
+                    write(f"{label}:")
+                    self.block(block)
+                    write(f"  br label %{after}")
+            case "forever":
+                write(f"  br label %{top}\n{top}:")
+                self._exits.append(after)
+                self.block(s.blocks[0])
+                write(f"  br label %{top}")
+                self._exits.pop()
+            case "leave unless":
+                write(f"  br i1 {first}, label %{after}, label %{self._exits[-1]}")
+        write(f"{after}:")
+
+    def _compute(self, s: Statement, *operands: Statement) -> str:
+        """Gives the name of the result, if there is one."""
+        kind, typed = _type(s), [f"{_type(each)} {self._name(each)}" for each in operands]
+        match s.op:
+            case "+" if isinstance(s, Pointer):
+                return self._value(f"getelementptr {_element(s.element)}, {typed[0]}, {typed[1]}")
+            case op if op in _OF_INTEGERS or op == "/":
+                return self._value(f"{_instructions(operands[0])[op]} {typed[0]}, {self._name(operands[1])}")
+            case "max" | "min":
+                beyond = _instructions(s)[">" if s.op == "max" else "<"]
+                condition = self._value(f"{beyond} {typed[1]}, {self._name(operands[0])}")
+                return self._value(f"select {_vector('i1', s.lanes)} {condition}, {typed[1]}, {typed[0]}")
+            case "where":
+                return self._value(f"select {typed[1]}, {typed[0]}, {typed[2]}")
+            case "multiply-add" | "sqrt":
+                return self._call(kind, f"llvm.{s.op if s.op == 'sqrt' else 'fmuladd'}.{_suffix(s)}", *typed)
+            case "dot":
+                return self._dot(s, *operands)
+            case "lowest_bit":
+                return self._call(kind, "llvm.cttz.i64", typed[0], "i1 1")
+            case "convert" | "bits":
+                return self._value(f"{_conversion(operands[0], s)} {typed[0]} to {kind}")
+            case "address":
+                return self._value(f"ptrtoint {typed[0]} to i64")
+            case "cast":
+                return self._name(operands[0])
+            case "lane":
+                return self._value(f"extractelement {typed[0]}, i32 {s.data}")
+            case "shuffle":
+                return self._shuffle(typed[0], typed[1], s.data)
+            case "vector" | "broadcast":
+                vector = "poison"
+                for lane, scalar in enumerate(typed):
+                    vector = self._value(f"insertelement {kind} {vector}, {scalar}, i32 {lane}")
+                return (
+                    vector if s.op == "vector" else self._shuffle(f"{kind} {vector}", f"{kind} poison", [0] * s.lanes)
+                )
+            case "variable" | "stack":
+                held = (
+                    f"[{s.data} x {_element(s.element)}]" if s.op == "stack" else _vector(_element(s.element), s.lanes)
+                )
+                self.entry.append(f"  {self.fresh(s)} = alloca {held}, align 64")
+                return self._names[s]
+            case "table":
+                name, text = f"@table{next(self._numbers)}", "\\" + s.data.hex("\\")
+                self.globals[f'{name} = private constant [{len(s.data)} x i8] c"{text}", align 64'] = None
+                return name
+            case "load" | "get":
+                return self._load(s, f"ptr {self._name(operands[0])}")
+            case "store" | "set":
+                return self._store(s, operands[1], f"ptr {self._name(operands[0])}")
+            case "prefetch":
+                return self._call("void", "llvm.prefetch.p0", typed[0], "i32 0", f"i32 {4 - s.data}", "i32 1")
+            case "acquire":
+                return self._value(f"load atomic {kind}, {typed[0]} acquire, align 8")
+            case "release":
+                return self._value(f"store atomic {typed[1]}, {typed[0]} release, align 8", "void")
+            case "exchange":
+                pair = self._value(f"cmpxchg {', '.join(typed)} acq_rel acquire")
+                return self._value(f"extractvalue {{i64, i1}} {pair}, 1")
+            case "call" if s.data:
+                return self._call(kind, s.data, *typed)
+            case "call":
+                return self._value(f"call void {self._name(operands[0])}({', '.join(typed[1:])})", "void")
+            case "part":
+                return self._name(self._parts[operands[0]][s.data])
+        return self._written_out(s, operands)
+
+    def _written_out(self, s: Statement, operands: Sequence[Statement]) -> str:
+        b = Builder(s.op)
+        arguments = [Value(b, "parameter", each.element, each.lanes, (), None) for each in operands]
+        self._names.update(zip(arguments, map(self._name, operands), strict=True))
+        result = FUNCTIONS[s.op](*arguments)
+        self.block(b.body)
+        self._parts[s] = result if isinstance(result, list) else [result]
+        return self._name(self._parts[s][0])
+
+    def _dot(self, s: Statement, total: Statement, x: Statement, y: Statement) -> str:
+        kind, pair = _type(s), [f"{_type(each)} {self._name(each)}" for each in (x, y)]
+        if size_of(x.element) == 1:  # LLVM has the one name for AVX-VNNI too
+            words = (f"{kind} {self._value(f'bitcast {each} to {kind}')}" for each in pair)
+            return self._call(kind, f"llvm.x86.avx512.vpdpbusd.{32 * s.lanes}", f"{kind} {self._name(total)}", *words)
+        if name := _PAIRS.get(self._target.isa):
+            sums = self._call(kind, name, *pair)
+        else:
+            wide = _vector("i32", x.lanes)
+            a, b = (self._value(f"sext {each} to {wide}") for each in pair)
+            products = f"{wide} {self._value(f'mul {wide} {a}, {b}')}"
+            even, odd = (self._shuffle(products, products, range(first, x.lanes, 2)) for first in (0, 1))
+            sums = self._value(f"add {kind} {even}, {odd}")
+        return self._value(f"add {kind} {self._name(total)}, {sums}")
+
+    def _load(self, s: Statement, address: str) -> str:
+        if not (mask := self._mask(s) if s.op == "load" else None):
+            return self._value(f"load {_type(s)}, {address}, align 1")
+        whole = _vector(_element(s.element), lanes := power_of_two(s.lanes))
+        name = f"llvm.masked.load.{_suffix(s, lanes)}.p0"
+        loaded = f"{whole} {self._call(whole, name, address, mask, f'{whole} zeroinitializer')}"
+        return self._shuffle(loaded, loaded, range(s.lanes))
+
+    def _store(self, s: Statement, x: Statement, address: str) -> str:
+        typed = f"{_type(x)} {self._name(x)}"
+        if not (mask := self._mask(x) if s.op == "store" else None):
+            return self._value(f"store {typed}, {address}, align 1", "void")
+        lanes = power_of_two(x.lanes)
+        whole = f"{_vector(_element(x.element), lanes)} {self._shuffle(typed, typed, range(lanes))}"
+        return self._call("void", f"llvm.masked.store.{_suffix(x, lanes)}.p0", whole, address, mask)
+
+    def _mask(self, x: Statement) -> str | None:
+        """For part of a register. With AVX2 a masked move is slower than several small ones."""
+        if self._target.isa != "avx512" or not x.lanes or x.lanes == (lanes := power_of_two(x.lanes)):
+            return None
+        return f"<{lanes} x i1> <{', '.join(f'i1 {int(lane < x.lanes)}' for lane in range(lanes))}>"
+
+    def _shuffle(self, first: str, second: str, lanes: Sequence[int]) -> str:
+        order = ", ".join(f"i32 {lane}" for lane in lanes)
+        return self._value(f"shufflevector {first}, {second}, <{len(lanes)} x i32> <{order}>")
+
+    def _call(self, kind: str, name: str, *typed: str) -> str:
+        types = (each[: each.index(">") + 1] if each.startswith("<") else each.split()[0] for each in typed)
+        self.globals[f"declare {kind} @{name}({', '.join(types)})"] = None
+        return self._value(f"call {kind} @{name}({', '.join(typed)})", kind)
+
+    def _value(self, instruction: str, kind: str = "") -> str:
+        name = "" if kind == "void" else f"%v{next(self._numbers)}"
+        self.lines.append(f"  {name} = {instruction}" if name else f"  {instruction}")
+        return name
+
+    def _name(self, x: Statement) -> str:
+        if x.op != "constant":
+            return self._names[x]
+        number = f"0x{struct.pack('>d', np.float32(x.data)).hex()}" if x.element == "float32" else str(x.data)
+        return f"splat ({_element(x.element)} {number})" if x.lanes else number
+
+
+def _instructions(x: Statement) -> dict[str, str]:
+    return _OF_FLOATS if x.element == "float32" else _OF_INTEGERS if x.element.startswith("int") else _OF_UNSIGNED
+
+
+def _conversion(source: Statement, result: Statement) -> str:
+    signed, before, after = source.element.startswith("int"), _bits(source.element), _bits(result.element)
+    if result.op == "convert" and "float32" in (source.element, result.element):
+        return "fptosi" if source.element == "float32" else "sitofp" if signed else "uitofp"
+    if result.op == "bits" or before == after:
+        return "bitcast"
+    return "trunc" if after < before else "sext" if signed else "zext"
+
+
+def _bits(element: str) -> int:
+    return 1 if element == "bool" else 8 * size_of(element)
+
+
+def _element(element: str) -> str:
+    return "float" if element == "float32" else f"i{_bits(element)}" if element else "void"
+
+
+def _vector(element: str, lanes: int) -> str:
+    return f"<{lanes} x {element}>" if lanes else element
+
+
+def _type(x: Statement) -> str:
+    return "ptr" if isinstance(x, Pointer) else _vector(_element(x.element), x.lanes)
+
+
+def _suffix(x: Statement, lanes: int = 0) -> str:
+    """By which an intrinsic's name tells its type."""
+    return f"v{lanes or x.lanes}" * bool(x.lanes) + ("f32" if x.element == "float32" else _element(x.element))

@@ -1,0 +1,254 @@
+"""A kernel's view of its arguments, and its epilogue: from the formula's terms to statements, a vector at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from onnx_ir import DataType
+
+from workbench.backends.cpu._objects import TargetBuilder
+from workbench.loops._builder import transposed
+from workbench.loops._functions import LONG_FUNCTIONS
+from workbench.loops._ir import INDEX, Index, Pointer, Value
+from workbench.lower._formula import COLUMN, CONSTANT, LOAD, ROW, element_for, needed
+from workbench.lower._places import element_bytes
+from workbench.lower._program import Contraction, Group, Store
+from workbench.lower._view import Mode, View
+
+Position = Sequence[Index]
+Sums = Sequence[Sequence[Value]]  # by line, and by vector
+Range = tuple[Index, Index]
+_SUMS = 0  # an anchor's term is the first
+_MOST_UNROLLED = 256  # instructions of a tile's epilogue. A longer one is a loop over sums on the stack
+
+
+class Call:
+    def __init__(self, b: TargetBuilder, group: Group) -> None:
+        self.b, self.group, self._lanes = b, group, b.target.lanes
+        table, self.scratch = b.parameter(Pointer, "operands"), b.parameter(Pointer, "scratch", "float32")
+        self.first, self.stop = b.parameter(Value, "first"), b.parameter(Value, "stop")
+        self.operands = [
+            (table + at).pointer(_in_memory(dtype)).named(_role(group, at))
+            for at, (dtype, _) in enumerate(group.operands)
+        ]
+
+    # Tasks
+
+    def share(self, count: int, split: bool = True) -> Range:
+        """The tasks, if this is the axis that they `split`, and otherwise all of it."""
+        return (self.first, self.stop) if split else (0, count)
+
+    def nested(self, inner: int, name: str) -> Iterator[tuple[Value, Range]]:
+        """For tasks that count through two axes: a loop over the outer one, and each turn's range of the inner."""
+        for outer in self.b.range(self.first // inner, (self.stop + (inner - 1)) // inner, name=name):
+            before = outer * inner
+            yield (
+                outer,
+                (self.b.max(self.first - before, 0), self.b.min(self.stop - before, inner)) if inner > 1 else (0, 1),
+            )
+
+    # Operands
+
+    def address(self, operand: int, at: Position) -> Pointer:
+        offsets = (_offset(modes, index) for modes, index in zip(self.group.view(operand).axes, at, strict=True))
+        return self.operands[operand] + sum(offsets)
+
+    def lanes_of(self, operand: int, at: Position, along: int, lanes: int, aligned: bool) -> Pointer | list[Pointer]:
+        """Where a vector starts, if it lies in one piece, and otherwise where each lane is."""
+        *outer, inner = self.group.view(operand).axes[along] or (Mode(1, 0),)
+        if outer and lanes > 1 and (inner.size % lanes or not aligned):
+            return [self.address(operand, moved(at, along, at[along] + lane)) for lane in range(lanes)]
+        first = self.address(operand, at)
+        return first if inner.stride == 1 else [first + lane * inner.stride for lane in range(lanes)]
+
+    def load(
+        self, operand: int, at: Position, along: int, lanes: int, aligned: bool = True, beyond: Sequence[Index] = (0,)
+    ) -> Value:
+        """As float32, int32 or bool. `aligned` says that it starts at a multiple of `lanes`, or ends the axis.
+        `beyond` is a further offset, for all lanes or for each."""
+        places = self.lanes_of(operand, at, along, lanes, aligned)
+        if isinstance(places, Pointer) and len(beyond) == 1:
+            vector = (places + beyond[0]).load(lanes)
+        else:
+            places = [places + lane for lane in range(lanes)] if isinstance(places, Pointer) else places
+            places = [place + beyond[lane % len(beyond)] for lane, place in enumerate(places)]
+            same = len(set(places)) == 1
+            vector = places[0].splat(lanes) if same else self.b.vector([place.load() for place in places])
+        element = element_for(self.group.operands[operand].dtype)
+        return vector.differs(0) if element == "bool" else vector.to(element)
+
+    # Results
+
+    def finish_rows(
+        self,
+        sums: Sums,
+        batch: Index,
+        row: Index,
+        column: Callable[[Index], Index],
+        step: int = 1,
+        aligned: bool = True,
+    ) -> None:
+        """A tile whose vectors run along columns. If the results lie the other way, it is turned round in registers,
+        so a change of layout takes no pass over memory."""
+        if step > 1 or not turns_tiles(self.group):
+            Scope(self, COLUMN, sums[0][0].lanes, aligned).finish(sums, lambda i, v: (batch, row + i * step, column(v)))
+            return
+        for v in range(len(sums[0])):
+            for first in range(0, len(sums), self._lanes):
+                turned = transposed([line[v] for line in sums[first : first + self._lanes]])
+                self.finish_columns([[each] for each in turned], row + first, column(v), batch)
+
+    def finish_columns(self, sums: Sums, pixel: Index, channel: Index, batch: Index = 0) -> None:
+        """A tile whose vectors run along rows. The last of each line may be shorter."""
+        lanes = sums[0][0].lanes
+        if (whole := sum(vector.lanes == lanes for vector in sums[0])) < len(sums[0]):
+            self.finish_columns([line[whole:] for line in sums], pixel + whole * lanes, channel, batch)
+        scope = Scope(self, ROW, lanes, aligned=False)
+        scope.finish([line[:whole] for line in sums], lambda i, v: (batch, pixel + v * lanes, channel + i))
+
+    def bias(self, at: Position, along: int, lanes: int, aligned: bool = True) -> Value:
+        """What sums start from, so that a bias costs no addition."""
+        if (found := _bias(self.group)) is None:
+            return self.b.zeros(lanes)
+        return Scope(self, along, lanes, aligned).value(found[1], at)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The formula for vectors of one length and direction. Each term is worked out once for the places that it varies
+    with, and is then at hand until the end of the block."""
+
+    call: Call
+    along: int
+    lanes: int
+    aligned: bool = True
+
+    def value(self, root: int, at: Position) -> Value:
+        terms, known = self.call.group.terms, self.call.b.known
+        waiting = [root]
+        while waiting:
+            keys = {index: self._key(index, at) for index in (waiting[-1], *terms[waiting[-1]].operands)}
+            if keys[index := waiting[-1]] in known:
+                waiting.pop()
+            elif missing := [each for each in terms[index].operands if keys[each] not in known]:
+                waiting += reversed(missing)
+            else:
+                known[keys[index]] = self._compute(index, at, [known[keys[each]] for each in terms[index].operands])
+        return known[self._key(root, at)]
+
+    def give(self, term: int, at: Position, value: Value) -> None:
+        self.call.b.known[self._key(term, at)] = value
+
+    def has(self, term: int, at: Position) -> bool:
+        return self._key(term, at) in self.call.b.known
+
+    def hoist(self, at: Position, *loops: int, roots: Iterable[int] | None = None) -> None:
+        """Compute now what loops over these axes will not change."""
+        group = self.call.group
+        for index in group.live if roots is None else needed(group.terms, roots):
+            if not set(group.variation[index]).intersection(loops):
+                self.value(index, at)
+
+    def store(self, store: Store, at: Position) -> None:
+        call, operand = self.call, store.operand
+        vector = self.value(store.term, at).to(call.operands[operand].element)
+        places = call.lanes_of(operand, at, self.along, self.lanes, self.aligned)
+        if isinstance(places, Pointer):
+            places.store(vector)
+            return
+        for lane, place in enumerate(dict.fromkeys(places)):
+            place.store(vector.lane(lane))
+
+    def finish(self, sums: Sums, place: Callable[[Index, Index], Position]) -> None:
+        """The anchor's results go through the formula, and are stored."""
+        b, group, counts = self.call.b, self.call.group, (len(sums), len(sums[0]))
+        given = found[0] if (found := _bias(group)) else _SUMS
+
+        def one(total: Value, line: Index, vector: Index) -> None:
+            self.give(given, at := place(line, vector), total)
+            for store in group.stores:
+                self.store(store, at)
+
+        if instructions(group) * counts[0] * counts[1] <= _MOST_UNROLLED or max(counts) == 1:
+            for line, totals in enumerate(sums):
+                for vector, total in enumerate(totals):
+                    one(total, line, vector)
+            return
+        spilled = b.stack(counts[0] * counts[1] * self.lanes, "spilled", sums[0][0].element)
+        for index, total in enumerate(total for totals in sums for total in totals):
+            (spilled + index * self.lanes).store(total)
+        for outer in b.range(0, max(counts)):
+            for inner in range(min(counts)):
+                i, v = (outer, inner) if counts[0] >= counts[1] else (inner, outer)
+                one((spilled + (i * counts[1] + v) * self.lanes).load(self.lanes), i, v)
+
+    def _key(self, term: int, at: Position) -> tuple[object, ...]:
+        index = self.call.b.index
+        return term, self.along, self.lanes, *(index(at[axis]) for axis in self.call.group.variation[term])
+
+    def _compute(self, index: int, at: Position, operands: Sequence[Value]) -> Value:
+        term, call = self.call.group.terms[index], self.call
+        if term.op == CONSTANT:
+            return call.b.constant(float(term.data), term.element, self.lanes)
+        if term.op != LOAD:
+            return operands[0].apply(term.op, *operands[1:], element=term.element)
+        differs = operands and self.along in call.group.variation[term.operands[0]]
+        beyond = [x.lane(lane).to(INDEX) for x in operands for lane in range(self.lanes if differs else 1)]
+        return call.load(term.data, at, self.along, self.lanes, self.aligned, beyond or (0,))
+
+
+def moved(at: Position, axis: int, index: Index) -> Position:
+    return *at[:axis], index, *at[axis + 1 :]
+
+
+def instructions(group: Group) -> int:
+    """Roughly, for each vector of its results."""
+    most = max(len(group.variation[index]) for index in group.live)
+    varying = (group.terms[index] for index in group.live if len(group.variation[index]) == most)
+    return sum(16 if term.op in LONG_FUNCTIONS else 1 for term in varying)
+
+
+def is_scattered(view: View, along: int) -> bool:
+    return view.step(along) not in (0, 1)
+
+
+def turns_tiles(group: Group) -> bool:
+    first = group.view(group.stores[0].operand)
+    return is_scattered(first, COLUMN) and first.axes[ROW] == (Mode(group.frame[ROW], 1),)
+
+
+def _bias(group: Group) -> tuple[int, int] | None:
+    """The term that is the sums plus one number for each column, if nothing else reads them, and that load."""
+    if not isinstance(anchor := group.anchor, Contraction) or anchor.weight.scale is not None:
+        return None
+    readers = [index for index in group.live if _SUMS in group.terms[index].operands]
+    if len(readers) != 1 or any(store.term == _SUMS for store in group.stores):
+        return None
+    add, other = group.terms[readers[0]], max(group.terms[readers[0]].operands)
+    fits = (add.op, add.element, group.terms[other].op) == ("+", "float32", LOAD)
+    return (readers[0], other) if fits and group.variation[other] in ((), (COLUMN,)) else None
+
+
+def _offset(modes: Sequence[Mode], index: Index) -> Index:
+    offset: Index = 0
+    for size, stride in reversed(modes[1:]):
+        offset, index = offset + index % size * stride, index // size
+    return offset + index * modes[0].stride if modes else 0
+
+
+def _in_memory(dtype: DataType) -> str:
+    if dtype == DataType.FLOAT:
+        return "float32"
+    return f"{'int' if dtype != DataType.BOOL and dtype.is_signed() else 'uint'}{8 * element_bytes(dtype)}"
+
+
+def _role(group: Group, operand: int) -> str:
+    anchor = group.anchor
+    if isinstance(anchor, Contraction) and operand == anchor.weight.numbers:
+        return "weights"
+    if operand == getattr(anchor, "source", None):
+        return "source"
+    if (found := _bias(group)) and group.terms[found[1]].data == operand:
+        return "bias"
+    return "result" if operand in group.stored else "operand"

@@ -1,0 +1,156 @@
+"""A user's own kernel for an operator. What it stores goes through the formula, so later nodes fuse with it too."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+from workbench._errors import WorkbenchError
+from workbench.backends.cpu._llvm import as_llvm
+from workbench.backends.cpu._objects import TargetBuilder
+from workbench.backends.cpu.kernels.call import Call, Scope
+from workbench.backends.cpu.kernels.kernel import Kernel
+from workbench.loops._ir import Code, Index, Statement, Value, check_scopes, walk
+from workbench.lower._formula import COLUMN
+from workbench.lower._program import Group, Opaque
+from workbench.lower._view import Shape
+
+
+class KernelBuilder(TargetBuilder):
+    call: Call
+    count: int | None = None  # of its tasks
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes
+
+    def tasks(self, count: int, name: str = "task") -> Iterator[Value]:
+        """A loop whose turns the threads share."""
+        if self.count is not None or self._block is not self.body:
+            raise ValueError("a kernel has one loop over tasks, and that is its outermost")
+        self.count = int(count)
+        return self.range(self.call.first, self.call.stop, name=name)
+
+    def bounds(self, x: Statement) -> tuple[int, int] | None:
+        """The least and the most that an index reaches, where that is plain to see."""
+        if x.op == "constant":
+            return x.data, x.data
+        if x.op == "for" and x.operands[0] is self.call.first:
+            return 0, (self.count or 1) - 1
+        if x.op == "for" and all(end.op == "constant" for end in x.operands):
+            return x.operands[0].data, range(x.operands[0].data, x.operands[1].data, x.data)[-1]
+        if x.op not in ("+", "*") or not (a := self.bounds(x.operands[0])) or not (b := self.bounds(x.operands[1])):
+            return None
+        ends = [a[0] + b[0], a[1] + b[1]] if x.op == "+" else [i * j for i in a for j in b]
+        return min(ends), max(ends)
+
+
+class Array:
+    """An input, or the result. An index may leave out leading axes: its first number then counts through them all."""
+
+    def __init__(self, b: KernelBuilder, shape: Shape, operand: int | None) -> None:
+        self.shape, self._b, self._operand = shape, b, operand
+        self.rows, self.columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+
+    def load(self, at: Sequence[Index], lanes: int = 1) -> Value:
+        """A vector along the last axis, as float32, int32 or bool."""
+        if (operand := self._operand) is None:
+            raise ValueError("the result cannot be read")
+        call, shape = copy.copy(self._b.call), self._checked(at, lanes)
+        call.group = call.group.seeing({operand: call.group.view(operand).reshaped(shape)})  # type: ignore[dict-item]
+        return call.load(operand, at, len(at) - 1, lanes, aligned=False)
+
+    def splat(self, at: Sequence[Index], lanes: int) -> Value:
+        return self.load(at).lane(0).broadcast(lanes)
+
+    def store(self, at: Sequence[Index], value: Value) -> None:
+        call, vector = self._b.call, value if value.lanes else value.broadcast(1)
+        if self._operand is not None:
+            raise ValueError("an input cannot be written")
+        if vector.element != (element := call.group.terms[0].element):
+            raise TypeError(f"the result takes {element}, not {vector.element}")
+        row: Index = 0
+        for index, size in zip(at[:-1], self._checked(at, vector.lanes), strict=False):
+            row = row * size + index
+        Scope(call, COLUMN, vector.lanes, aligned=False).finish([[vector]], lambda *_: (0, row, at[-1]))
+
+    def _checked(self, at: Sequence[Index], lanes: int) -> Shape:
+        """The shape that the index is into."""
+        if (
+            not isinstance(at, tuple | list)
+            or not min(len(self.shape), 2) <= len(at) <= max(len(self.shape), 2)
+            or not at
+        ):
+            raise TypeError(f"an index into {list(self.shape)} is a tuple such as (row, column), or one for each axis")
+        kept = ((1, 1, *self.shape)[1 - len(at) :]) if len(at) > 1 else ()
+        shape = math.prod(self.shape) // math.prod(kept), *kept
+        for axis, (index, size) in enumerate(zip(at, shape, strict=True)):
+            reach = None if self._b.branches else self._b.bounds(self._b.index(index))
+            if reach and (reach[0] < 0 or reach[1] + (lanes if axis == len(at) - 1 else 1) > size):
+                raise IndexError(f"index {axis} runs from {reach[0]} to {reach[1]}, for {lanes} lanes of {list(shape)}")
+        return shape
+
+
+class Own(Kernel):
+    name, layout = "own", None
+
+    @classmethod
+    def arranged(cls, group: Group) -> Group:
+        frame = 1, group.frame[0] * group.frame[1], group.frame[2]
+        return group.reframed(frame, lambda view: view.reshaped(frame)) or group
+
+    @property
+    def anchor(self) -> Opaque:
+        assert isinstance(self.group.anchor, Opaque)
+        return self.group.anchor
+
+    @property
+    def label(self) -> str:
+        return str(self.anchor.code.name)
+
+    @property
+    def identity(self) -> str:
+        """A function can be edited, and keep its name."""
+        return as_llvm(self.loops(), "own", self.target)
+
+    @property
+    def tasks(self) -> int:
+        return 1 if self._built.count is None else self._built.count
+
+    @property
+    def cycles(self) -> float:
+        return 1e6  # unknown, so threads share it
+
+    def loops(self) -> Code:
+        return self._built
+
+    @functools.cached_property
+    def _built(self) -> KernelBuilder:
+        b = KernelBuilder(self.label if self.label.isidentifier() else "own", self.target)
+        b.call = Call(b, self.group)
+        self.emit(b.call)
+        b.finish()
+        return b
+
+    def emit(self, call: Call) -> None:
+        b, anchor = call.b, self.anchor
+        assert isinstance(b, KernelBuilder)
+        inputs = [None if at is None else Array(b, self.group.view(at).shape, at) for at in anchor.sources]
+        try:
+            anchor.code.function(b, Array(b, anchor.shape, None), *inputs, **anchor.attributes)
+            if b._block is not b.body:
+                raise ValueError("it left a loop with break or return")
+            check_scopes(b.body, set(b.parameters))
+            if not any(each.op == "store" and _base(each.operands[0]).name == "result" for each in walk(b.body)):
+                raise ValueError("it stores no result")
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise WorkbenchError(
+                f"Your kernel '{self.label}' failed for the node '{self.group.name}'. {cause}"
+            ) from error
+
+
+def _base(pointer: Statement) -> Statement:
+    return _base(pointer.operands[0]) if pointer.op == "+" else pointer

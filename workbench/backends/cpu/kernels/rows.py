@@ -1,0 +1,227 @@
+"""Groups without an anchor: copies, element-wise formulas, and reductions in as many sweeps as they need."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from workbench._arithmetic import ceil_div, even_piece
+from workbench.backends.cpu.kernels.call import Call, Position, Scope, instructions, is_scattered, moved
+from workbench.backends.cpu.kernels.kernel import TURNING, Kernel
+from workbench.loops._builder import transposed
+from workbench.loops._functions import LONG_FUNCTIONS
+from workbench.loops._ir import Index, Pointer, Value
+from workbench.lower._formula import BATCH, COLUMN, LOAD, REDUCE, ROW, needed
+from workbench.lower._program import Group
+from workbench.lower._text import kind_of
+
+_PIECE = 256  # vectors. Threads share a longer row, if nothing reduces it
+_RUN = 64  # vectors that are added up by themselves, so that a long row loses no precision
+_MOST_KEPT = 2**15  # floats of costly results that wait for a later sweep
+_NEUTRAL: dict[str, dict[str, float]] = {
+    "float32": {"+": 0, "max": -math.inf, "min": math.inf},
+    "int32": {"+": 0, "max": -(2**31), "min": 2**31 - 1},
+}
+
+
+class Rows(Kernel):
+    name, layout = "rows", None
+
+    @classmethod
+    def arranged(cls, group: Group) -> Group:
+        """Unless it reduces or gathers, it follows its result through memory, in the longest rows that suit all."""
+        lead, total = group.view(group.stored[0]), math.prod(group.frame)
+        if (
+            group.reduces
+            or group.gathers
+            or not (flat := group.reframed((total,), lambda v: v.in_frame(lead, (total,))))
+        ):
+            return group
+        runs = [flat.view(operand).modes for operand in (*flat.loaded, *flat.stored) if flat.view(operand).modes]
+        columns = math.gcd(total, *(modes[-1].size for modes in runs))
+        frame = 1, total // columns, columns
+        for modes in (modes for modes in runs if modes[-1].stride not in (0, 1)):
+            for at in (at for at, mode in enumerate(modes) if mode.stride == 1):  # the rows of a transpose
+                inner = math.prod(mode.size for mode in modes[at + 1 :])
+                frame = total // inner // modes[at].size, modes[at].size, inner
+        return flat.reframed(frame, lambda view: view.reshaped(frame)) or group
+
+    @property
+    def label(self) -> str:
+        return kind_of(self.group)
+
+    @property
+    def transposes(self) -> bool:
+        """Whether it only puts elements in another order."""
+        return kind_of(self.group) == "copy" and not all(view.is_in_order for _, view in self.group.operands)
+
+    @functools.cached_property
+    def direction(self) -> int:
+        """Of its vectors. Rows that lie across memory are reduced several at a time."""
+        return ROW if self.group.reduces and self._scattered(ROW) < self._scattered(COLUMN) else COLUMN
+
+    @property
+    def lanes(self) -> int:
+        return min(self.target.lanes, self.group.frame[self.direction])
+
+    @functools.cached_property
+    def turned(self) -> list[int]:
+        """The loads that lie along rows, and so come in squares that are transposed in registers."""
+        group = self.group
+        loads = {index: group.view(group.terms[index].data) for index in group.live if group.terms[index].op == LOAD}
+        found = [
+            at for at, view in loads.items() if is_scattered(view, COLUMN) and view.axes[ROW] == ((view.shape[ROW], 1),)
+        ]
+        return [] if group.reduces or group.gathers else found
+
+    @property
+    def height(self) -> int:
+        """Rows that go together."""
+        return min(self.target.lanes, self.group.frame[ROW]) if self.turned or self.direction == ROW else 1
+
+    @property
+    def width(self) -> int:
+        """Columns that go together."""
+        return self.lanes if self.direction == COLUMN else 1
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.group.frame[COLUMN], self.width)
+
+    @property
+    def pieces(self) -> int:
+        return 1 if self.group.reduces else ceil_div(self.steps, _PIECE // self.height)
+
+    @property
+    def tasks(self) -> int:
+        return self.group.frame[BATCH] * ceil_div(self.group.frame[ROW], self.height) * self.pieces
+
+    @property
+    def cycles(self) -> float:
+        rows = self.group.frame[BATCH] * self.group.frame[ROW] / (self.lanes / self.width)
+        return rows * (self.steps * (1 + instructions(self.group) / 2) + 12 * len(self._sweeps) * (self.width > 1) + 2)
+
+    @property
+    def detours(self) -> float:
+        turned = len(self.turned)
+        return math.prod(self.group.frame) * (
+            TURNING * turned / self.lanes + 1.5 * (self._scattered(self.direction) - turned)
+        )
+
+    def emit(self, call: Call) -> None:
+        b, group, scope = call.b, self.group, Scope(call, self.direction, self.lanes)
+        bands, length = (
+            ceil_div(group.frame[ROW], self.height),
+            even_piece(self.steps, ceil_div(self.steps, self.pieces)),
+        )
+        along = [store for store in group.stores if group.view(store.operand).axes[COLUMN]]
+        roots = [store.term for store in along]
+        size = group.frame[COLUMN] * self.lanes // self.width
+        kept = {
+            at: b.stack(size, "kept", group.terms[at].element)
+            for at in self._worth_keeping(roots)[: _MOST_KEPT // size]
+        }
+
+        scope.hoist((0, 0, 0), BATCH, ROW, COLUMN)
+        for task in b.range(call.first, call.stop, name="task"):
+            band, first = task // self.pieces, task % self.pieces * length
+            batch, row = (band // bands, band % bands) if group.frame[BATCH] > 1 else (0, band)
+            at, ready = (batch, _start(row, self.height, group.frame[ROW]), 0), dict[int, Pointer]()
+            for reductions in self._sweeps:
+                self._reduce(scope, at, reductions, kept, ready)
+            for store in group.stores:
+                if store not in along:
+                    scope.store(store, at)
+            scope.hoist(at, COLUMN, roots=roots)
+            for step in b.range(first, b.min(first + length, self.steps), name="column") if along else ():
+                for here in self._lines(scope, moved(at, COLUMN, _start(step, self.width, group.frame[COLUMN])), ready):
+                    for store in along:
+                        scope.store(store, here)
+
+    def _lines(self, scope: Scope, at: Position, ready: Mapping[int, Pointer]) -> Iterator[Position]:
+        """The places of a step, at which the terms that were kept or turned are known."""
+        for index, place in ready.items():
+            scope.give(index, at, (place + at[COLUMN] * (self.lanes // self.width)).load(self.lanes))
+        places = [moved(at, ROW, at[ROW] + line) for line in range(self.height)] if self.turned else [at]
+        for index in self.turned:
+            columns = (moved(at, COLUMN, at[COLUMN] + lane) for lane in range(self.lanes))
+            square = [scope.call.load(self.group.terms[index].data, each, ROW, self.height) for each in columns]
+            for place_in_frame, vector in zip(places, transposed(square), strict=True):
+                scope.give(index, place_in_frame, vector)
+        yield from places
+
+    def _reduce(
+        self,
+        scope: Scope,
+        at: Position,
+        reductions: Sequence[int],
+        kept: Mapping[int, Pointer],
+        ready: dict[int, Pointer],
+    ) -> None:
+        b, columns, width, lanes = scope.call.b, self.group.frame[COLUMN], self.width, self.lanes
+        terms, fresh = [self.group.terms[index] for index in reductions], dict[int, Pointer]()
+        scope.hoist(at, COLUMN, roots=[term.operands[0] for term in terms])
+        neutrals = [b.constant(_NEUTRAL[term.element][term.data], term.element, lanes) for term in terms]
+
+        def values(column: Index) -> list[Value]:
+            (here,) = self._lines(scope, moved(at, COLUMN, column), ready)
+            found = [scope.value(term.operands[0], here) for term in terms]
+            fresh.update(
+                {index: place for index, place in kept.items() if scope.has(index, here) and index not in ready}
+            )
+            for index, place in fresh.items():
+                (place + column * (lanes // width)).store(scope.value(index, here))
+            return found
+
+        totals, whole = [b.variable(each, "total") for each in neutrals], columns - columns % width
+        for start in b.range(0, whole, _RUN * width, "run"):
+            runs = [b.variable(each) for each in neutrals]
+            for column in b.range(start, b.min(start + _RUN * width, whole), width, "column"):
+                for term, run, value in zip(terms, runs, values(column), strict=True):
+                    run.set(run.get().apply(term.data, value))
+            for term, total, run in zip(terms, totals, runs, strict=True):
+                total.set(total.get().apply(term.data, run.get()))
+        if seen := -columns % width:  # the last vector's first lanes have had their turn
+            for term, total, value, neutral in zip(terms, totals, values(columns - width), neutrals, strict=True):
+                total.set(total.get().apply(term.data, value.shuffle(neutral, [lanes] * seen + [*range(seen, lanes)])))
+        ready |= fresh
+        for index, term, total in zip(reductions, terms, totals, strict=True):
+            scope.give(
+                index, at, total.get().fold(term.data).broadcast(lanes) if self.direction == COLUMN else total.get()
+            )
+
+    def _scattered(self, along: int) -> int:
+        views = [self.group.view(operand) for operand in (*self.group.loaded, *self.group.stored)]
+        return sum(is_scattered(view, along) for view in views if view.axes[COLUMN]) + 9 * (
+            self.group.frame[along] == 1
+        )
+
+    @functools.cached_property
+    def _sweeps(self) -> list[list[int]]:
+        """The reductions of each. Those that do not depend on each other share one."""
+        terms, depth = self.group.terms, list[int]()
+        for term in terms:
+            depth.append(max((depth[operand] for operand in term.operands), default=0) + (term.op == REDUCE))
+        live = [index for index in self.group.live if terms[index].op == REDUCE]
+        return [[index for index in live if depth[index] == sweep] for sweep in sorted({depth[at] for at in live})]
+
+    def _worth_keeping(self, roots: Sequence[int]) -> list[int]:
+        """The costly terms that two sweeps need, such as a softmax's exponentials."""
+        terms, earlier, kept = self.group.terms, set[int](), set[int]()
+        fixed = {index for index, axes in enumerate(self.group.variation) if COLUMN not in axes}
+        for starts in [*([terms[index].operands[0] for index in sweep] for sweep in self._sweeps), roots]:
+            fresh = needed(terms, starts, fixed | earlier)
+            for index in sorted(
+                earlier.intersection([*starts, *(at for each in fresh for at in terms[each].operands)])
+            ):
+                steps = [terms[each].op for each in needed(terms, [index], fixed | kept)]
+                if terms[index].element != "bool" and (len(steps) >= 12 or not set(steps).isdisjoint(LONG_FUNCTIONS)):
+                    kept.add(index)
+            earlier.update(fresh)
+        return sorted(kept)
+
+
+def _start(index: Value, size: int, count: int) -> Value:
+    """Of a piece of this size. The last overlaps the one before it."""
+    return (index * size).at_most(count - size) if count % size else index * size

@@ -1,1 +1,0 @@
-"""Kernels for tensors of any rank: element-wise chains, reductions and matrix products, fused through views."""

@@ -1,0 +1,145 @@
+"""One group in PyTorch, on operands that are tensors. It works a term at a time, so only the Program fuses."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from onnx_ir import DataType
+from torch import Tensor
+from torch.nn import functional
+
+from workbench.backends.cuda._kernels import Factor, packed, product
+from workbench.graph._quantisation import NIBBLES
+from workbench.graph._window import Spread
+from workbench.lower._formula import ANCHOR, CONSTANT, LOAD, REDUCE
+from workbench.lower._program import Access, Contraction, Group, Pool, Window
+
+_ELEMENTS = {"float32": torch.float32, "int32": torch.int32, "bool": torch.bool}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {"+": torch.sum, "max": torch.amax, "min": torch.amin}
+_OPS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in "abs erf exp floor log log1p round sigmoid sqrt tanh".split()},
+    **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "negate": operator.neg},
+    **{"&": operator.and_, "|": operator.or_, "^": operator.xor, "<<": operator.lshift, ">>": operator.rshift},
+    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq, "!=": operator.ne},
+    "convert": lambda x: x,
+    "exp_of_negative": torch.exp,
+    "max": lambda x, y: torch.where(y > x, y, x),
+    "min": lambda x, y: torch.where(y < x, y, x),
+    "multiply-add": lambda x, y, z: x * y + z,
+    "nearest": torch.round,
+    "where": lambda x, condition, y: torch.where(condition, x, y),
+}
+
+
+def is_on_tensor_cores(group: Group) -> bool:
+    return isinstance(group.anchor, Contraction) and group.operands[group.anchor.source].dtype != DataType.FLOAT
+
+
+def ready_weight(group: Group, memory: Tensor) -> Tensor:
+    """A constant one for the tensor cores: dense along its inner axis, and with 4-bit numbers two to a byte."""
+    assert isinstance(group.anchor, Contraction)
+    numbers = _read(memory, access := group.operands[group.anchor.weight.numbers])
+    return packed(numbers) if access.dtype in NIBBLES else numbers.mT.contiguous().mT
+
+
+def run(group: Group, memory: Sequence[Tensor]) -> None:
+    """Each operand's memory is a vector of bytes, or else a `ready_weight`."""
+    values: dict[int, Tensor] = {}
+    last_use = {operand: index for index in group.live for operand in group.terms[index].operands}
+    for index in group.live:
+        term = group.terms[index]
+        operands = [values[each] for each in term.operands]
+        if term.op == ANCHOR:
+            value = _anchor(group, memory).reshape(group.frame)
+        elif term.op == CONSTANT:
+            number = np.array(float(term.data)).astype(term.element).item()
+            value = torch.full((), number, dtype=_ELEMENTS[term.element], device=memory[0].device)
+        elif term.op == LOAD:
+            value = _read(memory[term.data], group.operands[term.data], next(iter(operands), None), narrow=True)
+        elif term.op == REDUCE:
+            value = _REDUCTIONS[term.data](operands[0].expand(group.frame), -1, keepdim=True)
+        else:
+            value = _OPS[term.op](*operands)
+        values[index] = value.to(_ELEMENTS[term.element])
+        for operand in (store.operand for store in group.stores if store.term == index):
+            place = _strided(memory[operand], access := group.operands[operand])
+            place.copy_(values[index].expand(access.view.shape).reshape(place.shape))
+        values = {at: each for at, each in values.items() if last_use.get(at, 0) > index}
+
+
+def _typed(memory: Tensor, dtype: DataType) -> Tensor:
+    return memory.view(getattr(torch, dtype.numpy().name.replace("int4", "int8")))
+
+
+def _strided(memory: Tensor, access: Access) -> Tensor:
+    """With an axis for each mode. PyTorch has no negative strides, so one that has any is a copy."""
+    modes = access.view.modes
+    lowest = access.view.offset + sum((size - 1) * stride for size, stride in modes if stride < 0)
+    seen = _typed(memory, access.dtype).as_strided([m.size for m in modes], [abs(m.stride) for m in modes], lowest)
+    return seen.flip(back) if (back := [at for at, mode in enumerate(modes) if mode.stride < 0]) else seen
+
+
+def _read(memory: Tensor, access: Access, beyond: Tensor | None = None, narrow: bool = False) -> Tensor:
+    """If `narrow`, an axis that it does not vary along has one element."""
+    view = access.view
+    for axis in range(len(view.axes)) if narrow else ():
+        view = view if view.varies_along(axis) else view.sliced(axis, range(1)) or view
+    if beyond is None:
+        return _strided(memory, Access(access.dtype, view)).reshape(view.shape)
+    offsets = torch.full((), view.offset, device=memory.device)
+    for size, stride in view.modes:
+        offsets = offsets[..., None] + stride * torch.arange(size, device=memory.device)
+    return _typed(memory, access.dtype)[offsets.reshape(view.shape) + beyond]
+
+
+def _anchor(group: Group, memory: Sequence[Tensor]) -> Tensor:
+    def read(operand: int) -> Tensor:
+        return _read(memory[operand], group.operands[operand])
+
+    anchor = group.anchor
+    if isinstance(anchor, Pool):
+        image = _padded(read(anchor.source), anchor.window, 0 if anchor.op == "+" else -math.inf)
+        sizes = [axis.taps for axis in anchor.window], [axis.stride for axis in anchor.window]
+        pooled = (
+            functional.avg_pool2d(image, *sizes, divisor_override=1)
+            if anchor.op == "+"
+            else functional.max_pool2d(image, *sizes)
+        )
+        return pooled.movedim(1, -1)
+    assert isinstance(anchor, Contraction)
+    source, weight = read(anchor.source), anchor.weight
+    scale, zero = (None if at is None else read(at) for at in (weight.scale, weight.zero))
+    if anchor.window:
+        return _convolve(source, read(weight.numbers), anchor.window).movedim(1, -1)
+    if not is_on_tensor_cores(group):
+        numbers = read(weight.numbers).float()
+        numbers = numbers if zero is None else numbers - zero
+        return source @ (numbers if scale is None else numbers * scale)
+    length = weight.group or source.shape[-1]
+    scale, zero = (None if each is None else each[:, ::length] for each in (scale, zero))
+    nibbles = weight.constant and group.operands[weight.numbers].dtype in NIBBLES
+    right = Factor(memory[weight.numbers] if weight.constant else read(weight.numbers), scale, zero, nibbles)
+    return product(Factor(source, zero=None if anchor.zero is None else read(anchor.zero)), right, length)
+
+
+def _padded(image: Tensor, window: Window, fill: float) -> Tensor:
+    """And channels first, as PyTorch sees them."""
+    return functional.pad(image.movedim(-1, 1), _margins(window), value=fill)
+
+
+def _margins(window: Window) -> list[int]:
+    return [amount for axis in reversed(window) for amount in (axis.before, axis.after)]
+
+
+def _convolve(image: Tensor, weight: Tensor, window: Window) -> Tensor:
+    groups, (down, across) = len(weight), window
+    kernel = weight.mT.reshape(groups * weight.shape[2], -1, down.taps, across.taps)
+    strides, dilations = (down.stride, across.stride), (down.dilation, across.dilation)
+    if not isinstance(across, Spread):
+        return functional.conv2d(_padded(image, window, 0), kernel, None, strides, 0, dilations, groups)
+    whole = functional.conv_transpose2d(image.movedim(-1, 1), kernel.transpose(0, 1), None, strides, dilation=dilations)
+    return functional.pad(whole, [-amount for amount in _margins(window)])

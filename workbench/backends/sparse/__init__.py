@@ -1,1 +1,0 @@
-"""Sparse arrays and their operators, as both backends see them. `wb.sparse` is the public face."""

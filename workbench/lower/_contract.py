@@ -1,0 +1,92 @@
+"""The one way to a contraction. It decides whether quantised operands go in as their integers."""
+
+from __future__ import annotations
+
+import math
+
+from onnx_ir import DataType
+
+from workbench.graph._quantisation import NARROW, check_sum, longest_sum
+from workbench.lower._draft import Draft
+from workbench.lower._fusion import Fusion
+from workbench.lower._operands import Elements, Operand, Quantised, common_shape, require
+from workbench.lower._places import Slot
+from workbench.lower._program import Contraction, Weight, Window
+
+_FEWEST_IN_A_GROUP = 8
+_WHY = "is a contraction, which reads its operands from memory"
+
+
+def multiply(f: Fusion, a: Operand, b: Operand) -> Elements:
+    """Of matrices, or batches of them. It is in integers if the scales can be taken out of the sums."""
+    _check_shapes(a, b)
+    if not isinstance(b, Quantised) or b.numbers.dtype not in NARROW or (group := _group_of(b, -2)) is None:
+        return _sums(f, Quantised(f.plain(a)), Quantised(f.plain(b)))
+    assert b.scale is not None
+    grouped = group < b.shape[-2]
+    scales = [] if grouped else [f.slice(b.scale, -2, range(1))]
+    if isinstance(a, Quantised) and a.scale and _group_of(a, -1) == a.shape[-1] and _fits(a, b, group):
+        scales.append(f.slice(a.scale, -1, range(1)))
+    else:
+        a = Quantised(f.plain(a))
+    total = _sums(f, a, Quantised(b.numbers, b.scale if grouped else None, b.zero), group if grouped else None)
+    return f.map(lambda x, *s: x.to("float32") * math.prod(s[1:], start=s[0]), total, *scales) if scales else total
+
+
+def multiply_integers(f: Fusion, a: Quantised, b: Quantised) -> Elements:
+    _check_shapes(a, b)
+    depth = a.shape[-1]
+    require(_group_of(a, -1) == _group_of(b, -2) == depth, "its zero points change along the inner axis")
+    check_sum(f.node, depth, a.kind, b.kind)
+    return _sums(f, a, b)
+
+
+def convolve(f: Fusion, image: Operand, weight: Elements, window: Window) -> Elements:
+    """In the axes that `Contraction` gives them, to [image, y, x, channel]."""
+    source = f.as_matrix(f.plain(image), _WHY)
+    shape = source.shape[0], window[0].outputs, window[1].outputs, weight.shape[0] * weight.shape[2]
+    group = f.start(shape, (shape[0], shape[1] * shape[2], shape[3]))
+    return f.anchored(group, Contraction(f.operand(group, source), _weight(f, group, Quantised(weight)), window=window))
+
+
+def is_whole_constant(x: Operand) -> bool:
+    return isinstance(x, Elements) and isinstance(x.source, Slot) and x.view.covers(x.source.size)
+
+
+def _sums(f: Fusion, a: Quantised, b: Quantised, group: int | None = None) -> Elements:
+    (rows, depth), columns, batch = a.shape[-2:], b.shape[-1], common_shape(a.shape[:-2], b.shape[:-2])
+    b = f.broadcast(b.each(lambda part: f.stored(part, _WHY)), (*batch, depth, columns))
+    b = f.reshape(b, (math.prod(batch), depth, columns))
+    if not any(part.view.varies_along(0) for part in b.parts):  # then the batch is only more rows
+        b = f.slice(b, 0, range(1))
+    frame = b.shape[0], math.prod(batch) * rows // b.shape[0], columns
+
+    def by_row(x: Elements) -> Elements:
+        return f.reshape(f.broadcast(x, (*batch, rows, x.shape[-1])), (*frame[:2], x.shape[-1]))
+
+    numbers = f.as_matrix(a.numbers, _WHY)
+    source, zero = by_row(numbers), a.zero and by_row(f.stored(f.slice(a.zero, -1, range(1)), _WHY))
+    own = f.start((*batch, rows, columns), frame)
+    anchor = Contraction(f.operand(own, source), _weight(f, own, b, group), f.operand(own, zero) if zero else None)
+    return f.anchored(own, anchor, DataType.FLOAT if b.scale or source.dtype == DataType.FLOAT else DataType.INT32)
+
+
+def _weight(f: Fusion, own: Draft, b: Quantised, group: int | None = None) -> Weight:
+    scale, zero = (f.operand(own, part) if part else None for part in (b.scale, b.zero))
+    return Weight(f.operand(own, b.numbers), scale, zero, group, is_whole_constant(b.numbers))
+
+
+def _check_shapes(a: Operand, b: Operand) -> None:
+    require(a.shape[-1] == b.shape[-2], "its operands' shapes do not fit together")
+    common_shape(a.shape[:-2], b.shape[:-2])
+
+
+def _fits(a: Quantised, b: Quantised, group: int) -> bool:
+    return a.numbers.dtype in NARROW and group <= longest_sum(a.kind, b.kind)
+
+
+def _group_of(value: Quantised, inner: int) -> int | None:
+    """How far along the inner axis its scale and zero point hold, if that is far enough to be worth a sum."""
+    views = [part.view for part in value.parts[1:] if part.view.varies_along(inner)]
+    group = math.gcd(value.shape[inner], *(1 if (m := view.axes[inner][-1]).stride else m.size for view in views))
+    return group if not views or (group >= _FEWEST_IN_A_GROUP and group % 4 == 0) else None

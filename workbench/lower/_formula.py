@@ -1,0 +1,70 @@
+"""What a group computes for each element of its frame, which has three axes: batch, row and column."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx_ir import DataType
+
+from workbench.loops._arithmetic import Arithmetic
+
+BATCH, ROW, COLUMN = range(3)
+ANCHOR, CONSTANT, LOAD, REDUCE = "anchor", "constant", "load", "reduce"  # the other terms are the loop IR's arithmetic
+
+
+class Term(NamedTuple):
+    op: str
+    element: str  # "float32", "int32" or "bool". Other integers become int32 as they are loaded
+    operands: tuple[int, ...] = ()  # earlier terms. A load may have one, which it adds to its offset
+    data: Any = None  # a constant's digits, the group's operand that a load reads, or what a reduction applies
+
+
+class Formula:
+    """Terms in an order in which they can be computed. Equal terms are one."""
+
+    def __init__(self) -> None:
+        self.terms: dict[Term, int] = {}
+
+    def add(self, term: Term) -> Expr:
+        return Expr(self, self.terms.setdefault(term, len(self.terms)), term.element)
+
+    def constant(self, number: float, element: str) -> Expr:
+        digits = str(np.float32(number) if element == "float32" else int(number))  # so that -0.0 is not 0.0
+        return self.add(Term(CONSTANT, element, data=digits))
+
+
+@dataclass(frozen=True)
+class Expr(Arithmetic):
+    """A term, with arithmetic that adds further terms to its formula."""
+
+    formula: Formula
+    index: int
+    element: str
+
+    def constant(self, number: float) -> Expr:
+        return self.formula.constant(number, self.element)
+
+    def apply(self, op: str, *others: Expr | float, element: str | None = None) -> Expr:
+        operands = (self.index, *(self.like(other).index for other in others))
+        return self.formula.add(Term(op, element or self.element, operands))
+
+    def reduce(self, op: str) -> Expr:
+        """Along the columns, by "+", "max" or "min"."""
+        return self.formula.add(Term(REDUCE, self.element, (self.index,), op))
+
+
+def element_for(dtype: DataType) -> str:
+    return {DataType.FLOAT: "float32", DataType.BOOL: "bool"}.get(dtype, "int32")
+
+
+def needed(terms: Sequence[Term], roots: Iterable[int], known: Container[int] = ()) -> list[int]:
+    """What must be computed for the roots, in order."""
+    found, waiting = set(), list(roots)
+    while waiting:
+        if (index := waiting.pop()) not in found and index not in known:
+            found.add(index)
+            waiting += terms[index].operands
+    return sorted(found)

@@ -1,0 +1,107 @@
+"""What stands for a graph's value while its nodes are fused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from onnx_ir import DataType
+
+from workbench.lower._draft import Draft
+from workbench.lower._formula import Expr
+from workbench.lower._places import Lookup, Place
+from workbench.lower._view import Mode, Shape, View
+
+
+class UnsupportedError(Exception):
+    """Says why a node cannot be lowered."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise UnsupportedError(otherwise)
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A term of a group, which is stored only if another group needs it. After a reduction its frame has one column."""
+
+    group: Draft
+    expr: Expr
+    frame: Shape
+
+
+@dataclass(frozen=True)
+class Elements:
+    source: Place | Computed | float
+    view: View
+    dtype: DataType
+
+    @classmethod
+    def number(cls, value: float, dtype: DataType = DataType.FLOAT) -> Elements:
+        return cls(float(value), View(()), dtype)
+
+    @classmethod
+    def table(cls, name: str, array: np.ndarray) -> Elements:
+        dtype = DataType.FLOAT if array.dtype.kind == "f" else DataType.INT32
+        return cls(Lookup(name, dtype, array.astype(dtype.numpy()).tobytes()), View.contiguous(array.shape), dtype)
+
+    @classmethod
+    def of(cls, group: Draft, expr: Expr, dtype: DataType) -> Elements:
+        return cls(Computed(group, expr, group.frame), View.contiguous(group.shape), dtype)
+
+    @property
+    def shape(self) -> Shape:
+        return self.view.shape
+
+    @property
+    def parts(self) -> list[Elements]:
+        return [self]
+
+    def each(self, change: Callable[[Elements], Elements]) -> Elements:
+        return change(self)
+
+    def in_halves(self) -> Elements:
+        """Of int64 in memory, as int32 with one more axis: the low half, and then the high."""
+        axes = tuple(tuple(Mode(size, 2 * stride) for size, stride in axis) for axis in self.view.axes)
+        return Elements(self.source, View((*axes, (Mode(2, 1),)), 2 * self.view.offset), DataType.INT32)
+
+    def seen(self, view: View) -> Elements:
+        return Elements(self.source, view, self.dtype)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """(numbers - zero) * scale, all of one shape, and not yet computed: a contraction wants the numbers themselves."""
+
+    numbers: Elements
+    scale: Elements | None = None
+    zero: Elements | None = None
+
+    dtype = DataType.FLOAT
+
+    @property
+    def shape(self) -> Shape:
+        return self.numbers.shape
+
+    @property
+    def kind(self) -> tuple[DataType, bool]:
+        return self.numbers.dtype, self.zero is not None
+
+    @property
+    def parts(self) -> list[Elements]:
+        return [part for part in (self.numbers, self.scale, self.zero) if part]
+
+    def each(self, change: Callable[[Elements], Elements]) -> Quantised:
+        return Quantised(change(self.numbers), self.scale and change(self.scale), self.zero and change(self.zero))
+
+
+Operand = Elements | Quantised
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise UnsupportedError("its operands' shapes do not fit together") from None

@@ -1,0 +1,171 @@
+"""A Program: groups that run one after another. A group is an anchor, if it has one, and a formula on its results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx_ir import DataType
+
+from workbench._errors import WorkbenchError
+from workbench.graph._window import Axis
+from workbench.lower._formula import ANCHOR, BATCH, COLUMN, LOAD, REDUCE, ROW, Term, needed
+from workbench.lower._places import Buffer, Place
+from workbench.lower._view import Shape, View
+
+Window = tuple[Axis, Axis]  # down and across. A map of one dimension is one row
+
+
+class Access(NamedTuple):
+    dtype: DataType
+    view: View
+
+
+class Store(NamedTuple):
+    operand: int
+    term: int
+
+
+@dataclass(frozen=True)
+class Weight:
+    """(numbers - zero) * scale. Each is an operand of the group, seen as [batch, inner, column]."""
+
+    numbers: int
+    scale: int | None = None  # only if it changes along the inner axis. Otherwise the formula applies it
+    zero: int | None = None
+    group: int | None = None  # how far along the inner axis those two hold, if not all the way
+    constant: bool = False  # the numbers are the whole of one constant, and so can be arranged beforehand
+    block: int = 0  # if it is sparse: the columns that share their zeros
+
+    @property
+    def format(self) -> str:
+        return "dense" if not self.block else "CSR" if self.block == 1 else f"blocks of {self.block}"
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """MatMul, Gemm and Conv: the sums of (source - zero) * weight along an inner axis.
+
+    They are int32 if the source has integers and the weight no scale. The source is [batch, row, inner]. With a window
+    it is [image, y, x, channel], and the weight is [group, (channel, y, x), column of the group].
+    """
+
+    source: int
+    weight: Weight
+    zero: int | None = None  # [batch, row, 1]
+    window: Window | None = None
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The sum or the maximum of each window of [image, y, x, channel], less its padding."""
+
+    source: int
+    window: Window
+    op: str
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """An operator that a backend has its own code for."""
+
+    sources: tuple[int | None, ...]
+    shape: Shape
+    code: Any
+    attributes: Mapping[str, Any] = field(hash=False)
+
+
+Anchor = Contraction | Pool | Opaque
+
+
+@dataclass(frozen=True)
+class Group:
+    """Equal groups do the same work, wherever their operands are. So they can share their code."""
+
+    frame: Shape
+    anchor: Anchor | None
+    terms: tuple[Term, ...]
+    stores: tuple[Store, ...]
+    operands: tuple[Access, ...]
+    places: tuple[Place, ...] = field(compare=False, repr=False)  # of the operands
+    name: str = field(compare=False, repr=False)
+    nodes: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    stops: tuple[str, ...] = field(default=(), compare=False, repr=False)  # why its results go to memory
+
+    @property
+    def window(self) -> Window | None:
+        return getattr(self.anchor, "window", None)
+
+    @functools.cached_property
+    def live(self) -> list[int]:
+        """The terms that its stores need."""
+        return needed(self.terms, [store.term for store in self.stores])
+
+    @property
+    def reduces(self) -> bool:
+        return any(self.terms[index].op == REDUCE for index in self.live)
+
+    @property
+    def loaded(self) -> list[int]:
+        """The operands that the formula reads."""
+        return [self.terms[index].data for index in self.live if self.terms[index].op == LOAD]
+
+    @property
+    def stored(self) -> list[int]:
+        return [store.operand for store in self.stores]
+
+    @property
+    def gathers(self) -> bool:
+        """Whether it reads at offsets that it computes."""
+        return any(term.op == LOAD and term.operands for term in self.terms)
+
+    @functools.cached_property
+    def variation(self) -> list[tuple[int, ...]]:
+        """For each term, the axes whose loops it must stay inside."""
+        own, axes = {ANCHOR: (BATCH, ROW, COLUMN), REDUCE: (BATCH, ROW)}, list[tuple[int, ...]]()
+        for term in self.terms:
+            loaded = {axis for axis in range(3) if term.op == LOAD and self.view(term.data).varies_along(axis)}
+            axes.append(own.get(term.op) or tuple(sorted(loaded.union(*(axes[each] for each in term.operands)))))
+        return axes
+
+    def view(self, operand: int) -> View:
+        return self.operands[operand].view
+
+    def seeing(self, views: Mapping[int, View], **changes: Any) -> Group:
+        operands = tuple(Access(each.dtype, views.get(at, each.view)) for at, each in enumerate(self.operands))
+        return replace(self, operands=operands, **changes)
+
+    def using(self, operand: int, place: Place, view: View) -> Group:
+        return self.seeing({operand: view}, places=(*self.places[:operand], place, *self.places[operand + 1 :]))
+
+    def reframed(self, frame: Shape, change: Callable[[View], View | None]) -> Group | None:
+        """With this change to each of the formula's views, if it can be made."""
+        views = {operand: change(self.view(operand)) for operand in (*self.loaded, *self.stored)}
+        found = {operand: view for operand, view in views.items() if view}
+        return self.seeing(found, frame=frame) if len(found) == len(views) else None
+
+
+@dataclass(frozen=True)
+class IndexCheck:
+    """Indices that come from outside a program. They are looked at before it runs."""
+
+    node: str
+    place: Place
+    sizes: Shape  # of the axes that they pick along
+
+    def __call__(self, indices: np.ndarray) -> None:
+        sizes = np.array(self.sizes)
+        rows = indices.reshape(-1, len(sizes))
+        if (wrong := (rows < -sizes) | (rows >= sizes)).any():
+            size = sizes[np.nonzero(wrong)[1][0]]
+            raise WorkbenchError(f"The node '{self.node}' was given the index {rows[wrong][0]}, for an axis of {size}.")
+
+
+@dataclass(frozen=True)
+class Program:
+    groups: tuple[Group, ...]
+    inputs: tuple[Buffer, ...]
+    checks: tuple[IndexCheck, ...]

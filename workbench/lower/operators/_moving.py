@@ -1,0 +1,169 @@
+"""Operators that move elements. Most only change a view."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from workbench.graph._nodes import required, static_shape
+from workbench.graph._permutations import inverse, perm_of, permute, to_first, to_last
+from workbench.graph._resize import Sampling, scales_of
+from workbench.lower._formula import Expr
+from workbench.lower._fusion import Fusion, memory_order
+from workbench.lower._operands import Elements, Operand, common_shape, require
+from workbench.lower._places import Place
+from workbench.lower._program import IndexCheck
+from workbench.lower._view import View
+from workbench.lower.operators._table import MOST_OPERANDS, axis_of, declared_shape, floats, known, lowers
+
+RESHAPING_OPS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+_PICKS = "picks its elements from memory"
+
+
+@lowers(*RESHAPING_OPS)
+def _reshape(f: Fusion, node: ir.Node, x: Operand, _: Operand | None = None) -> Operand:
+    require(math.prod(declared_shape(node)) == math.prod(x.shape), "it changes the number of elements")
+    return f.reshape(x, declared_shape(node))
+
+
+@lowers("Transpose")
+def _transpose(f: Fusion, node: ir.Node, x: Operand) -> Operand:
+    require(sorted(perm := perm_of(node) or ()) == list(range(len(x.shape))), "its perm does not fit its operand")
+    return f.transpose(x, perm)
+
+
+@lowers("Expand")
+def _expand(f: Fusion, node: ir.Node, x: Operand, _: Operand) -> Operand:
+    return f.broadcast(x, common_shape(x.shape, declared_shape(node)))
+
+
+@lowers("Slice")
+def _slice(f: Fusion, node: ir.Node, x: Operand, *_: Operand) -> Operand:
+    starts, ends = known(node, "starts", 1), known(node, "ends", 2)
+    axes, steps = known(node, "axes", 3, range(len(starts))), known(node, "steps", 4, [1] * len(starts))
+    require(len(starts) == len(ends) == len(axes) == len(steps) and all(steps), "its bounds are invalid")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = x.shape[axis := axis_of(axis, len(x.shape))]
+        require(kept := range(size)[max(start, -size) : end : step], "its result is empty")
+        x = f.slice(x, axis, kept)
+    return x
+
+
+@lowers("Split")
+def _split(f: Fusion, node: ir.Node, x: Operand, _: Operand | None = None) -> list[Operand]:
+    axis, shapes = axis_of(node.attributes.get_int("axis", 0), len(x.shape)), [static_shape(v) for v in node.outputs]
+    sizes = [shape[axis] if shape and len(shape) == len(x.shape) else 0 for shape in shapes]
+    require(all(sizes) and sum(sizes) == x.shape[axis], "its parts do not add up")
+    return [f.slice(x, axis, kept) for kept in _ranges(sizes)]
+
+
+def _ranges(sizes: Sequence[int]) -> Iterator[range]:
+    return itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+
+
+def _joined(f: Fusion, parts: Sequence[Operand], axis: int) -> Elements:
+    """Each part's own group writes it in its place."""
+    sizes, first, plain = [part.shape[axis] for part in parts], parts[0], [f.plain(part) for part in parts]
+    shape, order = (*first.shape[:axis], sum(sizes), *first.shape[axis + 1 :]), memory_order(plain)
+    result = f.transpose(f.buffer(permute(shape, order), first.dtype), inverse(order))
+    for part, kept in zip(plain, _ranges(sizes), strict=True):
+        place = f.slice(result, axis, kept)
+        require((part.shape, part.dtype) == (place.shape, place.dtype), "its operands do not fit together")
+        f.write(part, place, "has it written in its place among the others")
+    return result
+
+
+@lowers("Concat")
+def _concat(f: Fusion, node: ir.Node, *parts: Operand) -> Elements:
+    require(parts[0].dtype != DataType.INT64, "there is no kernel for its type")
+    require(len(parts) <= MOST_OPERANDS and len({len(part.shape) for part in parts}) == 1, "it has too many operands")
+    return _joined(f, parts, axis_of(node.attributes.get_int("axis", 1), len(parts[0].shape)))
+
+
+@lowers("Pad")
+def _pad(
+    f: Fusion, node: ir.Node, x: Operand, _: Operand | None = None, fill: Operand | None = None, *__: Operand
+) -> Operand:
+    pads, axes = known(node, "pads", 1), known(node, "axes", 3, range(len(x.shape)))
+    require(node.attributes.get_string("mode", "constant") == "constant", "the kernel pads with a constant only")
+    require(x.dtype != DataType.INT64, "there is no kernel for its type")
+    fill = fill or Elements.number(node.attributes.get_float("value", 0.0), x.dtype)
+    require(len(pads) == 2 * len(axes) and min(pads, default=0) >= 0 and math.prod(fill.shape) == 1, "it crops")
+    for axis, before, after in zip((axis_of(at, len(x.shape)) for at in axes), pads, pads[len(axes) :], strict=False):
+        ends = [(*x.shape[:axis], count, *x.shape[axis + 1 :]) for count in (before, after)]
+        head, tail = ([f.broadcast(f.reshape(fill, ()), shape)] if shape[axis] else [] for shape in ends)
+        x = _joined(f, [*head, x, *tail], axis) if head or tail else x
+    return x
+
+
+@lowers("Gather", "GatherND")
+def _gather(f: Fusion, node: ir.Node, data: Operand, indices: Elements) -> Operand:
+    """The stage checks the indices before it runs, so they must come from outside it. No kernel computes int64."""
+    outside = indices.dtype == DataType.INT64 or required(node, 1).producer() is None
+    require(outside and indices.dtype in (DataType.INT32, DataType.INT64), "its indices are computed in int32")
+    require(math.prod(data.shape) < 2**31, "its data has 2^31 elements or more")
+    require(data.dtype != DataType.INT64, "there is no kernel for its type")
+    if node.op_type == "Gather":
+        axis, parts = axis_of(node.attributes.get_int("axis", 0), len(data.shape)), [indices]
+    else:
+        require(not node.attributes.get_int("batch_dims", 0), "it has batch_dims")
+        require(indices.shape and indices.shape[-1] <= len(data.shape), "its indices do not fit its data")
+        axis, places = 0, range(indices.shape[-1])
+        parts = [f.reshape(f.slice(indices, -1, range(at, at + 1)), indices.shape[:-1]) for at in places]
+    assert isinstance(indices.source, Place)
+    f.checks.append(IndexCheck(f.node, indices.source, data.shape[axis : axis + len(parts)]))
+    return data.each(lambda part: _gathered(f, f.stored(part, _PICKS), axis, parts))
+
+
+def _gathered(f: Fusion, table: Elements, axis: int, indices: Sequence[Elements]) -> Elements:
+    """With indices for each of a run of axes from this one on."""
+    picked = slice(axis, axis + len(indices))
+    table = table if all(len(modes) <= 1 for modes in table.view.axes[picked]) else f.copied(table, _PICKS)
+    before, after, count = table.view.axes[:axis], table.view.axes[picked.stop :], indices[0].shape
+    shape = *table.shape[:axis], *count, *table.shape[picked.stop :]
+    first = table.seen(View((*before, *[()] * len(count), *after), table.view.offset).broadcast(shape))
+    axes = zip(indices, table.view.axes[picked], strict=True)
+    if not (moving := [(own, *modes[0]) for own, modes in axes if modes and modes[0].stride]):
+        return first
+    group = f.start(shape)
+    offsets = []
+    for own, size, stride in moving:
+        at = f.load(group, f.broadcast(f.reshape(own, (*count, *[1] * len(after))), shape), _PICKS)
+        offsets.append((at + size).where(at < 0, at).clamp(0, size - 1) * stride)  # another thread may change them
+    return Elements.of(group, f.load(group, first, _PICKS, sum(offsets[1:], offsets[0])), table.dtype)
+
+
+@lowers("Resize")
+def _resize(f: Fusion, node: ir.Node, x: Operand, *_: Operand | None) -> Elements:
+    """Each pixel of the result is one of the source, or a blend of four. Tables say which."""
+    floats(x)
+    scales, sampling = scales_of(node) or [], Sampling.of(node)
+    whole = all(scale and scale >= 1 and scale % 1 == 0 for scale in scales) and scales[:2] == [1, 1]
+    require(len(x.shape) == len(scales) == 4 and whole, "the kernel for Resize enlarges an image by whole factors")
+    require(math.prod(x.shape[1:]) < 2**31, "its image has 2^31 elements or more")
+    require(sampling, "the kernel for Resize takes the nearest pixel or interpolates linearly")
+    assert sampling is not None
+    image = f.as_matrix(f.transpose(f.plain(x), to_last(4)), _PICKS)
+    image = image if image.view.is_strided and image.view.is_dense_along(-1) else f.copied(image, _PICKS)
+    (images, *sides, channels), steps = image.shape, [image.view.step(axis) for axis in (1, 2)]
+    shape = images, *(side * int(scale or 0) for side, scale in zip(sides, scales[2:], strict=True)), channels
+    first = image.seen(View((image.view.axes[0], (), (), image.view.axes[3]), image.view.offset).broadcast(shape))
+    group = f.start(shape)
+
+    def taps(axis: int) -> Iterator[list[Expr]]:
+        """Each one's offset and its weight."""
+        inputs, weights = sampling.sources(sides[axis], shape[1 + axis])
+        for tap in zip(inputs.T * steps[axis], weights.T, strict=True):
+            tables = (Elements.table(f.node, each.reshape(-1, *[1] * (2 - axis))) for each in tap)
+            yield [f.load(group, f.broadcast(table, shape), "") for table in tables]
+
+    corners = itertools.product(taps(0), taps(1))
+    (total, weight), *others = ((f.load(group, first, "", y[0] + x[0]), y[1] * x[1]) for y, x in corners)
+    total = total * weight if others else total
+    for pixel, weight in others:
+        total = pixel.times_plus(weight, total)
+    return f.transpose(Elements.of(group, total, x.dtype), to_first(4))
