@@ -13,6 +13,7 @@ from benchmarks import (
     exports,
     folding,
     layouts,
+    networks,
     pruning,
     quantisation,
     sparse,
@@ -21,7 +22,17 @@ from benchmarks import (
 from tests.helpers import shared_data
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fashion-mnist puts it
-ON_MOBILENET = ("speed", "layouts", "sparse", "pruning", "quantisation", "defaults", "explorer", "compiling")
+ON_MOBILENET = (
+    "speed",
+    "networks",
+    "layouts",
+    "sparse",
+    "pruning",
+    "quantisation",
+    "defaults",
+    "explorer",
+    "compiling",
+)
 OTHERS = ("cuda", "folding", "exports", "conformance")
 
 
@@ -41,6 +52,7 @@ def main():
         parser.error("give a MobileNetV2 with --model, set WORKBENCH_TEST_DATA, or use --only=folding")
     parts = {
         "speed": lambda: speed.main(model, options),
+        "networks": lambda: networks.main(model.with_name("labels.csv")),
         "layouts": lambda: layouts.main(model),
         "sparse": lambda: sparse.main(model),
         "pruning": lambda: pruning.main(model, arguments.fashion),
