@@ -62,6 +62,59 @@ def test_an_edited_kernel_is_not_served_from_the_cache():
         assert wb.compile(model).run(feeds)["y"].item() == factor
 
 
+def twice(b, y, x):
+    for row in b.tasks(x.rows):
+        y.store((row, 0), b.zeros(5))
+        with b.when(row > 0):
+            y.store((row, 0), b.zeros(5) + 7)
+        y.store((row, 0), x.load((row, 0), 5))
+
+
+def triangle(b, y, x):
+    """Its last row's inner loop is empty, and would read past the end."""
+    for row in b.tasks(x.rows):
+        total = b.variable(b.zeros(5))
+        for _ in b.range(row + 1, x.rows):
+            total.add(x.load((row + 1, 0), 5))
+        y.store((row, 0), total.get())
+
+
+def branching(b, y, x):
+    for row in b.tasks(x.rows):
+        for column in b.range(0, x.columns):
+            y.store((row, column), b.zeros(1))
+            with b.when((v := x.load((row, column))) > 1):
+                y.store((row, column), v.fold().fold())
+
+
+def whole(function):
+    return lambda b, y, x: [y.store((row, 0), function(b, x.load((row, 0), 5))) for row in b.tasks(x.rows)]
+
+
+def squares(b, v):
+    (total := b.variable(b.zeros(5, "int32"))).add_product(v.to("int32"), v.to("int32"))
+    return total.get().to("float32")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected"),
+    [
+        (twice, lambda x: x),
+        (triangle, lambda x: np.roll(x, -1, 0) * [[2], [1], [0]]),
+        (branching, lambda x: x * (x > 1)),
+        (whole(squares), lambda x: np.trunc(x) ** 2),
+        (whole(lambda b, v: v.to("bool").to("float32")), lambda x: x != 0),
+        (whole(lambda b, v: abs(v * 60).to("uint8").to("float32")), lambda x: np.trunc(abs(x * 60))),
+        (whole(lambda b, v: v.to("int32").to("bool").to("float32")), lambda x: abs(x) >= 1),
+    ],
+)
+def test_it_computes_what_it_says(kernel, expected):
+    wb.kernels.define("Sin")(kernel)
+    x = np.linspace(-3.5, 3.5, 15, dtype=np.float32).reshape(3, 5)
+    fn = wb.compile(wb.load(graph("a = Sin(x)  y = Add(a, x)", {"x": x})))
+    np.testing.assert_array_equal(fn.run({"x": x})["y"], expected(x) + x)
+
+
 def test_an_operator_of_ones_own_with_an_attribute():
     proto, ends = parse("g (float[N,4] x) => (y) { a = mine.Scale<by=3.0>(x)  y = Relu(a) }"), OpSchema.FormalParameter
     proto.opset_import.append(onnx.helper.make_opsetid("mine", 1))
@@ -93,6 +146,12 @@ def past_the_end(b, y, x):
             y.store((row, column), x.load((row, column), 4))
 
 
+def past_the_end_of_an_inner_loop(b, y, x):
+    for row in b.tasks(x.rows):
+        for column in b.range(row, row + 4):
+            y.store((row, column), x.load((row, column)))
+
+
 def leaves_its_loop(b, y, x):
     for row in b.tasks(x.rows):
         y.store((row, 0), x.load((row, 0)))
@@ -102,7 +161,19 @@ def leaves_its_loop(b, y, x):
 @pytest.mark.parametrize(
     ("kernel", "why"),
     [
-        (past_the_end, r"index 1 runs from 0 to 4, for 4 lanes of \[3, 5\]"),
+        (past_the_end, r"index 1 reaches 4, for 4 lanes of \[3, 5\]"),
+        (past_the_end_of_an_inner_loop, r"index 1 reaches 5, for 1 lane of \[3, 5\]"),
+        (lambda b, y, x: [x.load((1 - row, 0)) for row in b.tasks(3)], "index 0 reaches -1"),
+        (lambda b, y, x: [x.load((0, i)) for i in b.range(4, -1, -1)], "a loop counts upward"),
+        (lambda b, y, x: x.load((0, 0), 0), "at least one lane"),
+        (lambda b, y, x: x.load((0, 0)).to("float64"), "there is no element 'float64'"),
+        (lambda b, y, x: b.zeros(4, "float16"), "there is no element 'float16'"),
+        (lambda b, y, x: x.load((0, 0)).to("int32") * 0.5, "0.5 is no int32"),
+        (lambda b, y, x: x.load((0, 0)).where(x.load((0, 1)), 0), "a condition is a bool"),
+        (lambda b, y, x: x.load((0, 0), 2).where(x.load((0, 0), 3) > 0, 0), "not 3 lanes of bool"),
+        (lambda b, y, x: (x.load((0, 0)) > 0) + (x.load((0, 1)) > 0), "'\\+' is not for bool"),
+        (lambda b, y, x: x.load((0, 0), 2).broadcast(4), "only one number can be broadcast"),
+        (lambda b, y, x: x.load((0, 0), 2).lane(2), "there is no lane 2"),
         (leaves_its_loop, "left a loop"),
         (lambda b, y, x: None, "stores no result"),
         (lambda b, y: None, "positional argument"),

@@ -80,7 +80,9 @@ class Arithmetic(ABC):
 
     def to(self, element: str) -> Self:
         """As C converts: a float is cut toward zero and must be in range, and an integer wraps."""
-        return self if element == self.element else self.apply("convert", element=element)
+        if element == self.element:
+            return self
+        return self.differs(0) if element == "bool" else self.apply("convert", element=element)
 
     def nearest(self) -> Self:
         """The int32 nearest to a float of less than 2^22, with ties to even."""

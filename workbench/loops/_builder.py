@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -52,13 +53,15 @@ class Builder(Code):
 
     def range(self, start: Index, stop: Index, step: int = 1, name: str = "i") -> Iterator[Value]:
         """A loop in the code. The Python body runs once, and must not break out."""
+        if operator.index(step) < 1:
+            raise ValueError(f"a loop counts upward, not in steps of {step}")
         start, stop = self.index(start), self.index(stop)
         if start.op == stop.op == "constant" and start.data + step >= stop.data:
             yield from [start] * (start.data < stop.data)
             return
         loop = self.add(Value, "for", INDEX, 0, start, stop, data=step).named(name)
         loop.blocks = [[]]
-        with self.inside(loop.blocks[0]):
+        with self.inside(loop, loop.blocks[0]):
             yield loop
 
     def pieces(self, count: int, lanes: int, name: str = "i") -> Iterator[tuple[Value, int]]:
@@ -74,19 +77,20 @@ class Builder(Code):
 
     def either(self, condition: Value, rarely: bool = False) -> list[contextlib.AbstractContextManager[None]]:
         """A context for where a scalar condition holds, and one for where it does not."""
-        if condition.element != "bool" or condition.lanes:
+        if condition.element != "bool" or condition.lanes > 1:
             raise TypeError(f"a condition is one bool, not {condition.type}")
         if condition.op == "constant":
-            return [contextlib.nullcontext() if condition.data == side else self.inside([], True) for side in (1, 0)]
-        branch = self.add(Statement, "if", "", 0, condition, data=rarely)
+            never = self.inside(condition, [])
+            return [contextlib.nullcontext() if condition.data == side else never for side in (1, 0)]
+        branch = self.add(Statement, "if", "", 0, condition.lane(0), data=rarely)
         branch.blocks = [[], []]
-        return [self.inside(block, True) for block in branch.blocks]
+        return [self.inside(branch, block) for block in branch.blocks]
 
     @contextlib.contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
         loop = self.add(Statement, "forever", "", 0)
         loop.blocks = [[]]
-        with self.inside(loop.blocks[0]):
+        with self.inside(loop, loop.blocks[0]):
             self.add(Statement, "leave unless", "", 0, condition())
             yield
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -15,10 +15,11 @@ import numpy as np
 from workbench.loops._arithmetic import COMPARISONS, Arithmetic
 
 INDEX = "int64"
+ELEMENTS = ("float32", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 EFFECTS = ("store", "set", "prefetch", "release", "exchange", "call", "for", "if", "forever", "leave unless")
 
-_OF_INTEGERS = ("//", "%", "&", "|", "^", "<<", ">>")
 _OF_FLOATS = "/ abs erf exp floor log log1p multiply-add nearest negate round sigmoid sqrt tanh".split()
+_NOT_FOR = {"float32": "// % & | ^ << >>".split(), "bool": [*_OF_FLOATS, *"+ - * // % << >>".split()]}
 _FOLDED: dict[str, Callable[[int, int], int]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod},
     **{"min": min, "max": max, "<": operator.lt, ">": operator.gt, ">=": operator.ge, "==": operator.eq},
@@ -58,12 +59,14 @@ class Value(Statement, Arithmetic):
         for other in operands[2 if op == "where" else 1 :]:
             if (other.element, other.lanes) != (self.element, self.lanes):
                 raise TypeError(f"'{op}' takes operands of one type, not {self.type} and {other.type}")
-        if op in (_OF_INTEGERS if self.element == "float32" else _OF_FLOATS):
+        if op in _NOT_FOR.get(self.element, _OF_FLOATS):
             raise TypeError(f"'{op}' is not for {self.element}")
+        if op == "where" and (operands[1].element != "bool" or operands[1].lanes not in (0, self.lanes)):
+            raise TypeError(f"a condition is a bool, or one for each lane, not {operands[1].type}")
         is_index = self.element == INDEX and not self.lanes
         if is_index and op in _FOLDED and (simpler := _simplified(op, *operands)) is not None:
             return simpler
-        return self.code.pure(Value, op, element or self.element, self.lanes, *operands)
+        return self.code.pure(Value, op, _known(element or self.element), self.lanes, *operands)
 
     @property
     def type(self) -> str:
@@ -75,11 +78,15 @@ class Value(Statement, Arithmetic):
         return self if element == self.element else self.code.pure(Value, "bits", element, lanes, self)
 
     def lane(self, index: int) -> Value:
-        return self.code.pure(Value, "lane", self.element, 0, self, data=index)
+        if index not in range(max(self.lanes, 1)):
+            raise IndexError(f"there is no lane {index} in {self.type}")
+        return self.code.pure(Value, "lane", self.element, 0, self, data=index) if self.lanes else self
 
     def broadcast(self, lanes: int) -> Value:
-        """A scalar in every lane."""
-        return self.code.pure(Value, "broadcast", self.element, lanes, self)
+        """One number in every lane."""
+        if self.lanes > 1:
+            raise TypeError(f"only one number can be broadcast, not {self.type}")
+        return self.code.pure(Value, "broadcast", self.element, lanes, self.lane(0))
 
     def shuffle(self, following: Value, lanes: Sequence[int]) -> Value:
         """These lanes of the two vectors laid end to end."""
@@ -97,15 +104,14 @@ class Value(Statement, Arithmetic):
 
     def fold(self, op: str = "+") -> Value:
         """All its lanes into a scalar, by "+", "max" or "min"."""
-        return self.code.pure(
-            Value, {"+": "sum_of_lanes", "max": "largest_lane", "min": "least_lane"}[op], self.element, 0, self
-        )
+        name = {"+": "sum_of_lanes", "max": "largest_lane", "min": "least_lane"}[op]
+        return self.code.pure(Value, name, self.element, 0, self)
 
     def plus_dot(self, x: Value, y: Value) -> Value:
-        """Each lane gains the products of the numbers that x and y have in its 32 bits: one float by another, two
+        """Each lane gains the products of the numbers that x and y have in its 32 bits: one number by another, two
         int16 by two, or four uint8 by four int8."""
-        if x.element == "float32":
-            return x.times_plus(y, self)
+        if (x.element, y.element) not in (("int16", "int16"), ("uint8", "int8")):
+            return x.times_plus(y, self) if x.element == "float32" else self + x * y
         return self.code.pure(Value, "dot", self.element, self.lanes, self, x, y)
 
 
@@ -188,7 +194,7 @@ class Code:
         self.parameters: list[Statement] = []
         self.body = self._block = list[Statement]()
         self.known: dict[Hashable, Any] = {}  # forgotten at the end of the block that added it
-        self.branches = 0  # that the next statement is inside
+        self.around: list[Statement] = []  # the loops and branches that the next statement is inside
         self._constants: dict[Hashable, Value] = {}
 
     def add(self, kind: type[S], op: str, element: str, lanes: int, *operands: Statement, data: Any = None) -> S:
@@ -201,6 +207,8 @@ class Code:
         return found
 
     def constant(self, number: float, element: str = "float32", lanes: int = 0) -> Value:
+        if _known(element) != "float32" and number != int(number):
+            raise TypeError(f"{number} is no {element}")
         number = float(number) if element == "float32" else int(number)
         if (key := (repr(number), element, lanes)) not in self._constants:  # by its text, since -0.0 == 0.0
             self._constants[key] = Value(self, "constant", element, lanes, (), number)
@@ -214,11 +222,12 @@ class Code:
         return value
 
     @contextlib.contextmanager
-    def inside(self, block: list[Statement], branch: bool = False) -> Iterator[None]:
+    def inside(self, owner: Statement, block: list[Statement]) -> Iterator[None]:
         outer, self._block, count = self._block, block, len(self.known)
-        self.branches += branch
+        self.around.append(owner)
         yield
-        self._block, self.branches = outer, self.branches - branch
+        self.around.pop()
+        self._block = outer
         while len(self.known) > count:
             self.known.popitem()
 
@@ -254,6 +263,22 @@ def walk(block: Sequence[Statement]) -> Iterator[Statement]:
 
 def size_of(element: str) -> int:
     return np.dtype(element).itemsize
+
+
+def value_of(index: Statement, counters: Mapping[Statement, int]) -> int | None:
+    """At one turn of some loops. None if it depends on anything else."""
+    if index.op == "constant":
+        return index.data
+    if index.op not in _FOLDED or index.element != INDEX:
+        return counters.get(index)
+    x, y = (value_of(each, counters) for each in index.operands)
+    return None if x is None or y is None else _FOLDED[index.op](x, y)
+
+
+def _known(element: str) -> str:
+    if element not in ELEMENTS:
+        raise TypeError(f"there is no element {element!r}. There are {', '.join(ELEMENTS)}")
+    return element
 
 
 def _parts(x: Statement) -> tuple[Statement | None, int]:

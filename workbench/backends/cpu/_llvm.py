@@ -118,13 +118,11 @@ class _Translation:
                 vector = "poison"
                 for lane, scalar in enumerate(typed):
                     vector = self._value(f"insertelement {kind} {vector}, {scalar}, i32 {lane}")
-                return (
-                    vector if s.op == "vector" else self._shuffle(f"{kind} {vector}", f"{kind} poison", [0] * s.lanes)
-                )
+                if s.op == "vector":
+                    return vector
+                return self._shuffle(f"{kind} {vector}", f"{kind} poison", [0] * s.lanes)
             case "variable" | "stack":
-                held = (
-                    f"[{s.data} x {_element(s.element)}]" if s.op == "stack" else _vector(_element(s.element), s.lanes)
-                )
+                held = f"[{s.data} x {_element(s.element)}]" if s.op == "stack" else kind
                 self.entry.append(f"  {self.fresh(s)} = alloca {held}, align 64")
                 return self._names[s]
             case "table":
@@ -226,7 +224,8 @@ def _instructions(x: Statement) -> dict[str, str]:
 def _conversion(source: Statement, result: Statement) -> str:
     signed, before, after = source.element.startswith("int"), _bits(source.element), _bits(result.element)
     if result.op == "convert" and "float32" in (source.element, result.element):
-        return "fptosi" if source.element == "float32" else "sitofp" if signed else "uitofp"
+        sign = "si" if signed or result.element.startswith("int") else "ui"
+        return f"fpto{sign}" if source.element == "float32" else f"{sign}tofp"
     if result.op == "bits" or before == after:
         return "bitcast"
     return "trunc" if after < before else "sext" if signed else "zext"

@@ -43,10 +43,8 @@ class Call:
         """For tasks that count through two axes: a loop over the outer one, and each turn's range of the inner."""
         for outer in self.b.range(self.first // inner, (self.stop + (inner - 1)) // inner, name=name):
             before = outer * inner
-            yield (
-                outer,
-                (self.b.max(self.first - before, 0), self.b.min(self.stop - before, inner)) if inner > 1 else (0, 1),
-            )
+            own = self.b.max(self.first - before, 0), self.b.min(self.stop - before, inner)
+            yield outer, own if inner > 1 else (0, 1)
 
     # Operands
 
@@ -75,8 +73,7 @@ class Call:
             places = [place + beyond[lane % len(beyond)] for lane, place in enumerate(places)]
             same = len(set(places)) == 1
             vector = places[0].splat(lanes) if same else self.b.vector([place.load() for place in places])
-        element = element_for(self.group.operands[operand].dtype)
-        return vector.differs(0) if element == "bool" else vector.to(element)
+        return vector.to(element_for(self.group.operands[operand].dtype))
 
     # Results
 
@@ -123,6 +120,7 @@ class Scope:
     along: int
     lanes: int
     aligned: bool = True
+    occasion: object = None  # scopes share their terms only if they have the same
 
     def value(self, root: int, at: Position) -> Value:
         terms, known = self.call.group.terms, self.call.b.known
@@ -184,8 +182,8 @@ class Scope:
                 one((spilled + (i * counts[1] + v) * self.lanes).load(self.lanes), i, v)
 
     def _key(self, term: int, at: Position) -> tuple[object, ...]:
-        index = self.call.b.index
-        return term, self.along, self.lanes, *(index(at[axis]) for axis in self.call.group.variation[term])
+        place = (self.call.b.index(at[axis]) for axis in self.call.group.variation[term])
+        return term, self.along, self.lanes, self.occasion, *place
 
     def _compute(self, index: int, at: Position, operands: Sequence[Value]) -> Value:
         term, call = self.call.group.terms[index], self.call

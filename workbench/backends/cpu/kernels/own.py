@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from workbench._display import counted
 from workbench._errors import WorkbenchError
 from workbench.backends.cpu._llvm import as_llvm
 from workbench.backends.cpu._objects import TargetBuilder
 from workbench.backends.cpu.kernels.call import Call, Scope
 from workbench.backends.cpu.kernels.kernel import Kernel
-from workbench.loops._ir import Code, Index, Statement, Value, check_scopes, walk
+from workbench.loops._ir import Code, Index, Statement, Value, check_scopes, value_of, walk
 from workbench.lower._formula import COLUMN
 from workbench.lower._program import Group, Opaque
 from workbench.lower._view import Shape
@@ -28,23 +30,25 @@ class KernelBuilder(TargetBuilder):
 
     def tasks(self, count: int, name: str = "task") -> Iterator[Value]:
         """A loop whose turns the threads share."""
-        if self.count is not None or self._block is not self.body:
+        if self.count is not None or self.around:
             raise ValueError("a kernel has one loop over tasks, and that is its outermost")
         self.count = int(count)
         return self.range(self.call.first, self.call.stop, name=name)
 
-    def bounds(self, x: Statement) -> tuple[int, int] | None:
-        """The least and the most that an index reaches, where that is plain to see."""
-        if x.op == "constant":
-            return x.data, x.data
-        if x.op == "for" and x.operands[0] is self.call.first:
-            return 0, (self.count or 1) - 1
-        if x.op == "for" and all(end.op == "constant" for end in x.operands):
-            return x.operands[0].data, range(x.operands[0].data, x.operands[1].data, x.data)[-1]
-        if x.op not in ("+", "*") or not (a := self.bounds(x.operands[0])) or not (b := self.bounds(x.operands[1])):
-            return None
-        ends = [a[0] + b[0], a[1] + b[1]] if x.op == "+" else [i * j for i in a for j in b]
-        return min(ends), max(ends)
+    def ends(self) -> list[dict[Statement, int]]:
+        """The counters of the loops around here, at each one's first and last turn. None are known inside a branch."""
+        found: list[dict[Statement, int]] = [{self.call.first: 0, self.call.stop: self.count or 0}]
+        for loop in self.around:
+            found = [each for outer in found for each in _turns(loop, outer)] if loop.op == "for" else []
+        return found
+
+
+def _turns(loop: Statement, outer: dict[Statement, int]) -> list[dict[Statement, int]]:
+    start, stop = (value_of(end, outer) for end in loop.operands)
+    if start is None or stop is None:
+        return [outer]
+    turns = range(start, stop, loop.data)
+    return [outer | {loop: turn} for turn in {*turns[:1], *turns[-1:]}]
 
 
 class Array:
@@ -63,7 +67,7 @@ class Array:
         return call.load(operand, at, len(at) - 1, lanes, aligned=False)
 
     def splat(self, at: Sequence[Index], lanes: int) -> Value:
-        return self.load(at).lane(0).broadcast(lanes)
+        return self.load(at).broadcast(lanes)
 
     def store(self, at: Sequence[Index], value: Value) -> None:
         call, vector = self._b.call, value if value.lanes else value.broadcast(1)
@@ -74,22 +78,22 @@ class Array:
         row: Index = 0
         for index, size in zip(at[:-1], self._checked(at, vector.lanes), strict=False):
             row = row * size + index
-        Scope(call, COLUMN, vector.lanes, aligned=False).finish([[vector]], lambda *_: (0, row, at[-1]))
+        scope = Scope(call, COLUMN, vector.lanes, aligned=False, occasion=vector)  # it may store here more than once
+        scope.finish([[vector]], lambda *_: (0, row, at[-1]))
 
     def _checked(self, at: Sequence[Index], lanes: int) -> Shape:
         """The shape that the index is into."""
-        if (
-            not isinstance(at, tuple | list)
-            or not min(len(self.shape), 2) <= len(at) <= max(len(self.shape), 2)
-            or not at
-        ):
+        rank = len(self.shape)
+        if not isinstance(at, tuple | list) or not min(rank or 1, 2) <= len(at) <= max(rank, 2):
             raise TypeError(f"an index into {list(self.shape)} is a tuple such as (row, column), or one for each axis")
+        if lanes < 1:
+            raise ValueError(f"a vector has at least one lane, not {lanes}")
         kept = ((1, 1, *self.shape)[1 - len(at) :]) if len(at) > 1 else ()
         shape = math.prod(self.shape) // math.prod(kept), *kept
-        for axis, (index, size) in enumerate(zip(at, shape, strict=True)):
-            reach = None if self._b.branches else self._b.bounds(self._b.index(index))
-            if reach and (reach[0] < 0 or reach[1] + (lanes if axis == len(at) - 1 else 1) > size):
-                raise IndexError(f"index {axis} runs from {reach[0]} to {reach[1]}, for {lanes} lanes of {list(shape)}")
+        for counters, (axis, index) in itertools.product(self._b.ends(), enumerate(map(self._b.index, at))):
+            length = lanes if axis == len(at) - 1 else 1
+            if (reach := value_of(index, counters)) is not None and not 0 <= reach <= shape[axis] - length:
+                raise IndexError(f"index {axis} reaches {reach}, for {counted(lanes, 'lane')} of {list(shape)}")
         return shape
 
 
@@ -140,16 +144,14 @@ class Own(Kernel):
         inputs = [None if at is None else Array(b, self.group.view(at).shape, at) for at in anchor.sources]
         try:
             anchor.code.function(b, Array(b, anchor.shape, None), *inputs, **anchor.attributes)
-            if b._block is not b.body:
+            if b.around:
                 raise ValueError("it left a loop with break or return")
             check_scopes(b.body, set(b.parameters))
             if not any(each.op == "store" and _base(each.operands[0]).name == "result" for each in walk(b.body)):
                 raise ValueError("it stores no result")
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise WorkbenchError(
-                f"Your kernel '{self.label}' failed for the node '{self.group.name}'. {cause}"
-            ) from error
+            node, cause = self.group.name, f"{type(error).__name__}: {error}"
+            raise WorkbenchError(f"Your kernel '{self.label}' failed for the node '{node}'. {cause}") from error
 
 
 def _base(pointer: Statement) -> Statement:
