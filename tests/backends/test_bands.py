@@ -89,3 +89,21 @@ def test_not_if_what_lies_between_is_needed_elsewhere():
     fn = wb.compile(wb.load(proto))
     assert not is_in_bands(fn)
     assert_same(fn.run(feeds), reference(proto, feeds))
+
+
+def test_not_if_they_would_begin_within_a_pixel_of_another_operand():
+    """Two rows of the block's result are one pixel of `o`."""
+    text = """g (float[1,16,32,3] x, float[1,16,4,4] z) => (y) {
+        o = Conv(z, k)  t = Transpose<perm=[0,2,3,1]>(o)  s = Reshape(t, shape)  r = Transpose<perm=[0,3,1,2]>(s)
+        e = Conv(x, u)  d = Conv<group=16, pads=[1,1,1,1]>(e, v)  a = Conv(d, w)  y = Add(a, r) }"""
+    weights = {"u": noise(16, 16, 1, 1), "v": noise(16, 1, 3, 3), "w": noise(8, 16, 1, 1)}
+    proto = parse(text, k=noise(48, 16, 1, 1, zeros=0.95), shape=np.array([1, 32, 3, 8]), **weights)
+    fn, feeds = wb.compile(wb.load(proto), passes=[]), {"x": noise(1, 16, 32, 3), "z": noise(1, 16, 4, 4)}
+    assert fn.report.layouts["o"].writes == "channels_first"
+
+    def in_bands(rows):
+        return fn.with_schedules({"a": wb.kernels.Schedule(layout="channels_last", band=rows)})
+
+    assert_same(in_bands(8).run(feeds), reference(proto, feeds))
+    with pytest.raises(wb.WorkbenchError, match="does not lie in rows that a band can take"):
+        in_bands(7)

@@ -34,6 +34,10 @@ def random_layer(rng, values, weights):
     def pointwise(source, inputs, outputs):
         return f"Conv({source}, {weight(outputs, inputs, 1, 1)}, {held(noise(outputs))})"
 
+    def flipped(axes):
+        back, ends = held([-1] * len(axes)), held([-(2**31)] * len(axes))
+        return f"Slice({x}, {back}, {ends}, {held(axes)}, {back})"
+
     halves = 2 - c % 2
     choices = [
         lambda: f"$ = {pointwise(x, c, out)}",
@@ -48,6 +52,8 @@ def random_layer(rng, values, weights):
         lambda: f"$p = GlobalAveragePool({x}) $g = {pointwise('$p', c, c)} $s = Sigmoid($g) $ = Mul({x}, $s)",
         lambda: f"$ = Concat<axis={rng.choice([1, 1, 2])}>({x}, {peer})",
         lambda: f"$ = Slice({x}, {held([c // 2])}, {held([c])}, {held([1])})",
+        lambda: f"$ = {flipped(rng.permutation(4)[: rng.integers(1, 5)])}",
+        lambda: f"$a = Transpose<perm=[0,2,3,1]>({x}) $ = Reshape($a, {held(shape)})",
         lambda: (
             f"$a = Reshape({x}, {held([n, halves, -1, h, w])}) $b = Transpose<perm=[0,2,1,3,4]>($a) "
             f"$ = Reshape($b, {held(shape)})"
@@ -67,7 +73,7 @@ def random_layer(rng, values, weights):
             f"$e = Conv($d, $k) $ = Add($e, {held(noise(out, 1, 1))})"
         ),
     ]
-    odds = np.array([5, 1, 3, 3, 1, 2, 3, 3, 1, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1])
+    odds = np.array([5, 1, 3, 3, 1, 2, 3, 3, 1, 2, 2, 1, 2, 1, 1, 1, 1, 1, 1, 1, 1])
     return choices[rng.choice(len(choices), p=odds / odds.sum())]()
 
 
@@ -90,3 +96,27 @@ def test_random_networks(seed):
     with mock.patch.object(_steps, "_TURN_BYTES", rng.choice([1, 2**16, 2**22]).item()):
         fn = check(body, feeds, 2e-4, options, **more)
     assert len(fn._code.stages) == 1
+
+
+@pytest.mark.parametrize("options", [{"sparse": True}, {"layout": "channels_first"}])
+@pytest.mark.parametrize("perm", ["0,1,2,3", "0,2,3,1"])
+def test_an_image_that_is_flipped_between_layers(perm, options):
+    body = f"""a = Conv(x, w)  f = Slice(a, back, ends, axes, back)  t = Transpose<perm=[{perm}]>(f)
+        y = Conv<pads=[1,1,1,1]>(t, v)"""
+    flip = {"back": np.array([-1, -1]), "ends": np.array([-99, -99]), "axes": np.array([1, 3])}
+    weights = {"w": noise(16, 16, 1, 1, zeros=0.9), "v": noise(16, 16, 3, 3)}
+    check(body, {"x": noise(1, 16, 16, 16)}, 1e-5, options | {"passes": []}, **flip, **weights)
+
+
+def test_turns_do_not_repeat_what_has_no_batch():
+    body = "a = Conv(image, w)  p = GlobalAveragePool(a)  f = Flatten(p)  y = Mul(b, f)"
+    feeds = {"boxes": noise(64, 16), "image": noise(1, 16, 32, 32)}
+    with mock.patch.object(_steps, "_TURN_BYTES", 2**10):
+        fn = check(f"b = MatMul(boxes, v)  {body}", feeds, w=noise(16, 16, 1, 1), v=noise(16, 16))
+    assert {each.name: each.multiply_adds for each in fn._profile(feeds)}["a"] == 16 * 16 * 32 * 32
+
+
+@pytest.mark.parametrize("scales", [(1, 2, 3, 1), (1, 2, 1, 1), (2, 1, 1, 3), (3, 1, 2, 1)])
+def test_a_resize_of_any_two_axes(scales):
+    x = noise(2, 3, 4, 5)
+    check('y = Resize<coordinate_transformation_mode="asymmetric">(x, , s)', {"x": x}, s=np.float32(scales))

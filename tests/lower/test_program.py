@@ -91,3 +91,26 @@ def test_names_are_only_text():
         assert "\x1b" not in str(shown)
     assert "script" not in fn.kernels[0].llvm + fn.kernels[0].assembly + fn.kernels[0].loops
     np.testing.assert_array_equal(fn.run({name: np.float32([-1, 0, 1])})["y"], [0, 0, 1])
+
+
+def test_a_chain_of_reductions_is_cut():
+    """Each sweep along a row works out again what the earlier ones did."""
+    body = " ".join(f"v{n + 1} = Softmax(v{n})" for n in range(8))
+    fn = check(body, {"v0": noise(2, 50)}, outputs="v8")
+    assert [len(group.nodes) for group in fn.program.groups] == [3, 3, 2]
+    assert fn.program.groups[0].stops == ("'v4' would take it past 6 reductions",)
+
+
+@pytest.mark.parametrize("outputs", ["y", "y t"])
+def test_a_reduction_that_nothing_depends_on(outputs):
+    body = "a = Transpose(x)  t = Neg(a)  s = ReduceSum(t, axes)  y = Pow(s, zero)"
+    check(body, {"x": noise(20, 40)}, options={"passes": []}, outputs=outputs, axes=np.array([1]), zero=np.float32(0))
+
+
+def test_indices_are_checked_where_they_come_in():
+    feeds, table = {"i": np.arange(6).reshape(2, 3)}, noise(6, 4)
+    proto = graph("r = Reshape(i, shape)  y = Gather(table, r)", feeds, table=table, shape=np.array([3, 2]))
+    fn = wb.compile(wb.load(proto).with_dim_order({"i": (1, 0)}), passes=[])
+    np.testing.assert_array_equal(fn.run(feeds)["y"], table.reshape(3, 2, 4))
+    with pytest.raises(wb.WorkbenchError, match="'y' was given the index 6"):
+        fn.run({"i": feeds["i"] + 1})

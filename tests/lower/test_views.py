@@ -57,3 +57,10 @@ def test_a_view_follows_its_matrix_into_columns():
     for view, array, columns in found:
         np.testing.assert_array_equal(offsets(view), array % columns * 101 + array // columns, strict=True)
     assert len(found) > 0.6 * len(cases)
+
+
+def test_merging_two_axes_does_not_stop_that():
+    for view, _ in random_views(portion(300)):
+        for columns in (1, 4, 6, 72) if view and len(view.axes) > 1 else ():
+            if view.by_columns(columns, 101):
+                assert view.reshaped((view.shape[0] * view.shape[1], *view.shape[2:])).by_columns(columns, 101)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from onnx_ir import DataType
+
 from workbench.lower._formula import BATCH, ROW
-from workbench.lower._places import Buffer, Place
+from workbench.lower._places import Buffer, Place, element_bytes
 from workbench.lower._program import Contraction, Group, Opaque, Program
 from workbench.lower._view import Mode, View
 
@@ -45,7 +47,8 @@ def _cut(group: Group, cut: dict[Buffer, Buffer], batch: int, images: int) -> Gr
     for operand, place in enumerate(group.places):
         if operand in shared and place not in cut:
             continue
-        if operand in shared or (view := _fewer(group.view(operand), axis, _mode(place, cut, batch), images)) is None:
+        mode = _mode(place, group.operands[operand].dtype, cut, batch)
+        if operand in shared or (view := _fewer(group.view(operand), axis, mode, images)) is None:
             return None
         views[operand] = view
     frame = tuple(size * images // batch if at == axis else size for at, size in enumerate(group.frame))
@@ -53,11 +56,11 @@ def _cut(group: Group, cut: dict[Buffer, Buffer], batch: int, images: int) -> Gr
     return group.seeing(views, frame=frame, places=places)
 
 
-def _mode(place: Place, cut: dict[Buffer, Buffer], batch: int) -> Mode:
+def _mode(place: Place, dtype: DataType, cut: dict[Buffer, Buffer], batch: int) -> Mode:
     """By which a view must go from image to image."""
     if not isinstance(place, Buffer) or place not in cut:
         return Mode(batch, 0)
-    return Mode(batch, -1 if place.rows % batch else place.size // batch)
+    return Mode(batch, -1 if place.rows % batch else place.nbytes // element_bytes(dtype) // batch)
 
 
 def _fewer(view: View, axis: int, mode: Mode, images: int) -> View | None:

@@ -15,7 +15,7 @@ from onnx_ir import DataType
 
 from workbench.graph._permutations import inverse
 from workbench.lower._draft import Draft
-from workbench.lower._formula import ANCHOR, Expr, Term, element_for
+from workbench.lower._formula import ANCHOR, REDUCE, Expr, Term, element_for
 from workbench.lower._operands import Computed, Elements, Operand, common_shape
 from workbench.lower._places import Buffer, Place
 from workbench.lower._program import Anchor, IndexCheck
@@ -23,6 +23,7 @@ from workbench.lower._view import Mode, Shape, View
 
 V = TypeVar("V", bound=Operand)
 _MOST_TERMS = 400
+_MOST_REDUCTIONS = 6  # each may take a sweep along the row, which works out the earlier ones' terms again
 _PARTLY = "broadcasts it, or takes a part of it"
 
 
@@ -96,11 +97,14 @@ class Fusion:
 
     def in_rows(self, value: Operand) -> Elements:
         """As a term of a group that goes through whole rows of it, and so can reduce them."""
+        why = "reduces it, and this group does not go through whole rows of that"
         if isinstance(value, Elements) and isinstance(source := value.source, Computed) and _can_lead(value):
             along = value.shape[-1] == source.frame[-1] and value.view.is_dense_along(-1)
             if along and not source.group.anchor:
-                return value
-        lead, exprs = self._begin(value.parts, "reduces it, and this group does not go through whole rows of that")
+                if sum(term.op == REDUCE for term in source.group.formula.terms) < _MOST_REDUCTIONS:
+                    return value
+                why = f"would take it past {_MOST_REDUCTIONS} reductions"
+        lead, exprs = self._begin(value.parts, why)
         assert isinstance(lead.source, Computed)
         return Elements.of(lead.source.group, _read(value, exprs), value.dtype)
 
@@ -131,6 +135,11 @@ class Fusion:
         elif isinstance(x.source, Computed):
             x.source.group.stops[f"{self.node!r} {why}"] = None
         return self._stored[x]
+
+    def original(self, place: Place) -> Place:
+        """What it is a plain copy of, or else itself."""
+        source = next((x.source for x, copy in self._stored.items() if copy.source is place), None)
+        return self.original(source) if isinstance(source, Place) else place
 
     def write(self, value: Operand, into: Elements, why: str) -> None:
         x = self.plain(value)
@@ -200,14 +209,9 @@ class Fusion:
         return lead, [each if isinstance(each, Expr) else self._load(group, self.stored(each, why)) for each in seen]
 
     def _makers(self, x: Elements) -> list[Draft]:
-        source = x.source
-        return (
-            [source.group]
-            if isinstance(source, Computed)
-            else []
-            if isinstance(source, float)
-            else self._writers[source]
-        )
+        if isinstance(x.source, Computed):
+            return [x.source.group]
+        return [] if isinstance(x.source, float) else self._writers[x.source]
 
 
 def memory_order(parts: Sequence[Elements]) -> tuple[int, ...]:
@@ -232,9 +236,8 @@ def _across_rows(x: Elements) -> Elements:
     """A reduction that is broadcast along the rows that it came from, as a term for each of their elements."""
     if not isinstance(source := x.source, Computed) or source.frame == (frame := source.group.frame):
         return x
-    if math.prod(x.shape) != math.prod(frame) or x.view.reshaped(frame) != View.contiguous(source.frame).broadcast(
-        frame
-    ):
+    repeated = View.contiguous(source.frame).broadcast(frame)
+    if math.prod(x.shape) != math.prod(frame) or x.view.reshaped(frame) != repeated:
         return x
     return Elements(Computed(source.group, source.expr, frame), View.contiguous(x.shape), x.dtype)
 

@@ -106,7 +106,9 @@ class Group:
 
     @property
     def reduces(self) -> bool:
-        return any(self.terms[index].op == REDUCE for index in self.live)
+        """A result with one number for each row counts, even if it has no need of its reduction."""
+        narrow = any(self.view(operand).shape != self.frame for operand in self.stored)
+        return narrow or any(self.terms[index].op == REDUCE for index in self.live)
 
     @property
     def loaded(self) -> list[int]:

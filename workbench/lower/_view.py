@@ -128,9 +128,9 @@ class View(NamedTuple):
         for axis in self.axes:
             modes = []
             for size, stride in axis:
-                if 0 < stride < columns < size * stride and not columns % stride and not size * stride % columns:
-                    modes.append(Mode(size * stride // columns, 1))
-                    size = columns // stride
+                if 0 < (step := abs(stride)) < columns < size * step and columns % step == size * step % columns == 0:
+                    modes.append(Mode(size * step // columns, stride // step))
+                    size = columns // step
                 if stride % columns:
                     lowest, highest = lowest + (size - 1) * min(stride, 0), highest + (size - 1) * max(stride, 0)
                 modes.append(Mode(size, stride * pitch if stride % columns else stride // columns))

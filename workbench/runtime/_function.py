@@ -143,7 +143,8 @@ class Function(Displayed):
 
     def _timed_call(self, feeds: Feeds | None) -> Callable[[], list[Timing]]:
         self._collected()
-        return functools.partial(self._profile, feeds or example_feeds(Model(self._code.source.model, "")))
+        given = example_feeds(Model(self._code.source.model, "")) if feeds is None else feeds
+        return functools.partial(self._profile, given)
 
     def _headline(self) -> str:
         return self.report._headline()

@@ -18,7 +18,7 @@ def rescheduled(code: Code, kernels: KernelsView, schedules: Mapping[str, Schedu
         raise WorkbenchError("Schedules are a dict by kernel, such as {'conv': wb.kernels.Schedule(tile=(6, 64))}.")
     if code.settings.backend != "cpu":
         raise WorkbenchError(f"Schedules are for backend='cpu', not '{code.settings.backend}'.")
-    asked, settings = {kernels[str(name)].name: each for name, each in schedules.items()}, copy.copy(code.settings)
+    asked, settings = {kernels[name].name: each for name, each in schedules.items()}, copy.copy(code.settings)
     settings.schedules = merged = dict(settings.schedules)
     for name, new in asked.items():
         old, now = merged.pop(name, Schedule()), kernels[name].schedule

@@ -69,12 +69,8 @@ class Cpu:
             return None
         if self._refusal(group):
             return 0
-        source = group.operands[anchor.source]
-        if (
-            source.dtype != DataType.FLOAT
-            or source.view.distinct > _MOST_SPARSE
-            or self._refusal(_sparse(group, block))
-        ):
+        dtype, view = group.operands[anchor.source]
+        if dtype != DataType.FLOAT or view.distinct > _MOST_SPARSE or self._refusal(_sparse(group, block)):
             return None
         steps = _WINDOW_BREAK_EVEN if anchor.window else _BREAK_EVEN
         share = next(share for fewest, share in steps if group.frame[1] // self.target.lanes >= fewest)

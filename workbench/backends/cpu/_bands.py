@@ -16,7 +16,7 @@ from collections.abc import Iterator, MutableSet, Sequence
 from dataclasses import dataclass, replace
 
 from workbench.backends.cpu._jobs import Job
-from workbench.backends.cpu._layout import LINE
+from workbench.backends.cpu._layout import LINE, can_lay_out
 from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.kernel import ChannelsFirst, source_of, window_of
 from workbench.backends.cpu.kernels.sparse_window import SparseWindow
@@ -112,7 +112,7 @@ class Bands:
             count, more = divmod(len(firsts), threads)
             own = firsts[thread * count + min(thread, more) :][: count + (thread < more)]
             shares.append([job for first in own for job in self._band(first, *buffers)])
-        found = [[job for job in share if job] for share in shares]
+        found = [[job for job in share if job and can_lay_out(job.group, channels_first)] for share in shares]
         if list(map(len, found)) != list(map(len, shares)) or any(job.misfits(channels_first) for job in found[0][:3]):
             return "an operand of its block does not lie in rows that a band can take"
         if reason := next(filter(None, (job.kind.refusal(job.group, target) for job in found[0][:3])), None):

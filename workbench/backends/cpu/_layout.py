@@ -33,20 +33,24 @@ def bytes_of(buffer: Buffer, channels_first: Chosen) -> int:
 
 
 def channels_first_view(group: Group, operand: int) -> View | None:
-    """None if the operand cannot lie so. A gather has its offsets in its formula, and its vectors along columns."""
-    place = group.places[operand]
-    if not isinstance(place, Buffer) or place.outside or group.gathers:
+    """None if the operand cannot lie so. A gather has its offsets in its formula, and int64 is seen in halves."""
+    place, (dtype, view) = group.places[operand], group.operands[operand]
+    if not isinstance(place, Buffer) or place.outside or group.gathers or dtype != place.dtype:
         return None
-    return group.view(operand).by_columns(place.columns, pitch(place))
+    return view.by_columns(place.columns, pitch(place))
+
+
+def can_lay_out(group: Group, channels_first: Chosen) -> bool:
+    return all(channels_first_view(group, at) for at, place in enumerate(group.places) if place in channels_first)
 
 
 def laid_out(group: Group, channels_first: Chosen) -> Group:
     """With views of memory."""
-    views = {
-        at: view
-        for at, place in enumerate(group.places)
-        if place in channels_first and (view := channels_first_view(group, at))
-    }
+    views = {}
+    for operand in (at for at, place in enumerate(group.places) if place in channels_first):
+        view = channels_first_view(group, operand)
+        assert view is not None
+        views[operand] = view
     return group.seeing(views) if views else group
 
 

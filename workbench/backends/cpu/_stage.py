@@ -66,13 +66,9 @@ class CpuStage(LoweredStage):
 
     def code_of(self, kernel: str, level: str) -> str:
         own = self.first_steps[kernel].kernel
-        return (
-            as_text(own.loops())
-            if level == "loops"
-            else own.llvm()
-            if level == "llvm"
-            else assembly(own.llvm(), own.target)
-        )
+        if level == "loops":
+            return as_text(own.loops())
+        return own.llvm() if level == "llvm" else assembly(own.llvm(), own.target)
 
     def link(self) -> None:
         self.library = link([step.kernel for step in self.first_steps.values()], self.team.target)
@@ -150,12 +146,8 @@ class _Bound:
             name, calls = step.groups[0].name, len(self._table) * len(step.groups)
             work, touched = _work(step, {x: self._memory.constants[x] for x in stage.constants[name].values()})
             was = found.get(name, Timing(name, step.kernel.label, 0))
-            totals = (
-                was.seconds + seconds * share,
-                was.multiply_adds + calls * work,
-                was.bytes_touched + calls * touched,
-            )
-            found[name] = Timing(name, was.kernel, *totals)
+            work, touched = was.multiply_adds + calls * work, was.bytes_touched + calls * touched
+            found[name] = Timing(name, was.kernel, was.seconds + seconds * share, work, touched)
         return list(found.values())
 
 
@@ -177,9 +169,8 @@ def _work(step: Step, constants: Mapping[Packing, np.ndarray]) -> tuple[int, int
     """The multiply-adds that are really done, and the bytes that are touched."""
     group = step.groups[0]
     views = [access for access, place in zip(group.operands, group.places, strict=True) if not isinstance(place, Slot)]
-    touched = sum(view.distinct * element_bytes(dtype) for dtype, view in views) + sum(
-        x.nbytes for x in constants.values()
-    )
+    touched = sum(view.distinct * element_bytes(dtype) for dtype, view in views)
+    touched += sum(raw.nbytes for raw in constants.values())
     for packing, raw in constants.items():
         if isinstance(packing, SparseWeight):
             return packing.count(raw) * group.frame[0] * group.frame[1], touched

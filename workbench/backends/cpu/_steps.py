@@ -34,12 +34,17 @@ class Step(NamedTuple):
 
 
 def images_in_a_turn(program: Program) -> int:
-    """Attention is not cut: each turn would read all the weights again, and may have few rows to use them on."""
-    batch, anchors = batch_of(program), [group.anchor for group in program.groups]
-    if any(isinstance(x, Contraction) and not x.weight.constant for x in anchors) or not for_images(program, 1):
+    batch, one = batch_of(program), for_images(program, 1)
+    if batch == 1 or one is None or not all(map(_suits_turns, one.groups)):
         return batch
-    largest = max(x.nbytes for group in program.groups for x in group.places if isinstance(x, Buffer))
-    return even_piece(batch, max(1, _TURN_BYTES * batch // largest))
+    largest = max(x.nbytes for group in one.groups for x in group.places if isinstance(x, Buffer) and x.is_cut)
+    return even_piece(batch, max(1, _TURN_BYTES // largest))
+
+
+def _suits_turns(group: Group) -> bool:
+    """Each turn would repeat a group that has no batch. With attention, each would have few rows for many weights."""
+    attends = isinstance(group.anchor, Contraction) and not group.anchor.weight.constant
+    return not attends and any(isinstance(x, Buffer) and x.is_cut for x in group.places)
 
 
 class Steps:

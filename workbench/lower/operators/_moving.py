@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from workbench.graph._nodes import required, static_shape
-from workbench.graph._permutations import inverse, perm_of, permute, to_first, to_last
+from workbench.graph._permutations import inverse, perm_of, permute
 from workbench.graph._resize import Sampling, scales_of
 from workbench.lower._formula import Expr
 from workbench.lower._fusion import Fusion, memory_order
@@ -115,7 +115,7 @@ def _gather(f: Fusion, node: ir.Node, data: Operand, indices: Elements) -> Opera
         axis, places = 0, range(indices.shape[-1])
         parts = [f.reshape(f.slice(indices, -1, range(at, at + 1)), indices.shape[:-1]) for at in places]
     assert isinstance(indices.source, Place)
-    f.checks.append(IndexCheck(f.node, indices.source, data.shape[axis : axis + len(parts)]))
+    f.checks.append(IndexCheck(f.node, f.original(indices.source), data.shape[axis : axis + len(parts)]))
     return data.each(lambda part: _gathered(f, f.stored(part, _PICKS), axis, parts))
 
 
@@ -142,15 +142,18 @@ def _resize(f: Fusion, node: ir.Node, x: Operand, *_: Operand | None) -> Element
     """Each pixel of the result is one of the source, or a blend of four. Tables say which."""
     floats(x)
     scales, sampling = scales_of(node) or [], Sampling.of(node)
-    whole = all(scale and scale >= 1 and scale % 1 == 0 for scale in scales) and scales[:2] == [1, 1]
+    kept = [axis for axis, scale in enumerate(scales) if scale == 1]
+    whole = all(scale and scale >= 1 and scale % 1 == 0 for scale in scales) and len(kept) >= 2
     require(len(x.shape) == len(scales) == 4 and whole, "the kernel for Resize enlarges an image by whole factors")
-    require(math.prod(x.shape[1:]) < 2**31, "its image has 2^31 elements or more")
+    batch, channel = kept[0], 1 if 1 in kept[1:] else kept[-1]  # a pass may have moved a Transpose across it
+    order = batch, *(axis for axis in range(4) if axis not in (batch, channel)), channel
+    require(math.prod(x.shape) // x.shape[batch] < 2**31, "its image has 2^31 elements or more")
     require(sampling, "the kernel for Resize takes the nearest pixel or interpolates linearly")
     assert sampling is not None
-    image = f.as_matrix(f.transpose(f.plain(x), to_last(4)), _PICKS)
+    image = f.as_matrix(f.transpose(f.plain(x), order), _PICKS)
     image = image if image.view.is_strided and image.view.is_dense_along(-1) else f.copied(image, _PICKS)
     (images, *sides, channels), steps = image.shape, [image.view.step(axis) for axis in (1, 2)]
-    shape = images, *(side * int(scale or 0) for side, scale in zip(sides, scales[2:], strict=True)), channels
+    shape = images, *(x.shape[axis] * int(scales[axis] or 0) for axis in order[1:3]), channels
     first = image.seen(View((image.view.axes[0], (), (), image.view.axes[3]), image.view.offset).broadcast(shape))
     group = f.start(shape)
 
@@ -166,4 +169,4 @@ def _resize(f: Fusion, node: ir.Node, x: Operand, *_: Operand | None) -> Element
     total = total * weight if others else total
     for pixel, weight in others:
         total = pixel.times_plus(weight, total)
-    return f.transpose(Elements.of(group, total, x.dtype), to_first(4))
+    return f.transpose(Elements.of(group, total, x.dtype), inverse(order))

@@ -142,10 +142,8 @@ class _Task:
     def emit(self) -> None:
         b, kernel, words, chunk = self.b, self.kernel, self.panels.words, self.kernel.spans[0]
         width, lines, element = self.panels.width, kernel.tile.lines, self.factors.sums
-        waiting, of_columns = (
-            b.stack(kernel.block_rows * width, "sums", element),
-            b.stack(width, "column_sums", element),
-        )
+        waiting = b.stack(kernel.block_rows * width, "sums", element)
+        of_columns = b.stack(width, "column_sums", element)
         for start in b.range(0, words, chunk, "chunk"):
             stop = b.min(start + chunk, words)
             right = self.right.chunk(start, stop, *kernel.spans)

@@ -32,11 +32,9 @@ class Rows(Kernel):
     def arranged(cls, group: Group) -> Group:
         """Unless it reduces or gathers, it follows its result through memory, in the longest rows that suit all."""
         lead, total = group.view(group.stored[0]), math.prod(group.frame)
-        if (
-            group.reduces
-            or group.gathers
-            or not (flat := group.reframed((total,), lambda v: v.in_frame(lead, (total,))))
-        ):
+        if group.reduces or group.gathers:
+            return group
+        if not (flat := group.reframed((total,), lambda view: view.in_frame(lead, (total,)))):
             return group
         runs = [flat.view(operand).modes for operand in (*flat.loaded, *flat.stored) if flat.view(operand).modes]
         columns = math.gcd(total, *(modes[-1].size for modes in runs))
@@ -104,17 +102,13 @@ class Rows(Kernel):
 
     @property
     def detours(self) -> float:
-        turned = len(self.turned)
-        return math.prod(self.group.frame) * (
-            TURNING * turned / self.lanes + 1.5 * (self._scattered(self.direction) - turned)
-        )
+        turned, scattered = len(self.turned), self._scattered(self.direction)
+        return math.prod(self.group.frame) * (TURNING * turned / self.lanes + 1.5 * (scattered - turned))
 
     def emit(self, call: Call) -> None:
         b, group, scope = call.b, self.group, Scope(call, self.direction, self.lanes)
-        bands, length = (
-            ceil_div(group.frame[ROW], self.height),
-            even_piece(self.steps, ceil_div(self.steps, self.pieces)),
-        )
+        bands = ceil_div(group.frame[ROW], self.height)
+        length = even_piece(self.steps, ceil_div(self.steps, self.pieces))
         along = [store for store in group.stores if group.view(store.operand).axes[COLUMN]]
         roots = [store.term for store in along]
         size = group.frame[COLUMN] * self.lanes // self.width
@@ -187,15 +181,13 @@ class Rows(Kernel):
                 total.set(total.get().apply(term.data, value.shuffle(neutral, [lanes] * seen + [*range(seen, lanes)])))
         ready |= fresh
         for index, term, total in zip(reductions, terms, totals, strict=True):
-            scope.give(
-                index, at, total.get().fold(term.data).broadcast(lanes) if self.direction == COLUMN else total.get()
-            )
+            result = total.get()
+            scope.give(index, at, result.fold(term.data).broadcast(lanes) if self.direction == COLUMN else result)
 
     def _scattered(self, along: int) -> int:
         views = [self.group.view(operand) for operand in (*self.group.loaded, *self.group.stored)]
-        return sum(is_scattered(view, along) for view in views if view.axes[COLUMN]) + 9 * (
-            self.group.frame[along] == 1
-        )
+        no_vectors = self.group.frame[along] == 1
+        return sum(is_scattered(view, along) for view in views if view.axes[COLUMN]) + 9 * no_vectors
 
     @functools.cached_property
     def _sweeps(self) -> list[list[int]]:
@@ -212,9 +204,8 @@ class Rows(Kernel):
         fixed = {index for index, axes in enumerate(self.group.variation) if COLUMN not in axes}
         for starts in [*([terms[index].operands[0] for index in sweep] for sweep in self._sweeps), roots]:
             fresh = needed(terms, starts, fixed | earlier)
-            for index in sorted(
-                earlier.intersection([*starts, *(at for each in fresh for at in terms[each].operands)])
-            ):
+            wanted = {*starts, *(at for each in fresh for at in terms[each].operands)}
+            for index in sorted(wanted & earlier):
                 steps = [terms[each].op for each in needed(terms, [index], fixed | kept)]
                 if terms[index].element != "bool" and (len(steps) >= 12 or not set(steps).isdisjoint(LONG_FUNCTIONS)):
                     kept.add(index)
