@@ -27,9 +27,8 @@ class LoweredStage(Stage):
             name_of(value): (static_shape(value) or (), declared_order(value), value.dtype and value.dtype.numpy())
             for value in (*part.inputs, *part.outputs)
         }
-        given = (
-            Slot.of(x) for node in part.nodes for x in node.inputs if x and (own := constant(x)) and not own.readable
-        )
+        operands = (value for node in part.nodes for value in node.inputs if value)
+        given = (Slot.of(value) for value in operands if (own := constant(value)) and not own.readable)
         held = {packing.slot for packing in used}
         indices = (check.place for check in program.checks if isinstance(check.place, Slot))
         self.packings = list(dict.fromkeys([*used, *map(Plain, [*indices, *(x for x in given if x not in held)])]))

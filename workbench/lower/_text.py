@@ -36,9 +36,8 @@ def lines_of(group: Group) -> Iterator[str]:
             text = Text(f"row_{_REDUCTIONS[term.data]}({operands[0].words})")
         else:
             text = Text(term.data) if term.op == CONSTANT else spell(term.op, operands, term.element)
-        if term.op == ANCHOR or (
-            operands and (uses[index] > 1 or (len(text.words) > _LONGEST and index not in stored))
-        ):
+        too_long = len(text.words) > _LONGEST and index not in stored
+        if term.op == ANCHOR or (operands and (uses[index] > 1 or too_long)):
             yield f"t{count} = {text.words}"
             text, count = Text(f"t{count}"), count + 1
         texts[index] = text

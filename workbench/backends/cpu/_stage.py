@@ -102,9 +102,8 @@ class _Bound:
         arrays_at = enumerate(zip(np.tile(array, len(firsts)).tolist(), self._table.ravel().tolist(), strict=True))
         self._outside = [(at, index, offset) for at, (index, offset) in arrays_at if index >= 0]
         self._calls = np.tile(calls, (len(firsts), 1))
-        self._calls["operands"] += (
-            self._table.ctypes.data + 8 * len(operands) * np.arange(len(firsts)).repeat(len(calls))[:, None]
-        )
+        turns = np.arange(len(firsts)).repeat(len(calls))[:, None]
+        self._calls["operands"] += self._table.ctypes.data + 8 * len(operands) * turns
         self._ticks = np.zeros(len(self._calls) + 1, np.int64)
         self._words, self._run = self._table.ravel().data, stage.team.runner(self._calls, self._ticks)
 

@@ -104,12 +104,9 @@ def _anchor(group: Group, memory: Sequence[Tensor]) -> Tensor:
     if isinstance(anchor, Pool):
         image = _padded(read(anchor.source), anchor.window, 0 if anchor.op == "+" else -math.inf)
         sizes = [axis.taps for axis in anchor.window], [axis.stride for axis in anchor.window]
-        pooled = (
-            functional.avg_pool2d(image, *sizes, divisor_override=1)
-            if anchor.op == "+"
-            else functional.max_pool2d(image, *sizes)
-        )
-        return pooled.movedim(1, -1)
+        if anchor.op == "+":
+            return functional.avg_pool2d(image, *sizes, divisor_override=1).movedim(1, -1)
+        return functional.max_pool2d(image, *sizes).movedim(1, -1)
     assert isinstance(anchor, Contraction)
     source, weight = read(anchor.source), anchor.weight
     scale, zero = (None if at is None else read(at) for at in (weight.scale, weight.zero))

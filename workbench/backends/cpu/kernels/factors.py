@@ -126,9 +126,8 @@ class Left:
         scale = step * (4 if starts[0].element != "float32" else 1)
 
         def word(start: Pointer, index: Value) -> Value:
-            return (
-                (start + index * scale).as_pointer_to(factors.products).splat(factors.panels.lanes).bits(self._element)
-            )
+            place = (start + index * scale).as_pointer_to(factors.products)
+            return place.splat(factors.panels.lanes).bits(self._element)
 
         return lambda index: [word(start, index) for start in starts]
 

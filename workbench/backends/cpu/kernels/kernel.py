@@ -24,6 +24,7 @@ from workbench.lower._program import Contraction, Group, Pool, Weight, Window
 from workbench.lower._view import View
 
 _MOST_TAPS, _MOST_STRIDE, _MOST_SPAN = 11, 4, 256  # beyond these the unrolled code grows too long
+_TOO_LARGE = f"the kernels take up to {_MOST_TAPS} taps over {_MOST_SPAN} pixels, and strides up to {_MOST_STRIDE}"
 TURNING = 14  # cycles to transpose a vector and store it
 
 
@@ -190,9 +191,7 @@ class Windowed(Kernel):
         """Most unroll their windows."""
         axes = window_of(group)
         if any(axis.taps > _MOST_TAPS or axis.stride > _MOST_STRIDE or axis.span > _MOST_SPAN for axis in axes):
-            return (
-                f"the kernels take up to {_MOST_TAPS} taps over {_MOST_SPAN} pixels, and strides up to {_MOST_STRIDE}"
-            )
+            return _TOO_LARGE
         if any(max(axis.before, axis.after) > axis.span for axis in axes):
             return "its padding is wider than its window"
         spreads = isinstance(axes[1], Spread) and cls.layout == CHANNELS_FIRST
@@ -279,8 +278,5 @@ def window_of(group: Group) -> Window:
 def is_depthwise(group: Group) -> bool:
     assert isinstance(group.anchor, Contraction)
     groups, _, outputs = group.view(group.anchor.weight.numbers).shape
-    return (
-        outputs == 1
-        and groups == group.view(group.anchor.source).shape[-1]
-        and not isinstance(window_of(group)[1], Spread)
-    )
+    channels = group.view(group.anchor.source).shape[-1]
+    return outputs == 1 and groups == channels and not isinstance(window_of(group)[1], Spread)

@@ -72,9 +72,8 @@ class Window(ChannelsFirst, Windowed):
     @property
     def cycles(self) -> float:
         picking, lines = 2.5 if self.across.stride > 1 else 1, self.tile.lines  # for each tap of each block
-        return (
-            self.rows * self.largest_tile().vectors * self.blocks * (self.depth * (0.62 * lines + picking) + 2 * lines)
-        )
+        each = self.depth * (0.62 * lines + picking) + 2 * lines
+        return self.rows * self.largest_tile().vectors * self.blocks * each
 
     def packing(self, slot: Slot, zeros: float | None) -> Packing:
         return DenseWeight(slot, self.group.view(self.weight.numbers), self.panels)
@@ -138,7 +137,5 @@ class Window(ChannelsFirst, Windowed):
 
     def _is_inner(self, first: int, last: int) -> bool:
         axis = self.across
-        inside = (
-            first * axis.stride + axis.offsets[0] >= 0 and (last + 1) * axis.stride + axis.offsets[-1] <= axis.extent
-        )
-        return inside and last < axis.outputs
+        start, stop = first * axis.stride + axis.offsets[0], (last + 1) * axis.stride + axis.offsets[-1]
+        return start >= 0 and stop <= axis.extent and last < axis.outputs
