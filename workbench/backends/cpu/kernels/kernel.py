@@ -25,7 +25,7 @@ from workbench.lower._view import View
 
 _MOST_TAPS, _MOST_STRIDE, _MOST_SPAN = 11, 4, 256  # beyond these the unrolled code grows too long
 _TOO_LARGE = f"the kernels take up to {_MOST_TAPS} taps over {_MOST_SPAN} pixels, and strides up to {_MOST_STRIDE}"
-TURNING = 14  # cycles to transpose a vector and store it
+TURNING = 9  # cycles to transpose a vector and store it
 
 
 class Tile(NamedTuple):

@@ -142,10 +142,15 @@ class SparsePointwise(Sparse):
     def vectors(self) -> int:
         return ceil_div(self.pixels, self.lanes)
 
+    @property
+    def room(self) -> int:
+        """Bytes of the first-level cache for its inputs. Tiles for more than 32 KiB have not been tuned."""
+        return min(self.target.l1, 2**15)
+
     def proposal(self) -> Tile:
         """Few enough vectors that its slice of every input plane stays in the first-level cache, but enough to pay for
         loading each weight and offset."""
-        fitting = 2 * self.target.l1 // 3 // (4 * self.lanes * self.depth)
+        fitting = self.room // (4 * self.lanes * self.depth)
         return Tile(self.weight.block, even_piece(self.vectors, min(max(fitting, 7), self.widest)))
 
     def largest_tile(self) -> Tile:
@@ -159,7 +164,7 @@ class SparsePointwise(Sparse):
     def slabs(self) -> int:
         """Where even a narrow tile is far larger than the first-level cache, it takes some input planes at a time.
         The entries and the sums pass through that cache too."""
-        needed = 4 * self.lanes * self.tile.vectors * self.depth / (0.6 * self.target.l1)
+        needed = 4 * self.lanes * self.tile.vectors * self.depth / (7 * self.room / 8)
         return min(math.ceil(needed), self.depth) if needed > 2 else 1
 
     @property
