@@ -83,7 +83,7 @@ def test_pointwise(x, channels, zeros, sparse, epilogue, options):
 def test_deep_sparse_layers_go_in_slabs(x, rows, block, zeros, epilogue, options):
     mask = np.repeat(noise(rows, x[1], 1, 1, zeros=zeros) != 0, block, 0)
     w, b = np.where(mask, noise(*mask.shape, seed=2) / 30, 0), noise(len(mask))
-    options |= {"sparse": True, "isa": dataclasses.replace(wb.kernels.target(options["isa"]), l1=2**14)}
+    options |= {"sparse": True, "isa": dataclasses.replace(wb.kernels.target(options["isa"]), l1=2**13)}
     fn = check("Conv(x, w, b)", x, options, epilogue, interpret=False, w=w, b=b)
     ((packing, raw),) = (pair for pair in fn._instance.constants.items() if pair[0].is_sparse)
     assert packing.table.slabs > 1
