@@ -142,3 +142,9 @@ def test_a_target_is_data():
     assert small.schedule.band > large.schedule.band == 0
     with pytest.raises(wb.WorkbenchError, match="cannot run code for"):
         wb.compile(model, isa=dataclasses.replace(host, lanes=64))
+
+
+def test_a_first_level_cache_that_would_overflow_the_stack_is_refused():
+    model, host = wb.load("fashion-vit"), wb.kernels.target()
+    with pytest.raises(wb.WorkbenchError, match="l1"):
+        wb.compile(model, isa=dataclasses.replace(host, l1=2**26))
