@@ -83,9 +83,8 @@ class Function(Displayed):
         (code := rescheduled(self._code, self.kernels, schedules)).link()
         function = Function(code, {"generate": time.perf_counter() - start})
         if self._instance:
-            function._take(
-                self._resizer.instance_of(code), self._resizer.spare, self.report.layers, time.perf_counter()
-            )
+            start = time.perf_counter()
+            function._take(self._resizer.instance_of(code), self._resizer.spare, self.report.layers, start)
         return function
 
     @property
