@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from workbench.backends._stage import LayoutChoice
 from workbench.backends.cpu._bands import Bands, is_block
 from workbench.backends.cpu._choose import Chooser
 from workbench.backends.cpu._jobs import Copies, Job, bridged
-from workbench.backends.cpu._layout import laid_out
+from workbench.backends.cpu._layout import laid_out, pixels_of
 from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.kernel import Kernel, source_of
 from workbench.backends.cpu.kernels.sparse_window import Pad, SparseWindow, with_padded_source
@@ -81,7 +80,7 @@ class Steps:
 
     def _layout_of(self, job: Job, operand: int) -> str:
         view = laid_out(job.group, self.channels_first).view(operand)
-        if 1 in (view.shape[-1], math.prod(view.shape[:-1])):  # both layouts are one
+        if 1 in (view.shape[-1], pixels_of(view)):  # both layouts are one
             return job.kind.layout or CHANNELS_LAST
         return CHANNELS_LAST if view.is_dense_along(-1) else CHANNELS_FIRST
 
@@ -109,12 +108,9 @@ class Steps:
             self.all.append(earlier._replace(groups=groups))
             return
         kernel = jobs[0].kind.of(self._target, groups[0])
-        if (tile := self._wanted(jobs[0]).tile) and name not in self.refused:
+        if (tile := self._asked.get(name, Schedule()).tile) and name not in self.refused:
             if isinstance(tiled := kernel.with_tile(*tile), str):
                 self.refused[name] = tiled
             else:
                 kernel = tiled
         self.all.append(Step(kernel, replace(kernel.schedule, band=band), groups))
-
-    def _wanted(self, job: Job) -> Schedule:
-        return self._asked.get(job.group.name, Schedule())

@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from workbench.graph._nodes import attributes
-from workbench.lower._formula import Expr
+from workbench.lower._formula import Expr, element_for
 from workbench.lower._fusion import Fusion
 from workbench.lower._operands import Elements, Operand, require
 from workbench.lower.operators._table import CASTS, MOST_OPERANDS, NUMBERS, floats, known, lowers, opset_of
@@ -127,7 +127,7 @@ def _cast(f: Fusion, node: ir.Node, x: Operand) -> Elements:
 
 def _converted(x: Expr, to: DataType) -> Expr:
     if to in (DataType.FLOAT, DataType.BOOL):
-        return x.to("float32") if to == DataType.FLOAT else x.differs(0)
+        return x.to(element_for(to))
     if x.element == "float32":  # a number out of range may be converted to anything, so none is
         x = x.like(-(2.0**31)).at_least(x).at_most(2.0**31 - 128)
     whole, spare = x.to("int32"), 32 - to.bitwidth

@@ -221,8 +221,7 @@ class ChannelsFirst(Kernel):
 
     @classmethod
     def arranged(cls, group: Group) -> Group:
-        frame = 1, group.frame[0] * group.frame[1], group.frame[2]
-        return group.reframed(frame, lambda view: view.reshaped(frame)) or group
+        return in_one_batch(group)
 
     @classmethod
     def misfits(cls, group: Group, padded: set[int], in_arena: set[int]) -> list[int]:
@@ -263,6 +262,12 @@ class ChannelsFirst(Kernel):
         """On a large map a thread keeps the same pixels, in its own cache, from layer to layer.
         On a small one the weights are the larger part, so it takes some of the channels."""
         return self.pixels >= 512
+
+
+def in_one_batch(group: Group) -> Group:
+    """With the rows of all batches end to end."""
+    frame = 1, group.frame[0] * group.frame[1], group.frame[2]
+    return group.reframed(frame, lambda view: view.reshaped(frame)) or group
 
 
 def source_of(group: Group) -> int:

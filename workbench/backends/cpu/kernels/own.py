@@ -13,7 +13,7 @@ from workbench._errors import WorkbenchError
 from workbench.backends.cpu._llvm import as_llvm
 from workbench.backends.cpu._objects import TargetBuilder
 from workbench.backends.cpu.kernels.call import Call, Scope
-from workbench.backends.cpu.kernels.kernel import Kernel
+from workbench.backends.cpu.kernels.kernel import Kernel, in_one_batch
 from workbench.loops._ir import Code, Index, Statement, Value, check_scopes, value_of, walk
 from workbench.lower._formula import COLUMN
 from workbench.lower._program import Group, Opaque
@@ -102,8 +102,7 @@ class Own(Kernel):
 
     @classmethod
     def arranged(cls, group: Group) -> Group:
-        frame = 1, group.frame[0] * group.frame[1], group.frame[2]
-        return group.reframed(frame, lambda view: view.reshaped(frame)) or group
+        return in_one_batch(group)
 
     @property
     def anchor(self) -> Opaque:
