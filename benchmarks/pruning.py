@@ -50,7 +50,7 @@ def retrained(folder):
         for threads in (1, 2):
             yield speedup(f"Bundled, batch {batch}", sparse, (batch, 3, 64, 64), threads, target)
     fn, layers = wb.compile(sparse), wb.prune(sparse, 0).report.layers
-    names = {fn._code.weight_of[layer.name] for layer in layers}
+    names = {fn._code.layers[layer.name].value.name for layer in layers}
     share = sum(s.size for s in fn.bundle.symbols if s.name in names) / sum(4 * layer.weights for layer in layers)
     yield "Bundled: its pruned layers' bytes, of the dense ones'", f"{share:.1%}", "25%", share <= 0.25
 

@@ -10,7 +10,7 @@ from enum import IntEnum
 import onnx_ir as ir
 
 from workbench.constants._elementwise import PLAIN_TYPES
-from workbench.graph._layers import Layer, as_layer
+from workbench.graph._layers import Layer, as_layer, as_quantised_layer
 from workbench.graph._nodes import constant, is_op, name_of, reads, required
 
 _VIEW_OPS = ("Expand", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -36,7 +36,7 @@ class Part:
 
     @property
     def layers(self) -> list[Layer]:
-        return [layer for node in self.nodes if (layer := as_layer(node))]
+        return [layer for node in self.nodes if (layer := as_layer(node) or as_quantised_layer(node))]
 
     @property
     def native(self) -> bool:

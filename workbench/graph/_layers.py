@@ -10,13 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.constants._recipe import Recipe
-from workbench.graph._nodes import constant, name_of, operand, required
+from workbench.graph._nodes import constant, is_op, name_of, operand, required
 from workbench.graph._portable import is_form_of
 
 LAYER_OPS = ("Conv", "Gemm", "MatMul")
 _ZEROS = "onnx-workbench.zeros"  # a key of a node's metadata
 _BLOCK = "onnx-workbench.block"  # another
 BLOCKS = (1, 2, 4)  # how many output channels may share their zeros
+WORD = 4  # bytes that one lane multiplies at once
 Kind = Literal["pointwise", "depthwise", "convolution", "matmul"]
 
 
@@ -28,6 +29,17 @@ class Layer:
     @property
     def name(self) -> str:
         return name_of(self.node)
+
+    @property
+    def is_quantised(self) -> bool:
+        """Then its weight is the integers behind a DequantizeLinear."""
+        return not self.weight.dtype.is_floating_point()
+
+    @property
+    def value(self) -> ir.Value:
+        """That holds its weight."""
+        operand = required(self.node, 1)
+        return required(producer, 0) if self.is_quantised and (producer := operand.producer()) else operand
 
     @property
     def kind(self) -> Kind:
@@ -47,6 +59,19 @@ class Layer:
     @property
     def channels(self) -> int:
         return self.weight.shape[self.output_axis]
+
+    @property
+    def inputs(self) -> int:
+        """Channels that each output reads."""
+        return self.weight.shape[1 - self.output_axis]
+
+    def share_of_zeros(self, weight: np.ndarray) -> float:
+        """That a kernel can skip. Bytes are skipped only four neighbouring inputs at a time."""
+        if not self.is_quantised:
+            return int(np.count_nonzero(weight == 0)) / weight.size
+        rows = weight.swapaxes(0, self.output_axis)[:, : self.inputs - self.inputs % WORD]
+        words = np.ascontiguousarray(np.moveaxis(rows, 1, -1)).view(np.int32)
+        return WORD * (words.size - int(np.count_nonzero(words))) / weight.size
 
     @property
     def recorded_zeros(self) -> float | None:
@@ -84,8 +109,19 @@ def may_be_layer(node: ir.Node) -> bool:
 def as_layer(node: ir.Node | None) -> Layer | None:
     if node is None or not may_be_layer(node) or (weight := constant(operand(node, 1))) is None:
         return None
+    return _fitting(node, weight) if weight.dtype.is_floating_point() else None
+
+
+def as_quantised_layer(node: ir.Node) -> Layer | None:
+    """One whose weight is int8."""
+    source = required(node, 1).producer() if may_be_layer(node) else None
+    weight = constant(source.inputs[0]) if source and is_op(source, "DequantizeLinear") else None
+    return _fitting(node, weight) if weight and weight.dtype == ir.DataType.INT8 else None
+
+
+def _fitting(node: ir.Node, weight: Recipe) -> Layer | None:
     fits = len(weight.shape) >= 3 if is_form_of(node, "Conv") else len(weight.shape) == 2
-    return Layer(node, weight) if fits and weight.dtype.is_floating_point() and all(weight.shape) else None
+    return Layer(node, weight) if fits and all(weight.shape) else None
 
 
 def layers_of(model: ir.Model) -> list[Layer]:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
 from onnx_ir import DataType
 
 from workbench._errors import WorkbenchError
-from workbench.graph._nodes import attributes
-from workbench.graph._window import Axis, window_axes
+from workbench.graph._nodes import attributes, constant, is_op, operand, required, static_shape
+from workbench.graph._window import Axis, spread_axes, window_axes
 
 BYTES, NIBBLES = (DataType.INT8, DataType.UINT8), (DataType.INT4, DataType.UINT4)
 NARROW = (*BYTES, *NIBBLES)
+_MOST_TAPS, _MOST_SPAN, _MOST_SHIFTS = 11, 48, 16  # beyond these the unrolled code grows too long
 
 
 def bounds_of(dtype: DataType) -> tuple[int, int]:
@@ -48,3 +50,55 @@ def patch_axes(node: ir.Node, source: Sequence[int], weight: Sequence[int]) -> t
         return None
     apart = all(a.taps == 1 or a.taps == a.span == a.stride for a in axes)
     return axes if apart and not any(a.before or a.after for a in axes) else None
+
+
+def is_small_window(axes: Sequence[Axis]) -> bool:
+    """Whether the depthwise kernel for bytes takes it."""
+    return len(axes) <= 2 and all(a.taps <= _MOST_TAPS and max(a.span, a.before, a.after) <= _MOST_SPAN for a in axes)
+
+
+def why_no_integers(node: ir.Node) -> str | None:
+    """For a convolution, whatever its operands' types. Unknown sizes are no reason."""
+    weight, groups = static_shape(node.inputs[1]), node.attributes.get_int("group", 1)
+    if weight is None or len(weight) < 3:
+        return "its weight's shape is not known"
+    try:
+        axes = (window_axes if is_op(node, "Conv") else spread_axes)(
+            [2**20] * len(weight[2:]), weight[2:], attributes(node)
+        )
+    except ValueError as error:
+        return str(error)
+    if is_op(node, "Conv"):
+        is_depthwise = groups > 1 and weight[1] == 1
+        return "its window is too large for the integer kernel" if is_depthwise and not is_small_window(axes) else None
+    shifts = math.prod(-(-axis.taps // axis.stride) for axis in axes)
+    fits = groups == 1 and shifts <= _MOST_SHIFTS and all(axis.dilation == 1 for axis in axes)
+    return None if fits else "in integers, a ConvTranspose has no groups, no dilation and little overlap"
+
+
+def has_integer_form(node: ir.Node) -> bool:
+    """Whether a convolution reads bytes that have one scale, and constant bytes with at most one for each channel."""
+    image, weight = (dequantising(node.inputs[at]) for at in (0, 1))
+    if not image or not weight or weight is not required(node, 1).producer() or not constant(weight.inputs[0]):
+        return False
+    if any(
+        required(each, 0).dtype not in BYTES or each.attributes.get_int("block_size", 0) for each in (image, weight)
+    ):
+        return False
+    axis, rank = weight.attributes.get_int("axis", 1), len(static_shape(weight.inputs[0]) or ())
+    by_channel = int(is_op(node, "ConvTranspose")) in (axis, axis + rank)
+    return has_one_scale(image) and (by_channel or has_one_scale(weight)) and not why_no_integers(node)
+
+
+def has_one_scale(node: ir.Node) -> bool:
+    """Of a QuantizeLinear or a DequantizeLinear."""
+    return all(static_shape(value) in ((), (1,)) for at in (1, 2) if (value := operand(node, at)))
+
+
+def dequantising(value: ir.Value | None) -> ir.Node | None:
+    """The DequantizeLinear that it comes from, by moving alone."""
+    while value and (node := value.producer()):
+        if not is_op(node, "Reshape", "Transpose"):
+            return node if is_op(node, "DequantizeLinear") else None
+        value = node.inputs[0]
+    return None

@@ -85,7 +85,8 @@ class Arithmetic(ABC):
         return self.differs(0) if element == "bool" else self.apply("convert", element=element)
 
     def nearest(self) -> Self:
-        """The int32 nearest to a float of less than 2^22, with ties to even."""
+        """The int32 nearest to a float of less than 2^22, with ties to even. A NaN or a float below -2^22 gives
+        some number that is no higher than that."""
         return self.apply("nearest", element="int32")
 
 

@@ -100,3 +100,21 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
     code, element = rows[0].code, rows[0].element
     square = code.pure(Statement, "transpose", element, rows[0].lanes, *rows).named("turned")
     return [code.pure(Value, "part", element, len(rows), square, data=column) for column in range(rows[0].lanes)]
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """End to end."""
+    if len(vectors) == 1:
+        return vectors[0]
+    head, tail = joined(vectors[: (half := (len(vectors) + 1) // 2)]), joined(vectors[half:])
+    return head.shuffle(tail.resized(head.lanes), range(head.lanes + tail.lanes))
+
+
+def interleaved(vectors: Sequence[Value]) -> Value:
+    """The first lane of each, then the second, and so on."""
+    return joined(vectors).pick(np.arange(len(vectors) * vectors[0].lanes).reshape(len(vectors), -1).T.ravel().tolist())
+
+
+def saturated(vectors: Sequence[Value], element: str) -> Value:
+    """Up to four vectors of int32, end to end as bytes. A number out of their range becomes its nearer end."""
+    return vectors[0].code.pure(Value, "saturate", element, len(vectors) * vectors[0].lanes, *vectors)

@@ -129,7 +129,7 @@ FUNCTIONS: dict[str, Callable[..., Value | list[Value]]] = {
     "least_lane": functools.partial(_fold, "min"),
     "log": _log,
     "log1p": _log1p,
-    "nearest": lambda x: _bits(x + _ROUNDER) - _ROUNDER_BITS,
+    "nearest": lambda x: _bits(x.like(-(2.0**22)).at_least(x) + _ROUNDER) - _ROUNDER_BITS,
     "negate": lambda x: _bits(_bits(x) ^ _SIGN),
     "round": _round,
     "sigmoid": _sigmoid,

@@ -107,12 +107,12 @@ class Value(Statement, Arithmetic):
         name = {"+": "sum_of_lanes", "max": "largest_lane", "min": "least_lane"}[op]
         return self.code.pure(Value, name, self.element, 0, self)
 
-    def plus_dot(self, x: Value, y: Value) -> Value:
+    def plus_dot(self, x: Value, y: Value, bounded: bool = False) -> Value:
         """Each lane gains the products of the numbers that x and y have in its 32 bits: one number by another, two
-        int16 by two, or four uint8 by four int8."""
+        int16 by two, or four uint8 by four int8. `bounded` promises that each two of those add up within int16."""
         if (x.element, y.element) not in (("int16", "int16"), ("uint8", "int8")):
             return x.times_plus(y, self) if x.element == "float32" else self + x * y
-        return self.code.pure(Value, "dot", self.element, self.lanes, self, x, y)
+        return self.code.pure(Value, "dot", self.element, self.lanes, self, x, y, data=bounded)
 
 
 Index = Value | int
@@ -182,8 +182,8 @@ class Variable(Statement):
     def add(self, value: Value | float) -> None:
         self.set(self.get() + value)
 
-    def add_product(self, x: Value, y: Value) -> None:
-        self.set(self.get().plus_dot(x, y))
+    def add_product(self, x: Value, y: Value, bounded: bool = False) -> None:
+        self.set(self.get().plus_dot(x, y, bounded))
 
 
 class Code:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from onnx_ir import DataType
 
@@ -30,7 +31,7 @@ def multiply(f: Fusion, a: Operand, b: Operand) -> Elements:
     else:
         a = Quantised(f.plain(a))
     total = _sums(f, a, Quantised(b.numbers, b.scale if grouped else None, b.zero), group if grouped else None)
-    return f.map(lambda x, *s: x.to("float32") * math.prod(s[1:], start=s[0]), total, *scales) if scales else total
+    return _scaled(f, total, scales)
 
 
 def multiply_integers(f: Fusion, a: Quantised, b: Quantised) -> Elements:
@@ -41,12 +42,24 @@ def multiply_integers(f: Fusion, a: Quantised, b: Quantised) -> Elements:
     return _sums(f, a, b)
 
 
-def convolve(f: Fusion, image: Operand, weight: Elements, window: Window) -> Elements:
-    """In the axes that `Contraction` gives them, to [image, y, x, channel]."""
-    source = f.as_matrix(f.plain(image), _WHY)
+def convolve(f: Fusion, image: Operand, weight: Operand, window: Window) -> Elements:
+    """In the axes that `Contraction` gives them, to [image, y, x, channel]. Quantised ones go in as their integers."""
+    b = weight if isinstance(weight, Quantised) else Quantised(weight)
+    a = image if isinstance(image, Quantised) and b is weight else Quantised(f.plain(image))
+    source, own_zero = f.as_matrix(a.numbers, _WHY), a.zero and f.stored(f.first(a.zero), _WHY)
+    numbers = Quantised(b.numbers, None, b.zero and f.stored(b.zero, _WHY))
     shape = source.shape[0], window[0].outputs, window[1].outputs, weight.shape[0] * weight.shape[2]
     group = f.start(shape, (shape[0], shape[1] * shape[2], shape[3]))
-    return f.anchored(group, Contraction(f.operand(group, source), _weight(f, group, Quantised(weight)), window=window))
+    zero = f.operand(group, f.broadcast(own_zero, (shape[0], math.prod(source.shape[1:3]), 1))) if own_zero else None
+    anchor = Contraction(f.operand(group, source), _weight(f, group, numbers), zero, window)
+    total = f.anchored(group, anchor, DataType.INT32 if b is weight else DataType.FLOAT)
+    if not a.scale or not b.scale:
+        return total
+    return _scaled(f, total, [f.reshape(f.slice(b.scale, 1, range(1)), shape[-1:]), f.first(a.scale)])
+
+
+def _scaled(f: Fusion, total: Elements, scales: Sequence[Elements]) -> Elements:
+    return f.map(lambda x, *s: x.to("float32") * math.prod(s[1:], start=s[0]), total, *scales) if scales else total
 
 
 def is_whole_constant(x: Operand) -> bool:

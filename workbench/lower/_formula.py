@@ -35,6 +35,11 @@ class Formula:
         digits = str(np.float32(number) if element == "float32" else int(number))  # so that -0.0 is not 0.0
         return self.add(Term(CONSTANT, element, data=digits))
 
+    def follows_integer_sums(self, expr: Expr) -> bool:
+        """Whether it is computed from an anchor that gives integers. An anchor's term is the first."""
+        terms = list(self.terms)
+        return terms[0] == Term(ANCHOR, "int32") and needed(terms, [expr.index])[0] == 0
+
 
 @dataclass(frozen=True)
 class Expr(Arithmetic):
@@ -43,6 +48,15 @@ class Expr(Arithmetic):
     formula: Formula
     index: int
     element: str
+
+    @property
+    def op(self) -> str:
+        return list(self.formula.terms)[self.index].op
+
+    @property
+    def operands(self) -> list[Expr]:
+        terms = list(self.formula.terms)
+        return [Expr(self.formula, at, terms[at].element) for at in terms[self.index].operands]
 
     def constant(self, number: float) -> Expr:
         return self.formula.constant(number, self.element)

@@ -68,6 +68,10 @@ class Fusion:
     def slice(self, value: V, axis: int, kept: range) -> V:
         return self.viewed(value, lambda view: view.sliced(axis, kept))
 
+    def first(self, x: Elements) -> Elements:
+        """Its first element, as a scalar."""
+        return x.seen(View((), x.view.offset))
+
     # Arithmetic
 
     def map(self, function: Callable[..., Expr], *operands: Operand, dtype: DataType = DataType.FLOAT) -> Elements:

@@ -90,6 +90,11 @@ class Quantised:
         return self.numbers.dtype, self.zero is not None
 
     @property
+    def is_uniform(self) -> bool:
+        """Whether all its numbers have one scale and one zero point."""
+        return all(part.view.distinct == 1 for part in self.parts[1:])
+
+    @property
     def parts(self) -> list[Elements]:
         return [part for part in (self.numbers, self.scale, self.zero) if part]
 

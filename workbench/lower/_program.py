@@ -61,11 +61,16 @@ class Contraction:
 
 @dataclass(frozen=True)
 class Pool:
-    """The sum or the maximum of each window of [image, y, x, channel], less its padding."""
+    """The sum or the maximum of each window of [image, y, x, channel], less its padding.
+
+    Of bytes it is that of (source - zero), in int32. Where the scale is negative, their minimum stands for the maximum.
+    """
 
     source: int
     window: Window
     op: str
+    zero: int | None = None  # both as the group's frame, though they do not vary
+    scale: int | None = None
 
 
 @dataclass(frozen=True)

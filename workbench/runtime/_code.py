@@ -21,7 +21,7 @@ from workbench.backends.reference._interpreter import Interpreter
 from workbench.constants._tensors import is_readable, recipe_of
 from workbench.graph._dim_order import declared_order
 from workbench.graph._layers import Layer
-from workbench.graph._nodes import name_of, required
+from workbench.graph._nodes import name_of
 from workbench.graph._permutations import LAYOUTS
 from workbench.graph._portable import is_sparse_op
 from workbench.lower._places import Slot
@@ -84,9 +84,7 @@ class Code:
         self.inputs = {name_of(value): Input.of(value) for value in graph.inputs}
         self.outputs = [name_of(value) for value in graph.outputs]
         self.output_orders = {name_of(value): order for value in graph.outputs if (order := declared_order(value))}
-        self.weight_of = {
-            layer.name: name_of(required(layer.node, 1)) for part in parts if part.native for layer in part.layers
-        }
+        self.layers = {layer.name: layer for part in parts if part.native for layer in part.layers}
 
         # The defaults of optional inputs, and the outputs that are constants.
         given = {v: v.const_value for v in (*graph.inputs, *graph.outputs) if v.const_value is not None}

@@ -14,11 +14,12 @@ from workbench.backends._backend import Choice, Plan
 from workbench.backends._memory import allocate
 from workbench.backends._packing import Packing, Read
 from workbench.constants._recipe import Recipe
+from workbench.graph._layers import Layer
 from workbench.graph._model import Model
+from workbench.graph._nodes import name_of
 from workbench.lower._places import Slot
 from workbench.runtime._bundle import end_to_end
 from workbench.runtime._code import Code
-from workbench.runtime._plan import share_of_zeros
 from workbench.runtime._weightless import Weightless
 from workbench.runtime._weights import Weights, find_weights
 
@@ -55,9 +56,9 @@ class Collector:
     def __init__(self, code: Code, read: Read) -> None:
         self.code, self._read = code, read
         self._zeros: dict[str, float] = {}
-        self._layers: dict[str, list[str]] = {}
-        for layer, weight in code.weight_of.items():
-            self._layers.setdefault(weight, []).append(layer)
+        self._layers: dict[str, list[Layer]] = {}
+        for layer in code.layers.values():
+            self._layers.setdefault(name_of(layer.value), []).append(layer)
 
     def pack(self, packing: Packing) -> np.ndarray:
         try:
@@ -80,23 +81,18 @@ class Collector:
     @property
     def layers(self) -> Plan:
         """The plan, with the zeros that were found."""
-        return {
-            name: _updated(choice, self._zeros.get(self.code.weight_of[name]))
-            for name, choice in self.code.plan.items()
-        }
+        return {name: _updated(choice, self._zeros.get(name)) for name, choice in self.code.plan.items()}
 
     def _checked(self, slot: Slot) -> np.ndarray:
         array = self._read(slot)
-        if slot.name in self._layers and slot.name not in self._zeros:
-            zeros = share_of_zeros(array)
-            for layer in self._layers[slot.name]:
-                if zeros < (least := self.code.plan[layer].least_zeros):
-                    raise WorkbenchError(
-                        f"The mask of '{slot.name}' cannot use the compiled kernels: it has {zeros:.1%} zeros, and "
-                        f"'{layer}' has a sparse kernel that is for {least:.0%} or more. Give this model to "
-                        "wb.compile, or compile with sparse=True, which takes any mask however slow that is."
-                    )
-            self._zeros[slot.name] = zeros
+        for layer in (each for each in self._layers.get(slot.name, ()) if each.name not in self._zeros):
+            if (zeros := layer.share_of_zeros(array)) < (least := self.code.plan[layer.name].least_zeros):
+                raise WorkbenchError(
+                    f"The mask of '{slot.name}' cannot use the compiled kernels: it has {zeros:.1%} zeros, and "
+                    f"'{layer.name}' has a sparse kernel that is for {least:.0%} or more. Give this model to "
+                    "wb.compile, or compile with sparse=True, which takes any mask however slow that is."
+                )
+            self._zeros[layer.name] = zeros
         return array
 
 

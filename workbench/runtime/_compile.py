@@ -11,9 +11,8 @@ import numpy as np
 from workbench._files import StrPath, as_path
 from workbench.backends._packing import Read
 from workbench.backends.cpu._target import Target
-from workbench.graph._layers import Layer, as_matrix
+from workbench.graph._layers import Layer
 from workbench.graph._model import Model, check_model
-from workbench.graph._nodes import required
 from workbench.lower._places import Slot
 from workbench.passes._purposes import COMPILING
 from workbench.passes._registry import Options
@@ -121,11 +120,11 @@ class _Scan:
         self._kept: dict[Slot, np.ndarray] = {}
 
     def zeros_of(self, layer: Layer) -> Zeros:
-        weight = self.read(slot := Slot.of(required(layer.node, 1)))
+        weight = self.read(slot := Slot.of(layer.value))
         self._room -= slot.nbytes
         if self._room >= 0:
             self._kept[slot] = weight
-        return zeros_in(as_matrix(weight, layer.output_axis))
+        return zeros_in(layer, weight)
 
     def read(self, slot: Slot) -> np.ndarray:
         return self._kept.pop(slot) if slot in self._kept else self._read(slot)

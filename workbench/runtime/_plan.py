@@ -9,7 +9,8 @@ import numpy as np
 
 from workbench._errors import WorkbenchError, check_choice, is_share
 from workbench.backends._backend import BreakEven, Choice
-from workbench.graph._layers import BLOCKS, Layer, layers_of
+from workbench.graph._layers import BLOCKS, WORD, Layer, as_layer, as_matrix, as_quantised_layer
+from workbench.graph._nodes import name_of
 from workbench.runtime._weightless import Weightless
 
 
@@ -37,21 +38,17 @@ def expectations(plan: GivenPlan | None, graph: Weightless) -> Callable[[Layer],
     return expect
 
 
-def zeros_in(matrix: np.ndarray) -> Zeros:
-    """With the largest block of rows whose zeros coincide, or nearly."""
-    if not 0.2 <= (share := share_of_zeros(matrix)) < 1:
+def zeros_in(layer: Layer, weight: np.ndarray) -> Zeros:
+    """With the largest block of output channels whose zeros coincide, or nearly."""
+    if not 0.2 <= (share := layer.share_of_zeros(weight)) < 1 or layer.is_quantised:
         return Zeros(share)
-    used, block = matrix != 0, 1
+    used, block = as_matrix(weight, layer.output_axis) != 0, 1
     while 2 * block in BLOCKS and len(used) % 2 == 0:
         used = used[::2] | used[1::2]
-        if 2 * block * np.count_nonzero(used) > 1.05 * (1 - share) * matrix.size:
+        if 2 * block * np.count_nonzero(used) > 1.05 * (1 - share) * weight.size:
             break
         block *= 2
     return Zeros(share, block)
-
-
-def share_of_zeros(weight: np.ndarray) -> float:
-    return int(np.count_nonzero(weight == 0)) / weight.size
 
 
 def _check_plan(plan: GivenPlan, graph: Weightless) -> None:
@@ -60,7 +57,7 @@ def _check_plan(plan: GivenPlan, graph: Weightless) -> None:
             "plan gives each layer's share of zeros by its name, or is the report.layers of another function. "
             f"It is not a {type(plan).__name__}."
         )
-    names = dict.fromkeys(layer.name for layer in layers_of(graph.model))
+    names = dict.fromkeys(name_of(x) for x in graph.model.graph.all_nodes() if as_layer(x) or as_quantised_layer(x))
     for name, given in plan.items():
         check_choice("layer", name, names)
         if not is_share(given) and not isinstance(given, Choice):
@@ -81,6 +78,9 @@ def choose(layer: Layer, break_even: BreakEven, expected: Expected, sparse: bool
         return expected
     if zeros is None:
         return Choice(False, None, "no zeros were planned, or recorded by pruning")
+    if threshold == 1:
+        return Choice(False, zeros, "it is so small that the dense kernel wins whatever its zeros")
     reason = f"the sparse kernel wins from {threshold:.0%} zeros" + f", in blocks of {block}" * (block > 1)
+    reason += f", in runs of {WORD} inputs" * layer.is_quantised
     wins = zeros >= threshold
     return Choice(wins, zeros, reason, wins * min(LEAST_ZEROS, threshold), block)

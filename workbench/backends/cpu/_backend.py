@@ -20,6 +20,9 @@ from workbench.backends.cpu._stage import CpuStage
 from workbench.backends.cpu._steps import Steps, images_in_a_turn
 from workbench.backends.cpu._target import Target, host_target
 from workbench.backends.cpu._team import Team
+from workbench.backends.cpu.kernels.product import Product
+from workbench.backends.cpu.kernels.sparse_bytes import SparseBytes
+from workbench.graph._layers import Layer
 from workbench.lower._batches import for_images
 from workbench.lower._lower import lower, refusals
 from workbench.lower._program import Contraction, Group
@@ -49,7 +52,7 @@ class Cpu:
     def generate(self, part: Part, choose: Choose, schedules: Mapping[str, Schedule]) -> Stage:
         program = lower(part.nodes, part.outputs, self._own_code)
         in_a_turn = {group.name: group for group in (for_images(program, images_in_a_turn(program)) or program).groups}
-        plan = {x.name: choose(x, functools.partial(self._break_even, in_a_turn.get(x.name))) for x in part.layers}
+        plan = {x.name: choose(x, functools.partial(self._break_even, x, in_a_turn.get(x.name))) for x in part.layers}
         blocks = {name: choice.block for name, choice in plan.items() if choice.sparse}
         for name, group in in_a_turn.items():
             if name not in plan and self._refusal(group):  # its weight is a view of a constant, so it is no layer
@@ -64,18 +67,29 @@ class Cpu:
         reasons = list(kinds_for(group, self.target).values())
         return reasons[0] if all(reasons) else None
 
-    def _break_even(self, group: Group | None, block: int) -> float | None:
+    def _break_even(self, layer: Layer, group: Group | None, block: int) -> float | None:
         if group is None or not isinstance(anchor := group.anchor, Contraction) or not anchor.weight.constant:
             return None
         if self._refusal(group):
             return 0
         dtype, view = group.operands[anchor.source]
-        if dtype != DataType.FLOAT or view.distinct > _MOST_SPARSE or self._refusal(_sparse(group, block)):
+        if layer.is_quantised == (dtype == DataType.FLOAT) or self._refusal(_sparse(group, block)):
+            return None
+        if layer.is_quantised:
+            words_are_channels = group.view(anchor.weight.numbers).axes[1][-1].size == layer.inputs
+            return self._crossing(group) if words_are_channels and layer.inputs % 4 == 0 else None
+        if view.distinct > _MOST_SPARSE:
             return None
         steps = _WINDOW_BREAK_EVEN if anchor.window else _BREAK_EVEN
         share = next(share for fewest, share in steps if group.frame[1] // self.target.lanes >= fewest)
         short = anchor.window and group.view(anchor.weight.numbers).shape[1] < _SHORT_ROW
         return _SHORT_BREAK_EVEN if short else max(1 - (1 - share) * _BLOCK_GAIN[block], _FEWEST)
+
+    def _crossing(self, group: Group) -> float:
+        """Where the two kernels for bytes take the same time, by their estimates, or 1 if the dense one always wins."""
+        dense, sparse = Product.of(self.target, group), SparseBytes.of(self.target, _sparse(group, 1))
+        density = (dense.cycles - sparse.cycles_with(0)) / (sparse.cycles_with(1) - sparse.cycles_with(0))
+        return round(min(max(1 - density, _FEWEST), 1), 2)
 
 
 def _sparse(group: Group, block: int) -> Group:

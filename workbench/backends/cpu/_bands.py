@@ -22,7 +22,7 @@ from workbench.backends.cpu.kernels.kernel import ChannelsFirst, source_of, wind
 from workbench.backends.cpu.kernels.sparse_window import SparseWindow
 from workbench.graph._window import Axis, Spread
 from workbench.lower._formula import BATCH, ROW
-from workbench.lower._places import Buffer, Place
+from workbench.lower._places import Buffer, Place, element_bytes
 from workbench.lower._program import Contraction, Group
 from workbench.lower._view import View
 
@@ -66,7 +66,7 @@ class Bands:
     def choose(cls, jobs: Sequence[Job], target: Target, threads: int, rows: int | None) -> Bands | str:
         """Of so many `rows`, or else those that fit in the cache and repeat the least work. Or why there are none."""
         axes, room = _axes(jobs), target.l2 * 7 // 8
-        between = sum(4 * math.prod(job.group.frame) for job in jobs[:2])
+        between = sum(math.prod(g.frame) * element_bytes(g.operands[g.stored[0]].dtype) for g, _ in jobs[:2])
         if rows is None and between < _WORTH * room:
             return "they would not pay"
         height, width = axes[2].extent, window_of(jobs[1].group)[1].outputs

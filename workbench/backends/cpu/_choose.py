@@ -8,6 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from onnx_ir import DataType
+
 from workbench._min_cut import Choices
 from workbench.backends._schedule import Schedule
 from workbench.backends.cpu._jobs import Job, Kind, kinds_for
@@ -15,7 +17,7 @@ from workbench.backends.cpu._layout import Chosen, channels_first_view, laid_out
 from workbench.backends.cpu._target import Target
 from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
 from workbench.lower._places import Buffer, Place
-from workbench.lower._program import Contraction, Group
+from workbench.lower._program import Contraction, Group, Pool
 
 _FAR_BYTES_A_CYCLE = 8  # beyond the second-level cache, memory sets the pace
 _TRANSPOSING = 2**40  # a copy that transposes is for where no kernel can make the change
@@ -62,8 +64,12 @@ class Chooser:
 
     def _wants_planes(self, group: Group) -> bool:
         sparse = isinstance(group.anchor, Contraction) and group.anchor.weight.block
+        in_floats = (
+            isinstance(group.anchor, Contraction | Pool) and group.operands[group.anchor.source].dtype == DataType.FLOAT
+        )
         return bool(
-            group.window or sparse or CHANNELS_FIRST in (self._layout, self._asked.get(group.name, Schedule()).layout)
+            (in_floats and (group.window or sparse))
+            or CHANNELS_FIRST in (self._layout, self._asked.get(group.name, Schedule()).layout)
         )
 
     def _weigh(self, choices: Choices[Place], group: Group) -> None:

@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections.abc import MutableSet
 from typing import NamedTuple
 
+from onnx_ir import DataType
+
 from workbench.backends.cpu._layout import Chosen, laid_out, pixels_of
 from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.channelwise_last import DepthwiseLast, PoolLast
 from workbench.backends.cpu.kernels.depthwise import Depthwise
+from workbench.backends.cpu.kernels.depthwise_bytes import DepthwiseBytes
 from workbench.backends.cpu.kernels.kernel import Kernel
 from workbench.backends.cpu.kernels.own import Own
 from workbench.backends.cpu.kernels.product import Product
 from workbench.backends.cpu.kernels.product_first import ProductFirst
 from workbench.backends.cpu.kernels.rows import Rows
 from workbench.backends.cpu.kernels.sparse import SparsePointwise
+from workbench.backends.cpu.kernels.sparse_bytes import SparseBytes
 from workbench.backends.cpu.kernels.sparse_window import SparseWindow
 from workbench.backends.cpu.kernels.window import Window
 from workbench.backends.cpu.kernels.window_last import WindowLast
@@ -48,6 +52,8 @@ def kinds_for(group: Group, target: Target) -> dict[Kind, str | None]:
     """Those for its anchor and its weight's format, each with its refusal, if any."""
     kinds: list[Kind]
     match group.anchor:
+        case Contraction(source, weight, _, window) if group.operands[source].dtype != DataType.FLOAT:
+            kinds = [SparseBytes if weight.block else DepthwiseBytes if window else Product]
         case Contraction(weight=weight, window=window) if weight.block:
             kinds = [SparseWindow if window else SparsePointwise]
         case Contraction(window=window):

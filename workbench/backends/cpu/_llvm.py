@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from workbench._arithmetic import power_of_two
+from workbench.backends.cpu._instructions import written_out
 from workbench.backends.cpu._target import Target
 from workbench.loops._builder import Builder
-from workbench.loops._functions import FUNCTIONS
 from workbench.loops._ir import Code, Pointer, Statement, Value, size_of
 
 _OF_FLOATS = {
@@ -24,7 +24,6 @@ _OF_INTEGERS = {
     **{"<": "icmp slt", "<=": "icmp sle", ">": "icmp sgt", ">=": "icmp sge", "==": "icmp eq", "!=": "icmp ne"},
 }
 _OF_UNSIGNED = _OF_INTEGERS | {">>": "lshr", "<": "icmp ult", "<=": "icmp ule", ">": "icmp ugt", ">=": "icmp uge"}
-_PAIRS = {"avx512": "llvm.x86.avx512.pmaddw.d.512", "avx2": "llvm.x86.avx2.pmadd.wd"}
 
 
 def as_llvm(code: Code, symbol: str, target: Target) -> str:
@@ -100,8 +99,6 @@ class _Translation:
                 return self._value(f"select {typed[1]}, {typed[0]}, {typed[2]}")
             case "multiply-add" | "sqrt":
                 return self._call(kind, f"llvm.{s.op if s.op == 'sqrt' else 'fmuladd'}.{_suffix(s)}", *typed)
-            case "dot":
-                return self._dot(s, *operands)
             case "lowest_bit":
                 return self._call(kind, "llvm.cttz.i64", typed[0], "i1 1")
             case "convert" | "bits":
@@ -154,25 +151,10 @@ class _Translation:
         b = Builder(s.op)
         arguments = [Value(b, "parameter", each.element, each.lanes, (), None) for each in operands]
         self._names.update(zip(arguments, map(self._name, operands), strict=True))
-        result = FUNCTIONS[s.op](*arguments)
+        result = written_out(s, arguments, self._target)
         self.block(b.body)
         self._parts[s] = result if isinstance(result, list) else [result]
         return self._name(self._parts[s][0])
-
-    def _dot(self, s: Statement, total: Statement, x: Statement, y: Statement) -> str:
-        kind, pair = _type(s), [f"{_type(each)} {self._name(each)}" for each in (x, y)]
-        if size_of(x.element) == 1:  # LLVM has the one name for AVX-VNNI too
-            words = (f"{kind} {self._value(f'bitcast {each} to {kind}')}" for each in pair)
-            return self._call(kind, f"llvm.x86.avx512.vpdpbusd.{32 * s.lanes}", f"{kind} {self._name(total)}", *words)
-        if name := _PAIRS.get(self._target.isa):
-            sums = self._call(kind, name, *pair)
-        else:
-            wide = _vector("i32", x.lanes)
-            a, b = (self._value(f"sext {each} to {wide}") for each in pair)
-            products = f"{wide} {self._value(f'mul {wide} {a}, {b}')}"
-            even, odd = (self._shuffle(products, products, range(first, x.lanes, 2)) for first in (0, 1))
-            sums = self._value(f"add {kind} {even}, {odd}")
-        return self._value(f"add {kind} {self._name(total)}, {sums}")
 
     def _load(self, s: Statement, address: str) -> str:
         if not (mask := self._mask(s) if s.op == "load" else None):

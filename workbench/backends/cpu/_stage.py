@@ -23,6 +23,7 @@ from workbench.backends.cpu._steps import Step, Steps
 from workbench.backends.cpu._team import CALL, Team
 from workbench.backends.cpu.kernels.product import Product
 from workbench.backends.cpu.kernels.rows import Rows
+from workbench.backends.cpu.kernels.sparse_bytes import SparseWords
 from workbench.backends.cpu.kernels.sparse_weight import SparseWeight
 from workbench.loops._text import as_text
 from workbench.lower._batches import batch_of
@@ -171,7 +172,7 @@ def _work(step: Step, constants: Mapping[Packing, np.ndarray]) -> tuple[int, int
     touched = sum(view.distinct * element_bytes(dtype) for dtype, view in views)
     touched += sum(raw.nbytes for raw in constants.values())
     for packing, raw in constants.items():
-        if isinstance(packing, SparseWeight):
+        if isinstance(packing, SparseWeight | SparseWords):
             return packing.count(raw) * group.frame[0] * group.frame[1], touched
     return step.kernel.multiply_adds(), touched
 

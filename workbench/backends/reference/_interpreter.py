@@ -53,7 +53,7 @@ class Interpreter:
 
     def generate(self, part: Part, choose: Choose, schedules: object) -> Stage:
         # scipy.sparse does a multiply-add about a tenth as fast as BLAS does.
-        ungrouped = {layer.name for layer in part.layers if layer.node.attributes.get_int("group", 1) == 1}
+        ungrouped = {x.name for x in part.layers if x.node.attributes.get_int("group", 1) == 1 and not x.is_quantised}
         plan = {x.name: choose(x, lambda _: 0.88 if x.name in ungrouped else None) for x in part.layers}  # noqa: B023
         return Interpreted(part, plan)
 

@@ -10,29 +10,32 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench._errors import WorkbenchError, is_share
+from workbench.graph._layers import WORD
 
 UNSTRUCTURED = "unstructured"
-_BLOCKS = {UNSTRUCTURED: 1, "2x1": 2, "4x1": 4}
+_BLOCKS = {UNSTRUCTURED: (1, 1), "2x1": (2, 1), "4x1": (4, 1), "1x4": (1, WORD)}
+_FOR_INT8 = "1x4"
 
 
 @dataclass(frozen=True)
 class Pattern:
     name: str
     block: int = 1  # output channels that keep or lose a weight together
+    run: int = 1  # or neighbouring input channels
     kept: int = 0  # for N:M, so many stay
     among: int = 0  # of each so many input channels
 
     @classmethod
     def named(cls, name: str) -> Pattern:
-        if isinstance(name, str) and name in _BLOCKS:
-            return cls(name, _BLOCKS[name])
+        if isinstance(name, str) and (name := _FOR_INT8 if name == "int8" else name) in _BLOCKS:
+            return cls(name, *_BLOCKS[name])
         match = re.fullmatch(r"([0-9]{1,3}):([0-9]{1,3})", name) if isinstance(name, str) else None
         if not match or not 0 < int(match[1]) < int(match[2]):
             raise WorkbenchError(
                 f"Unknown pattern {name!r}. Choose 'unstructured', '2x1' or '4x1' for blocks of output channels, "
-                "or N:M with N below M, such as '2:4'."
+                "'1x4' or 'int8' for runs of input channels, or N:M with N below M, such as '2:4'."
             )
-        return cls(name, 1, int(match[1]), int(match[2]))
+        return cls(name, kept=int(match[1]), among=int(match[2]))
 
     def share(self, sparsity: object) -> float:
         """The checked sparsity. N:M has its own."""
@@ -45,10 +48,10 @@ class Pattern:
 
     def units(self, scores: np.ndarray) -> np.ndarray:
         """A score for each thing that can go. Infinity for a weight that N:M must keep."""
-        if self.block > 1:
-            starts = np.arange(0, len(scores), self.block)
-            sizes = np.diff(starts, append=len(scores))[:, None, None]
-            return np.sqrt(np.add.reduceat(np.square(scores, dtype=np.float64), starts) / sizes)
+        if (size := self.block * self.run) > 1:
+            starts = np.arange(0, scores.shape[self._axis], size)
+            sizes = np.diff(starts, append=scores.shape[self._axis]).reshape(-1, *[1] * (2 - self._axis))
+            return np.sqrt(np.add.reduceat(np.square(scores, dtype=np.float64), starts, self._axis) / sizes)
         if not self.among:
             return scores
         rows, channels, taps = scores.shape
@@ -63,7 +66,12 @@ class Pattern:
         gone = _smallest(units, round(share * units.size))
         if self.among:
             return gone & np.isfinite(units)
-        return np.repeat(gone, self.block, 0)[: len(scores)] if self.block > 1 else gone
+        return gone.repeat(self.block * self.run, self._axis)[: len(scores), : scores.shape[1]]
+
+    @property
+    def _axis(self) -> int:
+        """Along which weights go together."""
+        return int(self.run > 1)
 
     def global_shares(self, scores: Sequence[np.ndarray], share: float, most: float = 1) -> list[float]:
         """Each weight's share, up to `most`, when all are ranked together."""

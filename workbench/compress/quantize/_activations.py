@@ -56,7 +56,7 @@ class Quantiser:
         low, high = min(self.smoothed(seen.low).min(), 0), max(self.smoothed(seen.high).max(), 0)
         size, wider, most = clip * max(-low, high), max(clip, 1), bounds_of(self.dtype)[1]
         low, high = (0, size) if self.dtype.is_signed() else (max(low * wider, -size), min(high * wider, size))
-        low, high = -_coarse(-low, 64, np.ceil), _coarse(high, 64, np.ceil)
+        low, high = -coarse(-low, 64, np.ceil), coarse(high, 64, np.ceil)
         scale = np.float32(max(high / most - low / most, LEAST_SCALE))
         return replace(self, scale=scale, zero=round(-float(low) / float(scale)))
 
@@ -98,7 +98,7 @@ class Choosing:
         if strength is None:
             return self.dynamic
         factors = self._heavy ** (1 - strength) / _lifted(np.maximum(-seen.low, seen.high)) ** strength
-        return replace(self.dynamic, factors=_coarse(factors, 8, np.rint))
+        return replace(self.dynamic, factors=coarse(factors, 8, np.rint))
 
     def _trials(self, strength: float | None) -> list[Trial]:
         """On the rows that were held out, on the loudest sample, and on the other hard ones."""
@@ -125,7 +125,7 @@ class Choosing:
         return _lifted(np.abs(self.matrix).max(0))
 
 
-def _coarse(sizes: Any, steps: int, rounding: np.ufunc) -> Any:
+def coarse(sizes: Any, steps: int, rounding: np.ufunc) -> Any:
     """To so many steps an octave. Processors disagree on an activation's last bits, and the file should not."""
     return np.exp2(rounding(np.log2(sizes, dtype=float) * steps) / steps).astype(np.float32)
 

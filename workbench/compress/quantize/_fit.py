@@ -66,7 +66,10 @@ def fit_layers(
         steering = None if site.shares_weight else moments
         least[site.weight_key] = np.maximum(least.get(site.weight_key, 0), _least_scales(site, quantiser))
         stored = (weight := rounded(matrix / factors, grid, steering, least[site.weight_key])).matrix()
-        errors = _error([(matrix, stored * factors)]), _error((x @ matrix.T, y @ stored.T) for x, y in judged)
+        errors = (
+            relative_error([(matrix, stored * factors)]),
+            relative_error((x @ matrix.T, y @ stored.T) for x, y in judged),
+        )
         row = QuantizedLayer(
             site.name,
             site.kind,
@@ -96,7 +99,7 @@ def fit_attention(site: Site, samples: Sequence[Values]) -> Iterator[Fit]:
         left, right = (Choosing(*each).best(scheme.dynamic) for each in zip((left, right), seen, strict=True))
         hardest = seen[0].hardest | seen[1].hardest
         judged = [(finite(xs[at]), finite(ys[at])) for at in hardest if xs[at].size and ys[at].size]
-    error = _error((x @ y, left.round_trip(x) @ right.round_trip(y, site.shared_axes(1))) for x, y in judged)
+    error = relative_error((x @ y, left.round_trip(x) @ right.round_trip(y, site.shared_axes(1))) for x, y in judged)
     row = QuantizedLayer(site.name, site.kind, "-", "-", _described_activations([left, right]), False, None, error)
     yield Fit(site, [left, right], None, row)
 
@@ -130,7 +133,7 @@ def _described_activations(quantisers: Sequence[Quantiser]) -> str:
     return ", ".join("dynamic" if each.scale is None else "static" for each in quantisers) or "float"
 
 
-def _error(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> float | None:
+def relative_error(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> float | None:
     """The worst."""
     sums = [(np.square(x - y, dtype=float).sum(), np.square(x, dtype=float).sum()) for x, y in pairs]
     errors = [math.sqrt(missed / (length or 1)) for missed, length in sums]

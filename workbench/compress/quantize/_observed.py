@@ -13,6 +13,7 @@ from workbench._errors import WorkbenchError
 from workbench.compress._samples import finite
 
 _MOST_ROWS, _MOST_BYTES, _TRIAL_ROWS = 2**14, 2**28, 2048
+_IMAGE_NUMBERS = 2**19  # that are kept of each
 _FEWEST_NONZEROS = 128
 
 
@@ -43,7 +44,7 @@ class Observed:
     def of(cls, name: str, arrays: Sequence[np.ndarray], as_rows: Callable[[np.ndarray], np.ndarray]) -> Observed:
         sizes = {at: _sizes(finite(x)) for at, x in enumerate(arrays) if np.isfinite(x).any()}
         if not sizes:
-            raise WorkbenchError(f"On the calibration samples, '{name}' is empty, or holds NaN or infinity alone.")
+            raise _unheard(name)
         order = sorted(sizes, key=sizes.__getitem__, reverse=True)
         rng, rows, ends = np.random.default_rng(0), [], []
         for matrix in (as_rows(finite(arrays[at])) for at in order):
@@ -73,3 +74,44 @@ class _Sizes(NamedTuple):
 
 def _sizes(x: np.ndarray) -> _Sizes:
     return _Sizes(float((size := np.abs(x)).max()), float(size.mean()))
+
+
+class Watcher:
+    """Observes an image a sample at a time, since a network's would not all fit in memory. Its channels are axis 1."""
+
+    def __init__(self, name: str, samples: int, window: tuple[float, float]) -> None:
+        """Numbers beyond the `window` count as its ends."""
+        self._name, self._samples, self._window, self._rng = name, samples, window, np.random.default_rng(0)
+        self._rows, self._ends = list[np.ndarray](), list[tuple[np.ndarray, np.ndarray]]()
+        self._loudest: tuple[float, np.ndarray] | None = None
+
+    def add(self, x: np.ndarray) -> None:
+        if not x.size:
+            return
+        planes = x.reshape(*x.shape[:2], -1)
+        ends = planes.min((0, 2)), planes.max((0, 2))
+        if not np.isfinite(ends).all():
+            return self.add(finite(x)) if np.isfinite(x).any() else None
+        count = ceil_div(min(max(_IMAGE_NUMBERS // x.shape[1], _TRIAL_ROWS), _MOST_ROWS), self._samples)
+        pixels = len(x) * planes.shape[2]
+        image, pixel = np.divmod(self._rng.choice(pixels, min(count, pixels), replace=False), planes.shape[2])
+        self._rows.append(planes[image, :, pixel].clip(*self._window))
+        self._ends.append((ends[0].clip(*self._window), ends[1].clip(*self._window)))
+        if self._loudest is None or np.abs(ends).max() > self._loudest[0]:
+            self._loudest = np.abs(ends).max(), x.copy()
+
+    def observed(self) -> Observed:
+        """Its hardest sample is the loudest, whole."""
+        if self._loudest is None:
+            raise _unheard(self._name)
+        whole, half = (
+            Range(np.min(own, (0, 1)), np.max(own, (0, 1))) for own in (self._ends, self._ends[1::2] or self._ends)
+        )
+        others = np.concatenate(self._rows[::2])
+        rows = np.concatenate([others, *self._rows[1::2]])
+        is_telling = bool(np.count_nonzero(rows) >= _FEWEST_NONZEROS)
+        return Observed(rows, whole, rows[: len(others)], half, {0: self._loudest[1]}, is_telling)
+
+
+def _unheard(name: str) -> WorkbenchError:
+    return WorkbenchError(f"On the calibration samples, '{name}' is empty, or holds NaN or infinity alone.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -10,16 +10,25 @@ import onnx_ir as ir
 from workbench._progress import progress
 from workbench._sampling import Sample
 from workbench.compress._frontier import Frontier, Pieces, Values
-from workbench.compress._moved import moved
+from workbench.compress._moved import MOST_SAMPLES, moved
 from workbench.compress._samples import Samples
 from workbench.compress.prune._prunable import expose_weights
 from workbench.compress.quantize._fit import Fit, fit_attention, fit_layers
+from workbench.compress.quantize._network import Network
 from workbench.compress.quantize._report import QuantizeReport
 from workbench.compress.quantize._rewrite import Rewriter
 from workbench.compress.quantize._scheme import Scheme
-from workbench.compress.quantize._sites import Site, find_sites, in_float32, nothing_to_quantise
+from workbench.compress.quantize._sites import (
+    WINDOWED,
+    Site,
+    find_sites,
+    has_constant_bias,
+    in_float32,
+    nothing_to_quantise,
+)
+from workbench.compress.quantize._sparing import too_wrong
 from workbench.graph._model import Model, Result, check_model, weight_bytes
-from workbench.graph._nodes import required
+from workbench.graph._nodes import is_op, required
 from workbench.graph._opset import with_opset
 from workbench.graph._session import refuse_sticks
 from workbench.graph._shapes import inferred_shapes
@@ -75,13 +84,22 @@ def quantize(
         sites = list(in_float32(sites, editor := Editor(copy)))
         samples = None if calibration is None else Samples(copy, calibration, views=False)
         with np.errstate(all="ignore"):  # an overflow is reported where it reaches an activation
-            fits = {fit.site: fit for fit in _fits(copy, sites, samples, smooth)}
-        stayed_float |= {site.name: _SILENT for site in sites if site not in fits}
-        if not (kept := [fits[site] for site in sites if site in fits]):
+            images = _convolutions(copy.graph, sites)
+            products = [site for site in sites if site not in images]
+            fits = {fit.site: fit for fit in _fits(copy, products, samples, smooth)}
+            stayed_float |= {site.name: _SILENT for site in products if site not in fits}
+            rows = {site.name: fit.row for site, fit in fits.items()}
+            if images and samples:
+                network = Network(copy, images, list(rows), samples, smooth)
+                stayed_float |= _spared(copy, network, images, samples, layers is None)
+                chosen = {site.name: network.row(site.name) for site in images if site.name not in stayed_float}
+                network.write(copy, chosen, editor)
+                rows |= chosen
+        if not rows:
             raise nothing_to_quantise(stayed_float)
         rounded = {fit.site.weight_key: fit.weight for fit in fits.values() if fit.weight}  # the last fit of each
         rewriter = Rewriter(editor)
-        for fit in kept:
+        for fit in (fits[site] for site in sites if site in fits):
             if fit.weight:
                 rewriter.put_weight(fit.site, rounded[fit.site.weight_key])
             rewriter.put_activations(fit.site, fit.quantisers)
@@ -92,7 +110,7 @@ def quantize(
         **moved(model, quantised, given),
         samples=len(given),
         offered=given.offered,
-        layers=tuple(fit.row for fit in kept),
+        layers=tuple(rows[site.name] for site in sites if site.name in rows),
         stayed_float=stayed_float,
         passes=(*optimised.report.passes, exposed),
         bytes_before=weight_bytes(model._ir),
@@ -103,6 +121,29 @@ def quantize(
     return Result(quantised, report)
 
 
+def _convolutions(graph: ir.Graph, sites: Sequence[Site]) -> list[Site]:
+    """Those that are quantised together. Where all are pointwise, each can have the scales that suit it."""
+    own = [
+        x
+        for x in sites
+        if is_op(x.node, "Conv", "ConvTranspose") and x.node.graph is graph and has_constant_bias(x.node)
+    ]
+    return own if any(site.kind in WINDOWED for site in own) else []
+
+
+def _spared(model: ir.Model, network: Network, sites: Sequence[Site], samples: Samples, freely: bool) -> dict[str, str]:
+    """Why each convolution that had better stay float does."""
+
+    def with_integers(layers: Collection[str]) -> Model:
+        network.write(trial := model.clone(), layers, Editor(trial))
+        return Model(trial, "trial")
+
+    spared = dict.fromkeys(network.silent, _SILENT)
+    if freely and (layers := [site.name for site in sites if site.name not in spared]):
+        spared |= too_wrong(with_integers, layers, samples.given[:MOST_SAMPLES])
+    return spared
+
+
 def _fits(model: ir.Model, sites: Sequence[Site], samples: Samples | None, smooth: bool) -> Iterator[Fit]:
     """No sample is seen inside a subgraph, so products there are fitted as without calibration."""
     together: dict[object, list[Site]] = {}
@@ -111,7 +152,7 @@ def _fits(model: ir.Model, sites: Sequence[Site], samples: Samples | None, smoot
         together.setdefault(key, []).append(site)
     pieces, least = Pieces(model), dict[object, np.ndarray]()
     positions = [pieces.places.get(own[0].node) for own in together.values()]
-    frontier = Frontier([pieces], samples, [at for at in positions if at is not None]) if samples else None
+    frontier = Frontier([pieces], samples, [at for at in positions if at is not None]) if samples and sites else None
     for own, at in progress("Quantising", list(zip(together.values(), positions, strict=True)), unit=" layers"):
         live: list[Values] = [values for (values,) in frontier.advance(at)] if frontier and at is not None else []
         yield from fit_layers(own, live, smooth, least) if own[0].layer else fit_attention(own[0], live)

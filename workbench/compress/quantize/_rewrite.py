@@ -9,8 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.compress.quantize._activations import LEAST_SCALE, Quantiser
+from workbench.compress.quantize._convolution import Numbers
 from workbench.compress.quantize._sites import Site
 from workbench.compress.quantize._weights import Rounded
+from workbench.graph._layers import as_quantised_layer
 from workbench.graph._nodes import constant, is_op, only_reader, operand, rank, required
 from workbench.graph._quantisation import NIBBLES
 from workbench.passes._editor import Editor
@@ -47,6 +49,37 @@ class Rewriter:
             same = self._constant(node, f"{name}.shape", shape, ir.DataType.INT64)
             result = self._add(node, f"{name}.whole", "Reshape", [result, same])
         self._editor.set_input(node, 1, result)
+        record_zeros(node)
+
+    def put_convolution(self, node: ir.Node, numbers: Numbers, site: Site) -> None:
+        assert site.layer is not None
+        weight = required(node, 1).name, numbers.weight, numbers.scales, site.layer.output_axis
+        bias = f"{node.name}.bias", numbers.bias, numbers.bias_scales, 0
+        for position, (name, integers, scales, axis) in enumerate((weight, bias), 1):
+            stored = self._constant(node, f"{name}.quantised", integers, ir.DataType.from_numpy(integers.dtype))
+            inputs = stored, self._constant(node, f"{name}.scale", scales)
+            self._editor.set_input(
+                node, position, self._add(node, f"{name}.dequantised", "DequantizeLinear", inputs, axis=axis)
+            )
+        record_zeros(node)
+
+    def put_point(
+        self, before: ir.Node, x: ir.Value, quantiser: Quantiser, is_scaled: bool, wants_real: bool
+    ) -> list[ir.Value]:
+        """Gives it after rounding, with its factors on, and if that is wanted also without them."""
+        name, factors = x.name, quantiser.factors
+        factors = None if factors is None else factors.reshape(-1, *[1] * ((rank(x) or 2) - 2))
+        if factors is not None and not is_scaled:
+            x = self._add(before, f"{name}.smoothed", "Mul", [x, self._constant(before, f"{name}.smoothing", factors)])
+        steps = [self._constant(before, f"{name}.scale", quantiser.scale)]
+        if quantiser.zero:
+            steps.append(self._constant(before, f"{name}.zero", quantiser.zero, quantiser.dtype))
+        numbers = self._add(before, f"{name}.quantised", "QuantizeLinear", [x, *steps])
+        results = [self._add(before, f"{name}.dequantised", "DequantizeLinear", [numbers, *steps])]
+        if factors is not None and wants_real:
+            inverses = self._constant(before, f"{name}.unsmoothing", 1 / factors)
+            results.append(self._add(before, f"{name}.unsmoothed", "Mul", [results[0], inverses]))
+        return results
 
     def put_activations(self, site: Site, quantisers: Sequence[Quantiser]) -> None:
         """Products that read one value through one quantiser share its nodes."""
@@ -128,3 +161,9 @@ class Rewriter:
 
     def _add(self, node: ir.Node, name: str, op_type: str, inputs: Sequence[ir.Value], **attributes: Any) -> ir.Value:
         return self._editor.add_node(node, name, op_type, inputs, attributes)
+
+
+def record_zeros(node: ir.Node) -> None:
+    """Of a pruned layer's, those that a kernel for bytes can skip."""
+    if (layer := as_quantised_layer(node)) and layer.recorded_zeros is not None:
+        layer.record_zeros(layer.share_of_zeros(layer.weight.evaluate()))

@@ -68,6 +68,13 @@ class Scheme:
         return self.has_activations and self.dynamic is False
 
     @property
+    def why_no_windows(self) -> str | None:
+        """Why convolutions that are not pointwise stay float, if they do."""
+        if (self.weights, self.activations) != ("int8", "int8") or self.scales == "group":
+            return "a window is quantised only with int8 weights and activations, and no groups"
+        return "a window needs static scales, and so calibration=" if self.dynamic else None
+
+    @property
     def opset(self) -> int:
         return 21 if "int4" in (self.weights, self.activations) or self.scales == "group" else 13
 

@@ -13,11 +13,14 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError, check_choices
 from workbench.compress.quantize._scheme import Scheme
 from workbench.graph._layers import LAYER_OPS, Layer, as_layer, may_be_layer, why_not_constant
-from workbench.graph._nodes import constant, is_op, name_of, rank, required
+from workbench.graph._nodes import constant, is_op, name_of, operand, rank, required
+from workbench.graph._quantisation import why_no_integers
 from workbench.passes._editor import Editor
 
-KINDS = ("matmul", "pointwise", "attention")
-_OTHER_PRODUCTS = ("Attention", "ConvTranspose", "DeformConv", "Einsum", "GRU", "LSTM", "RNN")
+KINDS = ("matmul", "pointwise", "depthwise", "convolution", "attention")
+WINDOWED = ("depthwise", "convolution")
+_PRODUCTS = (*LAYER_OPS, "ConvTranspose")
+_OTHER_PRODUCTS = ("Attention", "DeformConv", "Einsum", "GRU", "LSTM", "RNN")
 _FUSED_PRODUCT = re.compile("Attention|Conv|Gemm|MatMul")  # in the name of another domain's operator
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 
@@ -34,6 +37,8 @@ class Site:
 
     @property
     def kind(self) -> str:
+        if is_op(self.node, "ConvTranspose"):
+            return "convolution"
         return self.layer.kind if self.layer else "attention"
 
     @property
@@ -80,10 +85,11 @@ def find_sites(graph: ir.Graph, wanted: Iterable[str] | None, scheme: Scheme) ->
     names = set(check_choices("layer", "all" if wanted is None else wanted, known))
     sites, floats, heads = [], {}, _heads(graph) if wanted is None else ()
     for node in products:
-        site = Site(node, as_layer(node), scheme.for_head() if node in heads else scheme)
+        site = Site(node, _layer(node), scheme.for_head() if node in heads else scheme)
         reason = _obstacle(site)
-        if not reason and node.graph is not graph and site.scheme.is_static:
-            reason = "it is in a subgraph, where no sample is seen, and dynamic=False"
+        if not reason and node.graph is not graph and (site.scheme.is_static or site.kind in WINDOWED):
+            reason = "it is in a subgraph, where no sample is seen, and "
+            reason += "dynamic=False" if site.scheme.is_static else "its window needs a static scale"
         if reason or names.isdisjoint(("all", site.kind, site.name)):
             floats[site.name] = reason or "it is not among the layers that were asked for"
         else:
@@ -116,7 +122,22 @@ def in_float32(sites: Iterable[Site], editor: Editor) -> Iterator[Site]:
                 editor.set_input(node, position, converted[key])
             editor.add_after(node.outputs[0], "float32", "Cast", {"to": int(dtype)})
             node.outputs[0].type = ir.TensorType(ir.DataType.FLOAT)
-        yield replace(site, layer=as_layer(node))
+        yield replace(site, layer=_layer(node))
+
+
+def _layer(node: ir.Node) -> Layer | None:
+    weight = constant(node.inputs[1]) if is_op(node, "ConvTranspose") else None
+    return Layer(node, weight) if weight and len(weight.shape) > 2 and all(weight.shape) else as_layer(node)
+
+
+def _window_obstacle(node: ir.Node) -> str | None:
+    if not has_constant_bias(node):
+        return why_not_constant(node, 2)
+    return why_no_integers(node)
+
+
+def has_constant_bias(node: ir.Node) -> bool:
+    return operand(node, 2) is None or constant(operand(node, 2)) is not None
 
 
 def _heads(graph: ir.Graph) -> list[ir.Node]:
@@ -128,7 +149,7 @@ def _heads(graph: ir.Graph) -> list[ir.Node]:
 
 
 def _is_product(node: ir.Node) -> bool:
-    return bool(_FUSED_PRODUCT.search(node.op_type)) if node.domain else is_op(node, *LAYER_OPS, *_OTHER_PRODUCTS)
+    return bool(_FUSED_PRODUCT.search(node.op_type)) if node.domain else is_op(node, *_PRODUCTS, *_OTHER_PRODUCTS)
 
 
 def _type_of(node: ir.Node) -> ir.DataType | None:
@@ -136,15 +157,15 @@ def _type_of(node: ir.Node) -> ir.DataType | None:
 
 
 def _obstacle(site: Site) -> str | None:
-    if not is_op(node := site.node, *LAYER_OPS):
+    if not is_op(node := site.node, *_PRODUCTS):
         return f"there is no integer form of {node.op_type} here"
     a, b = required(node, 0), required(node, 1)
     if any(map(_is_dequantised, (a, b))):
         return "it is quantised already"
     if (dtype := _type_of(node)) not in _FLOATS:
         return "it multiplies integers" if dtype else "its type cannot be inferred"
-    if site.kind in ("convolution", "depthwise"):
-        return "only pointwise convolutions are quantised"
+    if site.layer and site.kind in WINDOWED and (reason := site.scheme.why_no_windows or _window_obstacle(node)):
+        return reason
     if node.attributes.get_int("transA", 0):
         return "its first operand is transposed"
     if constant(a):

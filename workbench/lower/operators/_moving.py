@@ -10,14 +10,14 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from workbench.graph._nodes import required, static_shape
-from workbench.graph._permutations import inverse, perm_of, permute
+from workbench.graph._permutations import Perm, inverse, perm_of, permute
 from workbench.graph._resize import Sampling, scales_of
 from workbench.lower._formula import Expr
 from workbench.lower._fusion import Fusion, memory_order
 from workbench.lower._operands import Elements, Operand, common_shape, require
 from workbench.lower._places import Place
 from workbench.lower._program import IndexCheck
-from workbench.lower._view import View
+from workbench.lower._view import Mode, View
 from workbench.lower.operators._table import MOST_OPERANDS, axis_of, declared_shape, floats, known, lowers
 
 RESHAPING_OPS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -93,11 +93,34 @@ def _pad(
     require(x.dtype != DataType.INT64, "there is no kernel for its type")
     fill = fill or Elements.number(node.attributes.get_float("value", 0.0), x.dtype)
     require(len(pads) == 2 * len(axes) and min(pads, default=0) >= 0 and math.prod(fill.shape) == 1, "it crops")
-    for axis, before, after in zip((axis_of(at, len(x.shape)) for at in axes), pads, pads[len(axes) :], strict=False):
-        ends = [(*x.shape[:axis], count, *x.shape[axis + 1 :]) for count in (before, after)]
-        head, tail = ([f.broadcast(f.reshape(fill, ()), shape)] if shape[axis] else [] for shape in ends)
-        x = _joined(f, [*head, x, *tail], axis) if head or tail else x
-    return x
+    amounts = {axis_of(axis, len(x.shape)): ends for axis, *ends in zip(axes, pads, pads[len(axes) :], strict=False)}
+    if not any(pads):
+        return x
+    x = f.plain(x)
+    return padded(f, x, [amounts.get(at, (0, 0)) for at in range(len(x.shape))], f.reshape(fill, ()), memory_order([x]))
+
+
+def padded(f: Fusion, x: Elements, pads: Sequence[Sequence[int]], fill: Operand, order: Perm) -> Elements:
+    """In a buffer whose axes lie in this order. The group that computes `x` writes it there, and others the margins."""
+    require(fill.dtype == x.dtype, "its operands do not fit together")
+    shape, why = [size + sum(ends) for size, ends in zip(x.shape, pads, strict=True)], "has it written inside padding"
+    inside = whole = f.transpose(f.buffer(permute(shape, order), x.dtype), inverse(order))
+    margins = list[Elements]()
+    for axis in order:
+        (before, after), far, step = pads[axis], pads[axis][0] + x.shape[axis], inside.view.step(axis)
+        own = [f.slice(inside, axis, kept) for kept in (range(before), range(far, far + after)) if kept]
+        if before == after > 0:  # then one view has both
+            axes = list(own[0].view.axes)
+            axes[axis] = Mode(2, far * step), *axes[axis]
+            own = [own[0].seen(View(tuple(axes), own[0].view.offset))]
+        margins, inside = margins + own, f.slice(inside, axis, range(before, far))
+    f.write(x, inside, why)
+    touched = f.touched
+    for margin in margins:
+        margin = f.transpose(margin, order)
+        f.write(f.broadcast(fill, margin.shape), margin, why)
+    f.touched = touched
+    return whole
 
 
 @lowers("Gather", "GatherND")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from workbench.lower._view import Shape
 from workbench.lower.operators._table import axis_of, floats, lowers
 
 _QUANTISED = (*NARROW, DataType.INT16, DataType.UINT16)
+_DEEPEST = 4  # terms that a factor passes through
 
 
 def _spread(f: Fusion, parameter: Operand, shape: Shape, axis: int, block: int = 0) -> Elements:
@@ -46,13 +48,31 @@ def _saturated(x: Expr, low: Expr | int, high: Expr | int) -> Expr:
     return x.like(low).at_least(x).at_most(high).nearest()
 
 
+def _times(x: Expr, factor: Expr) -> Expr:
+    """With the factor moved into the scales, where it is applied once for each channel. So requantising a sum and its
+    bias is one multiply-add. It rounds otherwise than dividing would, but so does any way to add up a product."""
+
+    def terms(x: Expr, factor: Expr, depth: int) -> list[tuple[Expr, Expr]]:
+        if depth and x.op == "+":
+            return [term for operand in x.operands for term in terms(operand, factor, depth - 1)]
+        if depth and x.op == "*" and not x.formula.follows_integer_sums(scale := x.operands[1]):
+            return terms(x.operands[0], scale * factor, depth - 1)
+        return [(x, factor)]
+
+    (first, own), *others = sorted(terms(x, factor, _DEEPEST), key=lambda term: x.formula.follows_integer_sums(term[0]))
+    return functools.reduce(lambda total, term: term[0].times_plus(term[1], total), others, first * own)
+
+
 def quantised(f: Fusion, x: Operand, scale: Operand, zero: Operand | None, dtype: DataType) -> Elements:
     floats(x, scale)
     require(dtype in _QUANTISED and (zero is None or zero.dtype == dtype), "there is no kernel for its type")
     low, high = bounds_of(dtype)
 
     def quantise(x: Expr, scale: Expr, zero: Expr) -> Expr:
-        return _saturated(x / scale, (low - zero).to("float32"), (high - zero).to("float32")) + zero
+        steps = _times(x, 1 / scale) if x.formula.follows_integer_sums(x) else x / scale
+        if dtype.is_signed():
+            return _saturated(steps, (low - zero).to("float32"), (high - zero).to("float32")) + zero
+        return (steps.at_most((high - zero).to("float32")).nearest() + zero).at_least(0)
 
     return f.map(quantise, x, scale, zero or Elements.number(0, dtype), dtype=dtype)
 

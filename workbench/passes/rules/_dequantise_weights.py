@@ -6,17 +6,19 @@ import onnx_ir as ir
 
 from workbench.constants._recipe import Recipe
 from workbench.graph._nodes import constant, is_op, operand, static_shape
-from workbench.graph._quantisation import BYTES, patch_axes
+from workbench.graph._quantisation import BYTES, has_integer_form, patch_axes
 from workbench.passes._driver import Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 
 
 def dequantise_weights(node: ir.Node, editor: Editor) -> Outcome:
-    """Give float weights to a quantised convolution that is no matrix product, and so has no integer kernel."""
+    """Give float weights to a quantised convolution that has no integer kernel, as where its activations are floats."""
     if not is_op(node, "Conv", "ConvTranspose"):
         return None
     source, weight = static_shape(node.inputs[0]), static_shape(node.inputs[1])
     if source is None or weight is None or (is_op(node, "Conv") and patch_axes(node, source, weight)):
+        return None
+    if has_integer_form(node):
         return None
     done = [at for at in (1, 2) if _dequantise(node, at, editor)]
     return Rewritten("its weights are dequantised once, when they are collected") if done else None

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from onnx_ir import DataType
 
 from workbench.backends.cpu._objects import TargetBuilder
-from workbench.loops._builder import transposed
+from workbench.graph._quantisation import NARROW
+from workbench.loops._builder import saturated, transposed
 from workbench.loops._functions import LONG_FUNCTIONS
 from workbench.loops._ir import INDEX, Index, Pointer, Value
-from workbench.lower._formula import COLUMN, CONSTANT, LOAD, ROW, element_for, needed
+from workbench.lower._formula import COLUMN, CONSTANT, LOAD, ROW, Term, element_for, needed
 from workbench.lower._places import element_bytes
 from workbench.lower._program import Contraction, Group, Store
 from workbench.lower._view import Mode, View
@@ -51,6 +52,13 @@ class Call:
     def address(self, operand: int, at: Position) -> Pointer:
         offsets = (_offset(modes, index) for modes, index in zip(self.group.view(operand).axes, at, strict=True))
         return self.operands[operand] + sum(offsets)
+
+    def rows(self, operand: int, batch: Index, first: Index, count: int) -> list[Pointer]:
+        """Where each of a tile's rows starts. If their count divides all the rows, it divides `first`."""
+        *outer, inner = self.group.view(operand).axes[ROW] or (Mode(1, 0),)
+        if outer and inner.size % count:
+            return [self.address(operand, (batch, first + line, 0)) for line in range(count)]
+        return [self.address(operand, (batch, first, 0)) + line * inner.stride for line in range(count)]
 
     def lanes_of(self, operand: int, at: Position, along: int, lanes: int, aligned: bool) -> Pointer | list[Pointer]:
         """Where a vector starts, if it lies in one piece, and otherwise where each lane is."""
@@ -148,38 +156,53 @@ class Scope:
             if not set(group.variation[index]).intersection(loops):
                 self.value(index, at)
 
-    def store(self, store: Store, at: Position) -> None:
-        call, operand = self.call, store.operand
-        vector = self.value(store.term, at).to(call.operands[operand].element)
-        places = call.lanes_of(operand, at, self.along, self.lanes, self.aligned)
-        if isinstance(places, Pointer):
-            places.store(vector)
-            return
-        for lane, place in enumerate(dict.fromkeys(places)):
-            place.store(vector.lane(lane))
+    def store(self, store: Store, *positions: Position) -> None:
+        """Bytes are narrowed from all of up to four vectors at once."""
+        call, element = self.call, self.call.operands[store.operand].element
+        places = [call.lanes_of(store.operand, at, self.along, self.lanes, self.aligned) for at in positions]
+        if call.group.operands[store.operand].dtype not in NARROW:
+            vectors = [self.value(store.term, at).to(element) for at in positions]
+        else:
+            whole = saturated([self.value(unsaturated(call.group, store), at) for at in positions], element)
+            vectors = [whole.pick(range(first, first + self.lanes)) for first in range(0, whole.lanes, self.lanes)]
+            for count in (4, 2):  # neighbours go in one store
+                for first in range(0, len(places) - count + 1, count):
+                    if isinstance(start := places[first], Pointer) and all(
+                        places[first + at] is start + at * self.lanes for at in range(1, count)
+                    ):
+                        start.store(whole.pick(range(first * self.lanes, (first + count) * self.lanes)))
+                        places[first : first + count] = [[]] * count
+        for place, vector in zip(places, vectors, strict=True):
+            if isinstance(place, Pointer):
+                place.store(vector)
+                continue
+            for lane, each in enumerate(dict.fromkeys(place)):
+                each.store(vector.lane(lane))
+
+    def results(self, sums: Sequence[tuple[Value, Position]]) -> None:
+        """The anchor's go through the formula, and are stored."""
+        group = self.call.group
+        given = found[0] if (found := _bias(group)) else _SUMS
+        together = 4 if any(group.operands[operand].dtype in NARROW for operand in group.stored) else 1
+        for first in range(0, len(sums), together):
+            for total, at in (some := sums[first : first + together]):
+                self.give(given, at, total)
+            for store in group.stores:
+                self.store(store, *(at for _, at in some))
 
     def finish(self, sums: Sums, place: Callable[[Index, Index], Position]) -> None:
-        """The anchor's results go through the formula, and are stored."""
-        b, group, counts = self.call.b, self.call.group, (len(sums), len(sums[0]))
-        given = found[0] if (found := _bias(group)) else _SUMS
-
-        def one(total: Value, line: Index, vector: Index) -> None:
-            self.give(given, at := place(line, vector), total)
-            for store in group.stores:
-                self.store(store, at)
-
-        if instructions(group) * counts[0] * counts[1] <= _MOST_UNROLLED or max(counts) == 1:
-            for line, totals in enumerate(sums):
-                for vector, total in enumerate(totals):
-                    one(total, line, vector)
+        """A tile's results."""
+        b, counts = self.call.b, (len(sums), len(sums[0]))
+        if instructions(self.call.group) * counts[0] * counts[1] <= _MOST_UNROLLED or max(counts) == 1:
+            self.results([(total, place(i, v)) for i, totals in enumerate(sums) for v, total in enumerate(totals)])
             return
         spilled = b.stack(counts[0] * counts[1] * self.lanes, "spilled", sums[0][0].element)
         for index, total in enumerate(total for totals in sums for total in totals):
             (spilled + index * self.lanes).store(total)
         for outer in b.range(0, max(counts)):
-            for inner in range(min(counts)):
-                i, v = (outer, inner) if counts[0] >= counts[1] else (inner, outer)
-                one((spilled + (i * counts[1] + v) * self.lanes).load(self.lanes), i, v)
+            some = [(outer, inner) if counts[0] >= counts[1] else (inner, outer) for inner in range(min(counts))]
+            totals = ((spilled + (i * counts[1] + v) * self.lanes).load(self.lanes) for i, v in some)
+            self.results([(total, place(*at)) for total, at in zip(totals, some, strict=True)])
 
     def _key(self, term: int, at: Position) -> tuple[object, ...]:
         place = (self.call.b.index(at[axis]) for axis in self.call.group.variation[term])
@@ -205,6 +228,13 @@ def instructions(group: Group) -> int:
     most = max(len(group.variation[index]) for index in group.live)
     varying = (group.terms[index] for index in group.live if len(group.variation[index]) == most)
     return sum(16 if term.op in LONG_FUNCTIONS else 1 for term in varying)
+
+
+def unsaturated(group: Group, store: Store) -> int:
+    """Its term, less a last clamp at 0 that narrowing to unsigned bytes makes anyway."""
+    term = group.terms[store.term]
+    clamps = term.op == "max" and group.terms[term.operands[1]] == Term(CONSTANT, "int32", data="0")
+    return term.operands[0] if clamps and not group.operands[store.operand].dtype.is_signed() else store.term
 
 
 def is_scattered(view: View, along: int) -> bool:

@@ -12,6 +12,7 @@ from workbench.backends.cpu.kernels.kernel import Tile, is_depthwise
 from workbench.backends.cpu.kernels.panels import DenseWeight
 from workbench.backends.cpu.kernels.sweep import Sweep, Totals, Turn
 from workbench.loops._ir import Pointer, Value, Variable
+from workbench.lower._formula import COLUMN, element_for
 from workbench.lower._places import Slot
 from workbench.lower._program import Group, Pool
 
@@ -57,12 +58,31 @@ class PoolLast(_Channelwise):
     name = "pool"
 
     @property
-    def _adds(self) -> bool:
-        return isinstance(self.group.anchor, Pool) and self.group.anchor.op == "+"
+    def pool(self) -> Pool:
+        assert isinstance(self.group.anchor, Pool)
+        return self.group.anchor
 
     def start(self, call: Call, channel: Value) -> Value:
-        return call.b.constant(0 if self._adds else -math.inf, lanes=self.lanes)
+        element = element_for(self.group.operands[self.pool.source].dtype)
+        least = -math.inf if element == "float32" else -(2**31)
+        return call.b.constant(0 if self.pool.op == "+" else least, element, self.lanes)
 
     def add_row(self, call: Call, totals: Totals, turn: Turn, tap: Value, line: Pointer) -> None:
+        adds, zero, flip = self.pool.op == "+", self._zero(call), self._flip(call)
         for total, _, x in self.terms(call, totals, turn, line):
-            total.set(total.get() + x if self._adds else x.where(x.is_nan(), total.get().at_least(x)))
+            if x.element == "float32":
+                total.set(total.get() + x if adds else x.where(x.is_nan(), total.get().at_least(x)))
+            else:
+                total.set(total.get() + (x.to("int32") - zero) if adds else total.get().at_least(x.to("int32") ^ flip))
+
+    def result(self, call: Call, total: Value) -> Value:
+        is_flipped = total.element == "int32" and self.pool.op == "max"
+        return (total ^ self._flip(call)) - self._zero(call) if is_flipped else total
+
+    def _zero(self, call: Call) -> Value | int:
+        return 0 if self.pool.zero is None else call.load(self.pool.zero, (0, 0, 0), COLUMN, self.lanes)
+
+    def _flip(self, call: Call) -> Value | int:
+        """All ones if the scale is negative, which reverses the order of integers."""
+        scale = self.pool.scale
+        return 0 if scale is None else call.load(scale, (0, 0, 0), COLUMN, self.lanes).bits("int32") >> 31

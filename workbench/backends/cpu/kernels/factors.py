@@ -1,31 +1,32 @@
-"""A product's two operands, as words of 32 bits that hold one, two or four numbers along the inner axis.
+"""A product's two operands, as words of 32 bits along the inner axis: one float, or four bytes.
 
-| Arithmetic | A word holds | Zero points |
-|---|---|---|
-| float32 | One number | Are taken from the weight as it is staged |
-| int16 | Two. It is exact, where `pmaddubsw` on bytes would saturate | Are taken from both as they are staged |
-| VNNI | Four bytes, unsigned by signed | Come out of the sums afterwards, unless a byte still holds the difference |
-
-An operand that does not lie as such words is staged: a block of rows of the left, and a chunk of the right.
+Bytes are multiplied unsigned by signed. So a signed left operand is lifted by 128, and an unsigned right one is dropped
+by as much. With those in the zero points, the sum of (x - a) (w - b) is that of x w, less a times the sum of w, less b
+times the sum of (x - a). The sums start from those two corrections, which then cost nothing for each result.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 from onnx_ir import DataType
 
+from workbench._arithmetic import ceil_div
 from workbench.backends.cpu._layout import odd_lines
 from workbench.backends.cpu._target import Target
-from workbench.backends.cpu.kernels.call import Call, Sums
+from workbench.backends.cpu.kernels.call import Call
 from workbench.backends.cpu.kernels.panels import Panels
 from workbench.graph._quantisation import NIBBLES
+from workbench.loops._builder import Builder
 from workbench.loops._ir import Index, Pointer, Value
 from workbench.lower._formula import COLUMN
 from workbench.lower._program import Access, Contraction, Group
+from workbench.lower._view import View
 
-_ELEMENTS = {1: ("float32", "float32"), 2: ("int16", "int16"), 4: ("uint8", "int8")}  # by the numbers in a word
+Words = Callable[[Value], list[Value]]  # from a place on the inner axis: a vector for each line or column of a tile
 
 
 @dataclass(frozen=True)
@@ -34,25 +35,29 @@ class Factors:
     left: Access
     right: Access
     panels: Panels
+    target: Target
 
     @classmethod
     def of(cls, group: Group, target: Target, vectors: int) -> Factors:
         anchor = group.anchor
         assert isinstance(anchor, Contraction)
         left, right = group.operands[anchor.source], group.operands[anchor.weight.numbers]
-        # A zero point for each group cannot come out of the sums.
-        in_bytes = target.vnni and not (anchor.weight.scale is not None and _outgrows_a_byte(anchor, right.dtype))
-        per_word = 1 if left.dtype == DataType.FLOAT else 4 if in_bytes else 2
-        _, depth, columns = right.view.shape
-        return cls(anchor, left, right, Panels(depth, columns, target.lanes, vectors, per_word))
+        (_, depth, columns), per_word = right.view.shape, 1 if left.dtype == DataType.FLOAT else 4
+        run = depth if anchor.window else run_of(left.view)
+        run *= run % per_word > 0
+        return cls(anchor, left, right, Panels(depth, columns, target.lanes, vectors, per_word, run), target)
+
+    @property
+    def in_bytes(self) -> bool:
+        return self.panels.per_word == 4
 
     @property
     def arithmetic(self) -> str:
-        return {1: "float32", 2: "int16", 4: "VNNI"}[self.panels.per_word]
+        return "float32" if not self.in_bytes else "VNNI" if self.target.vnni else "int16"
 
     @property
     def products(self) -> str:
-        return "float32" if self.panels.per_word == 1 else "int32"
+        return "int32" if self.in_bytes else "float32"
 
     @property
     def sums(self) -> str:
@@ -60,138 +65,183 @@ class Factors:
 
     @property
     def lift(self) -> int:
-        """What makes the left numbers unsigned."""
-        return 128 * (self.panels.per_word == 4 and self.left.dtype.is_signed())
+        return 128 * (self.in_bytes and self.left.dtype.is_signed())
 
     @property
     def drop(self) -> int:
-        """What makes the right ones signed."""
-        return 128 * (self.panels.per_word == 4 and self.right.dtype == DataType.UINT8)
+        return 128 * (self.in_bytes and self.right.dtype == DataType.UINT8)
 
     @property
     def needs_column_sums(self) -> bool:
-        return self.panels.per_word == 4 and (self.anchor.zero is not None or bool(self.lift))
+        return self.in_bytes and (self.anchor.zero is not None or bool(self.lift))
 
     @property
     def needs_row_sums(self) -> bool:
-        return self.panels.per_word == 4 and _outgrows_a_byte(self.anchor, self.right.dtype)
+        """A byte still holds a 4-bit number less its zero point."""
+        has_zero = self.anchor.weight.zero is not None or bool(self.drop)
+        return self.in_bytes and has_zero and self.right.dtype not in NIBBLES
 
     @property
-    def stages_left(self) -> bool:
-        if self.panels.per_word == 1:
-            return len(self.left.view.axes[2]) > 1
-        in_words = self.panels.per_word == 4 and self.left.view.is_dense_along(2) and self.panels.depth % 4 == 0
-        return not in_words or bool(self.lift) or self.needs_row_sums
+    def checks_pairs(self) -> bool:
+        """Whether the packed weight says if `pmaddubsw` can saturate on it."""
+        gains = self.target.is_x86 and self.target.isa != "baseline" and not self.target.vnni
+        return gains and self.in_bytes and self.anchor.weight.constant and self.right.dtype not in NIBBLES
 
-    @property
-    def pitch(self) -> int:
-        """Of the staged rows, in words. After a row's own comes its sum."""
-        return odd_lines(self.panels.words + 1)
+    def ways(self, b: Builder, verdict: Pointer) -> Iterator[bool]:
+        """A branch for each way to multiply, and whether the pairs are bounded in it."""
+        if not self.checks_pairs:
+            yield self.right.dtype in NIBBLES
+            return
+        for bounded, branch in zip((True, False), b.either(verdict.integer() > 0), strict=True):
+            with branch:
+                yield bounded
 
-    def scratch(self, rows: int) -> int:
-        return rows * self.pitch * self.stages_left
+    def is_asymmetric(self, call: Call, batch: Index) -> Value:
+        """Whether row sums are needed after all. Most weights that have a zero point have zeros there."""
+        b, zero, lanes = call.b, self.anchor.weight.zero, self.panels.filled
+        if zero is None or self.anchor.weight.group:
+            return b.constant(self.needs_row_sums, "bool")
+        others = b.variable(b.zeros(lanes, "int32"), "others")
+        for column in b.range(0, self.panels.columns, lanes, "column"):
+            zeros = call.load(zero, (batch, 0, b.min(column, self.panels.columns - lanes)), COLUMN, lanes, False)
+            others.set(others.get() | zeros.differs(self.drop).to("int32"))
+        return (others.get().fold("max") > 0).named("asymmetric")
+
+    def zero(self, call: Call, batch: Index, row: Index, along: int = COLUMN) -> Value:
+        """The left operand's, once that is lifted."""
+        b, zero, lanes = call.b, self.anchor.zero, self.panels.lanes
+        if zero is None:
+            return b.constant(self.lift, "int32", lanes)
+        row = row if call.group.view(zero).varies_along(1) else 0
+        return call.load(zero, (batch, row, 0), along, lanes, aligned=False) + self.lift
+
+    def real(self, b: Builder, word: Value) -> Value:
+        """A word with 1 in each byte that is on the inner axis. At the end of a run the others hold anything."""
+        ones, panels = b.constant(0x01010101, "int32", self.panels.lanes), self.panels
+        if not (spare := -panels.run % 4):
+            return ones
+        return (ones >> 8 * spare).where((word % panels.run_words).equals(panels.run_words - 1), ones)
 
     @property
     def packed_bytes(self) -> int:
         """Of a constant weight, for each word across a panel."""
         return self.panels.width * self.panels.per_word * self.right.dtype.bitwidth // 8
 
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        """Of each word in a row of the left operand."""
+        places = (np.arange(size) * stride for size, stride in self.left.view.axes[2])
+        elements = functools.reduce(np.add.outer, places, np.zeros(1, int))
+        return elements.reshape(-1, self.panels.run or self.panels.depth)[:, :: self.panels.per_word].ravel()
 
-def _outgrows_a_byte(anchor: Contraction, dtype: DataType) -> bool:
-    return dtype not in NIBBLES and (dtype == DataType.UINT8 or anchor.weight.zero is not None)
+
+def run_of(left: View) -> int:
+    """How much of a row lies in one piece."""
+    return left.axes[2][-1].size if left.step(2) == 1 else 1
 
 
 class Left:
-    """The rows of a range of tiles."""
+    """The rows of a range of tiles. Floats whose rows are in pieces are staged, and so are the sums of bytes."""
 
-    def __init__(self, factors: Factors, call: Call, batch: Value, tiles: tuple[Value, Value], lines: int) -> None:
-        self._factors, self._call, self._batch, self.tiles, self._lines = factors, call, batch, tiles, lines
-        self._element = _ELEMENTS[factors.panels.per_word][0]
-        for tile in call.b.range(*tiles, name="tile") if factors.stages_left else ():
-            for line in call.b.range(0, lines, name="line"):
-                self._stage(self.first_row(tile) + line, self._staged(tile, line))
+    def __init__(
+        self, factors: Factors, call: Call, batch: Value, tiles: tuple[Value, Value], lines: int, span: int
+    ) -> None:
+        self._factors, self._call, self._batch, self.tiles = factors, call, batch, tiles
+        self._lines, self._span, self._pitch = lines, span, self.pitch(factors, span)
+        self.asymmetric = factors.is_asymmetric(call, batch)
+        if self._pitch:
+            with call.b.when(self.asymmetric if factors.in_bytes else call.b.constant(True, "bool")):
+                for tile in call.b.range(*tiles, name="tile"):
+                    (self._add_up if factors.in_bytes else self._stage)(tile)
+
+    @staticmethod
+    def pitch(factors: Factors, span: int) -> int:
+        """Words of scratch for each row."""
+        if factors.in_bytes:
+            return ceil_div(factors.panels.words, span) * factors.needs_row_sums
+        return odd_lines(factors.panels.words) * (len(factors.left.view.axes[2]) > 1)
 
     def first_row(self, tile: Value) -> Value:
         rows = self._call.group.frame[1]
         return (tile * self._lines).at_most(rows - self._lines) if rows % self._lines else tile * self._lines
 
-    def words(self, tile: Value) -> Callable[[Value], list[Value]]:
+    def words(self, tile: Value) -> Words:
         """A word of each of the tile's rows, in every lane."""
-        factors, first, lines = self._factors, self.first_row(tile), range(self._lines)
-        step = 1 if factors.stages_left or factors.panels.per_word > 1 else factors.left.view.step(2)
-        if factors.stages_left:
-            starts = [self._staged(tile, line) for line in lines]
-        else:
-            starts = [self._call.address(factors.anchor.source, (self._batch, first + line, 0)) for line in lines]
-        scale = step * (4 if starts[0].element != "float32" else 1)
+        factors, call, lanes = self._factors, self._call, self._factors.panels.lanes
+        if self._pitch and not factors.in_bytes:
+            return lambda word: [(self._staged(tile, line) + word).splat(lanes) for line in range(self._lines)]
+        starts = call.rows(factors.anchor.source, self._batch, self.first_row(tile), self._lines)
+        if not factors.in_bytes:
+            return lambda word: [(start + word * factors.left.view.step(2)).splat(lanes) for start in starts]
+        table = call.b.table(factors.offsets, "offsets") if len(factors.left.view.axes[2]) > 1 else None
 
-        def word(start: Pointer, index: Value) -> Value:
-            place = (start + index * scale).as_pointer_to(factors.products)
-            return place.splat(factors.panels.lanes).bits(self._element)
+        def words(word: Value) -> list[Value]:
+            offset = word * 4 if table is None else (table + word).integer()
+            found = ((start + offset).as_pointer_to("int32").splat(lanes).bits("uint8") for start in starts)
+            return [each ^ factors.lift if factors.lift else each for each in found]
 
-        return lambda index: [word(start, index) for start in starts]
+        return words
 
-    def corrected(self, sums: Sums, tile: Value, column_sums: Pointer, right: Right) -> Sums:
-        """From the sums of a b, those of (a - its zero) (b - its zero)."""
-        factors, lanes, result = self._factors, self._factors.panels.filled, [list(line) for line in sums]
-        if factors.panels.per_word != 4:
-            return sums
-        vectors, weight_zero = range(factors.panels.vectors), factors.anchor.weight.zero
-        columns = [(column_sums + vector * factors.panels.lanes).load(lanes) for vector in vectors]
-        shared = factors.anchor.zero is None or not self._call.group.view(factors.anchor.zero).varies_along(1)
-        zero, nothing = self._zero(self.first_row(tile), lanes) + factors.lift, self._call.b.zeros(lanes, "int32")
-        zeros = [nothing if weight_zero is None else right.across(weight_zero, 0, v).resized(lanes) for v in vectors]
-        for line, totals in enumerate(result):
-            zero = zero if shared else self._zero(self.first_row(tile) + line, lanes) + factors.lift
-            row = (self._staged(tile, line) + factors.panels.words).as_pointer_to("int32").splat(lanes)
-            for vector in vectors:
-                if factors.needs_column_sums:
-                    totals[vector] -= columns[vector] * zero.to(factors.sums)
-                if factors.needs_row_sums:
-                    totals[vector] -= (zeros[vector] - factors.drop) * (row - zero * factors.panels.depth)
-        return result
+    def zero(self, tile: Value, line: int) -> Value:
+        return self._factors.zero(self._call, self._batch, self.first_row(tile) + line)
 
-    def _zero(self, row: Value, lanes: int) -> Value:
-        if (zero := self._factors.anchor.zero) is None:
-            return self._call.b.zeros(lanes, "int32")
-        return self._call.load(zero, (self._batch, row, 0), COLUMN, lanes)
+    def row_sum(self, tile: Value, line: int, first: Value) -> Pointer:
+        """Of the span that starts at that word, less the zero points."""
+        return self._staged(tile, line).as_pointer_to("int32") + first // self._span
 
     def _staged(self, tile: Value, line: Index) -> Pointer:
-        return self._call.scratch + ((tile - self.tiles[0]) * self._lines + line) * self._factors.pitch
+        return self._call.scratch + ((tile - self.tiles[0]) * self._lines + line) * self._pitch
 
-    def _stage(self, row: Value, place: Pointer) -> None:
-        factors, b, panels = self._factors, self._call.b, self._factors.panels
-        total, zero = b.variable(b.zeros(panels.lanes, "int32")), self._zero(row, panels.lanes)
-        for k, lanes in b.pieces(panels.depth, panels.lanes, "k"):
-            numbers = self._call.load(factors.anchor.source, (self._batch, row, k), COLUMN, lanes)
-            if panels.per_word > 1:
-                numbers = numbers + factors.lift if panels.per_word == 4 else numbers - zero.resized(lanes)
-            (place.as_pointer_to(self._element) + k).store(numbers.to(self._element))
-            if factors.needs_row_sums:
-                total.add(numbers.resized(panels.lanes))
-        if factors.needs_row_sums:
-            (place + panels.words).as_pointer_to("int32").store(total.get().fold())
+    def _stage(self, tile: Value) -> None:
+        call, panels = self._call, self._factors.panels
+        for line in call.b.range(0, self._lines, name="line"):
+            for k, lanes in call.b.pieces(panels.depth, panels.lanes, "k"):
+                at = self._batch, self.first_row(tile) + line, k
+                (self._staged(tile, line) + k).store(call.load(self._factors.anchor.source, at, COLUMN, lanes))
+
+    def _add_up(self, tile: Value) -> None:
+        b, panels, words = self._call.b, self._factors.panels, self.words(tile)
+        for first in b.range(0, panels.words, self._span, "span"):
+            count, *totals = (b.variable(b.zeros(panels.lanes, "int32")) for _ in range(1 + self._lines))
+            for word in b.range(first, b.min(first + self._span, panels.words), name="k"):
+                real = self._factors.real(b, word)
+                for total, x in zip((count, *totals), (real.bits("uint8"), *words(word)), strict=True):
+                    total.add_product(x, real.bits("int8"), bounded=True)
+            for line, total in enumerate(totals):
+                self.row_sum(tile, line, first).store((total.get() - count.get() * self.zero(tile, line)).lane(0))
 
 
 class Right:
-    """One panel."""
+    """One panel. Where it does not lie as words, it is staged a chunk at a time."""
 
     def __init__(self, factors: Factors, call: Call, batch: Value, panel: Value) -> None:
         self._factors, self._call, self._batch, self._panel = factors, call, batch, panel
         self._panels, self._weight = factors.panels, factors.anchor.weight
-        self._element = _ELEMENTS[factors.panels.per_word][1]
+        self._element = "int8" if factors.in_bytes else "float32"
 
     def across(self, operand: int, row: Index, vector: Index) -> Value:
         """A vector of a row of the weight, its scale or its zero point."""
         at = self._batch, row, self._panels.column(self._call.b, self._panel, vector)
         return self._call.load(operand, at, COLUMN, self._panels.filled).resized(self._panels.lanes)
 
+    def zero(self, word: Value, vector: int) -> Value:
+        """Once its numbers are dropped."""
+        nothing = self._call.b.zeros(self._panels.lanes, "int32")
+        given = nothing if self._weight.zero is None else self.across(self._weight.zero, word * 4, vector)
+        return given - self._factors.drop
+
     def packed(self, word: Index) -> Pointer:
         panels, batch = self._panels, self._batch * (self._factors.right.view.shape[0] > 1)
         words = (batch * panels.count + self._panel) * panels.words + word
         return self._call.operands[self._weight.numbers].as_pointer_to("uint8") + words * self._factors.packed_bytes
 
-    def chunk(self, start: Value, stop: Value, size: int, span: int) -> Callable[[Value], list[Value]]:
+    @property
+    def verdict(self) -> Pointer:
+        """On its pairs, which follows the last panel."""
+        words = self._factors.right.view.shape[0] * self._panels.count * self._panels.words
+        return self._call.operands[self._weight.numbers].as_pointer_to("uint8") + words * self._factors.packed_bytes
+
+    def chunk(self, start: Value, stop: Value, size: int, span: int) -> Words:
         factors, panels, b = self._factors, self._panels, self._call.b
         zero = None if factors.needs_row_sums else self._weight.zero
         if self._weight.constant and factors.packed_bytes == 4 * panels.width and zero is None and not factors.drop:
@@ -214,26 +264,21 @@ class Right:
         return self._in_words([drop if zero is None else self.across(zero, row, vector)] * self._panels.per_word)
 
     def _word(self, word: Value, vector: Value, less: Value | None) -> Value:
-        per_word, depth = self._panels.per_word, self._panels.depth
-        rows = [word * per_word + at for at in range(per_word)]
+        panels = self._panels
         if self._weight.constant:
             numbers = self._unpacked(word, vector)
         else:
-            numbers = self._in_words(
-                [self.across(self._weight.numbers, row.at_most(depth - 1), vector) for row in rows]
-            )
+            first = word * panels.per_word - word // panels.run_words * (-panels.run % panels.per_word)
+            rows = ((first + at).at_most(panels.depth - 1) for at in range(panels.per_word))
+            numbers = self._in_words([self.across(self._weight.numbers, row, vector) for row in rows])
         words = (numbers if less is None else numbers - less).bits(self._factors.products)
-        if not (ragged := depth % per_word):
-            return words
-        # The left operand's last word runs past its row, and must meet zeros.
-        return words.where(rows[-1] < depth, words & ((1 << ragged * 32 // per_word) - 1))
+        return words & self._factors.real(self._call.b, word) * 255 if panels.run else words
 
     def _in_words(self, rows: list[Value]) -> Value:
-        """The low bits of each row's lanes, side by side."""
+        """The low bytes of each row's lanes, side by side."""
         if len(rows) == 1:
             return rows[0].to("float32")
-        bits = 32 // len(rows)
-        first, *others = ((row & (2**bits - 1)) << at * bits for at, row in enumerate(rows))
+        first, *others = ((row & 255) << 8 * at for at, row in enumerate(rows))
         return sum(others, first).bits(self._element)
 
     def _unpacked(self, word: Value, vector: Value) -> Value:

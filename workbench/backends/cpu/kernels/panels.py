@@ -23,6 +23,7 @@ class Panels:
     lanes: int
     vectors: int = 1  # across a panel
     per_word: int = 1  # numbers along the inner axis in 32 bits
+    run: int = 0  # if it is no whole number of words: the numbers after which a new word starts
 
     @property
     def width(self) -> int:
@@ -34,7 +35,11 @@ class Panels:
 
     @property
     def words(self) -> int:
-        return ceil_div(self.depth, self.per_word)
+        return self.depth // (self.run or self.depth) * self.run_words
+
+    @property
+    def run_words(self) -> int:
+        return ceil_div(self.run or self.depth, self.per_word)
 
     @property
     def filled(self) -> int:
@@ -47,14 +52,16 @@ class Panels:
         return b.min(first, self.columns - self.filled) if self.columns % self.width else first
 
     def arrange(self, matrices: np.ndarray) -> np.ndarray:
-        padding = (0, 0), (0, -self.depth % self.per_word), (0, self.lanes - self.filled)
-        padded = np.pad(matrices, padding) if np.any(padding) else matrices
+        padding = (0, 0), (0, -self.run % self.per_word), (0, self.lanes - self.filled)
+        padded = (
+            np.pad(matrices.reshape(-1, self.run or self.depth, self.columns), padding) if np.any(padding) else matrices
+        )
         wide = padded[..., self._sources()] if self.columns % self.width else padded
         return wide.reshape(-1, self.words, self.per_word, self.count, self.width).transpose(0, 3, 1, 4, 2)
 
     def restore(self, arranged: np.ndarray) -> np.ndarray:
-        wide = arranged.transpose(0, 2, 4, 1, 3).reshape(len(arranged), self.words * self.per_word, -1)
-        return wide[:, : self.depth, np.unique(self._sources(), return_index=True)[1][: self.columns]]
+        wide = arranged.transpose(0, 2, 4, 1, 3).reshape(-1, self.run_words * self.per_word, self.count * self.width)
+        return wide[:, : self.run or self.depth, np.unique(self._sources(), return_index=True)[1][: self.columns]]
 
     def _sources(self) -> np.ndarray:
         starts = np.minimum(np.arange(self.count * self.vectors) * self.lanes, self.columns - self.filled)
@@ -87,6 +94,28 @@ class DenseWeight(Packing):
     def _packed(self) -> Slot:
         panels = self.panels
         return replace(self.slot, shape=(self.view.shape[0], panels.count, panels.words, panels.width, panels.per_word))
+
+
+class CheckedWeight(DenseWeight):
+    """Bytes, and then a word that is 1 if their pairs are bounded. So the code serves for any weights."""
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + 4
+
+    def pack(self, read: Read) -> np.ndarray:
+        raw = super().pack(read)
+        signed = raw if self.slot.dtype.is_signed() else raw ^ 128
+        return np.append(raw, np.array([pairs_are_bounded(signed)], np.int32).view(np.uint8))
+
+    def unpack(self, raw: np.ndarray) -> np.ndarray:
+        return super().unpack(raw[:-4])
+
+
+def pairs_are_bounded(words: np.ndarray) -> bool:
+    """Whether no unsigned bytes can take the sum of their products with two neighbours past int16."""
+    pairs = words.view(np.int8).reshape(-1, 2)
+    return bool(np.abs(np.add(pairs[:, 0], pairs[:, 1], dtype=np.int16)).max(initial=0) <= 128)
 
 
 def seen(array: np.ndarray, view: View) -> np.ndarray:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from dataclasses import replace
 
 from onnx_ir import DataType
 
@@ -16,26 +16,27 @@ from workbench._arithmetic import ceil_div, even_piece, round_up
 from workbench.backends._packing import Packing
 from workbench.backends.cpu._layout import LINE
 from workbench.backends.cpu._target import Target
-from workbench.backends.cpu.kernels.call import Call, Sums, turns_tiles
-from workbench.backends.cpu.kernels.factors import Factors, Left, Right
+from workbench.backends.cpu.kernels.call import Call, Scope, Sums, turns_tiles
+from workbench.backends.cpu.kernels.factors import Factors, Left, Right, Words, run_of
 from workbench.backends.cpu.kernels.kernel import Kernel, Tile, source_of
-from workbench.backends.cpu.kernels.panels import DenseWeight, Panels
+from workbench.backends.cpu.kernels.panels import CheckedWeight, DenseWeight, Panels
 from workbench.loops._builder import Builder
 from workbench.loops._ir import Index, Pointer, Value, Variable
 from workbench.lower._formula import BATCH, COLUMN, ROW
 from workbench.lower._places import Slot
+from workbench.lower._program import Contraction, Group
 
 _BLOCK_ROWS = 256
-Words = Callable[[Value], list[Value]]  # from a place on the inner axis: a vector for each line or column of a tile
+Totals = list[list[Variable]]  # by line, and by vector
 
 
-def proposed_tile(rows: int, columns: int, target: Target, narrow: bool = False) -> Tile:
+def proposed_tile(rows: int, columns: int, target: Target, narrow: bool = False, tallest: int = 14) -> Tile:
     """The width that leaves the fewest vectors idle, and then the height. Registers are left for a row of the panel and
     a broadcast."""
     count = ceil_div(columns, target.lanes)
     widths = (2,) if narrow else (4, 5, 3) if target.registers > 16 else (2, 3)  # the best first, for a tie
     vectors = count if count <= max(widths) else min(widths, key=lambda width: round_up(count, width))
-    most = min((target.registers - vectors - 1) // vectors, 14, rows)
+    most = min((target.registers - vectors - 1) // vectors, tallest, rows)
     heights = range(most, most * 2 // 3, -1)
     return Tile(min(heights, key=lambda lines: ceil_div(rows, lines) * (lines + 0.25)), vectors)
 
@@ -46,17 +47,37 @@ def tile_cycles(tile: Tile) -> float:
 
 
 def add_products(
-    b: Builder, totals: list[list[Variable]], first: Index, stop: Index, left: Words, right: Words
+    b: Builder,
+    totals: Totals,
+    first: Index,
+    stop: Index,
+    left: Words,
+    right: Words,
+    bounded: bool = False,
 ) -> None:
     for word in b.range(first, stop, name="k"):
         vectors = right(word)
         for line, x in zip(totals, left(word), strict=True):
             for total, y in zip(line, vectors, strict=True):
-                total.add_product(x, y)
+                total.add_product(x, y, bounded)
 
 
 class Product(Kernel):
     name = "product"
+
+    @classmethod
+    def misfits(cls, group: Group, padded: set[int], in_arena: set[int]) -> list[int]:
+        """Bytes are read a word at a time. The last word of a run may go past its end."""
+        dtype, view = group.operands[source := source_of(group)]
+        if dtype == DataType.FLOAT or run_of(view) % 4 == 0:
+            return []
+        assert isinstance(group.anchor, Contraction)
+        in_runs = run_of(view) == view.shape[2] or (run_of(view) > 1 and not group.anchor.weight.group)
+        return [] if in_runs and source in in_arena else [source]
+
+    @property
+    def overreach(self) -> int:
+        return int(self.factors.in_bytes)
 
     @property
     def label(self) -> str:
@@ -73,10 +94,18 @@ class Product(Kernel):
         return self.factors.panels
 
     def proposal(self) -> Tile:
-        """A tile that is turned round should be tall, and integers need a register for each product."""
-        cramped = self.target.registers <= 16 and self.group.operands[source_of(self.group)].dtype != DataType.FLOAT
-        _, rows, columns = self.group.frame
-        return proposed_tile(rows, columns, self.target, narrow=cramped or turns_tiles(self.group))
+        """A tile that is turned round should be tall. Without VNNI, integers need registers for their products."""
+        (_, rows, columns), target = self.group.frame, self.target
+        dtype, source = self.group.operands[source_of(self.group)]
+        narrow = turns_tiles(self.group)
+        if dtype != DataType.FLOAT and not target.vnni:
+            target, narrow = replace(target, registers=target.registers - 2), narrow or target.registers <= 16
+        if len(source.axes[ROW]) < 2:
+            return proposed_tile(rows, columns, target, narrow)
+        # Windows. A tile within a row of the image has one address, and any other needs a register for each line.
+        within = proposed_tile(width := source.axes[ROW][-1].size, columns, target, narrow)
+        fits = width % within.lines == 0 and math.prod(within) >= target.registers // 2
+        return within if fits else proposed_tile(rows, columns, target, narrow, tallest=9)
 
     def largest_tile(self) -> Tile:
         return Tile(self.group.frame[ROW], ceil_div(self.group.frame[COLUMN], self.lanes))
@@ -112,7 +141,7 @@ class Product(Kernel):
 
     @property
     def scratch(self) -> int:
-        return self.factors.scratch(self.block_rows)
+        return self.block_rows * Left.pitch(self.factors, self.spans[1])
 
     @property
     def cycles(self) -> float:
@@ -121,14 +150,15 @@ class Product(Kernel):
         return tiles * (self.panels.words * tile_cycles(self.tile) * (1 + 0.05 * scattered) + 2 * math.prod(self.tile))
 
     def packing(self, slot: Slot, zeros: float | None) -> Packing | None:
-        return DenseWeight(slot, self.group.view(self.weight.numbers), self.panels)
+        form = CheckedWeight if self.factors.checks_pairs else DenseWeight
+        return form(slot, self.group.view(self.weight.numbers), self.panels)
 
     def emit(self, call: Call) -> None:
         for outer, panels in call.nested(self.panels.count, "block"):
             batched = self.group.frame[BATCH] > 1
             batch, block = (outer // self.blocks, outer % self.blocks) if batched else (call.b.index(0), outer)
             tiles = block * self.tiles // self.blocks, (block + 1) * self.tiles // self.blocks
-            left = Left(self.factors, call, batch, tiles, self.tile.lines)
+            left = Left(self.factors, call, batch, tiles, self.tile.lines, self.spans[1])
             for panel in call.b.range(*panels, name="panel"):
                 _Task(self, call, batch, left, panel).emit()
 
@@ -140,57 +170,90 @@ class _Task:
         self.right = Right(self.factors, call, batch, panel)
 
     def emit(self) -> None:
-        b, kernel, words, chunk = self.b, self.kernel, self.panels.words, self.kernel.spans[0]
-        width, lines, element = self.panels.width, kernel.tile.lines, self.factors.sums
-        waiting = b.stack(kernel.block_rows * width, "sums", element)
-        of_columns = b.stack(width, "column_sums", element)
-        for start in b.range(0, words, chunk, "chunk"):
-            stop = b.min(start + chunk, words)
-            right = self.right.chunk(start, stop, *kernel.spans)
-            if self.factors.needs_column_sums:  # they are the sums of a row of ones
-                ones, zeros = [b.constant(1, "uint8", 4 * self.panels.lanes)], self._zeros(1, element)
-                self._store(of_columns, self._sums(of_columns, zeros, start, stop, lambda _: ones, right))  # noqa: B023
+        b, kernel, panels, (chunk, span) = self.b, self.kernel, self.panels, self.kernel.spans
+        column, size = functools.partial(panels.column, b, self.panel), kernel.tile.lines * panels.width
+        waiting = b.stack(kernel.block_rows * panels.width, "sums", self.factors.sums)
+        self._column_sums = b.stack(ceil_div(chunk, span) * panels.width, "column_sums", "int32")
+        for vector in range(panels.vectors) if self.factors.in_bytes else ():
+            Scope(self.call, COLUMN, panels.filled).hoist((self.batch, 0, column(vector)), ROW)
+        for start in b.range(0, panels.words, chunk, "chunk"):
+            stop = b.min(start + chunk, panels.words)
+            right = self.right.chunk(start, stop, chunk, span)
+            if self.factors.needs_column_sums:
+                self._add_up_columns(start, stop, right)
             for tile in b.range(*self.left.tiles, name="tile"):
-                row, turn = self.left.first_row(tile), tile - self.left.tiles[0]
-                place, left = waiting + turn * (lines * width), self._fetching(self.left.words(tile), turn, start)
-                whole = self._sums(place, self._initial(), start, stop, left, right)
-                last, earlier = b.either(stop >= words)
+                place = waiting + (turn := tile - self.left.tiles[0]) * size
+                whole = self._sums(place, tile, start, stop, self._fetching(self.left.words(tile), turn, start), right)
+                last, earlier = b.either(stop >= panels.words)
                 with last:
-                    filled = [[total.resized(self.panels.filled) for total in line] for line in whole]
-                    sums = self.left.corrected(filled, tile, of_columns, self.right)
-                    self.call.finish_rows(sums, self.batch, row, functools.partial(self.panels.column, b, self.panel))
+                    filled = [[total.resized(panels.filled) for total in line] for line in whole]
+                    self.call.finish_rows(filled, self.batch, self.left.first_row(tile), column)
                 with earlier:
                     self._store(place, whole)
 
-    def _initial(self) -> Sums:
-        lines, panels = self.kernel.tile.lines, self.panels
-        if self.factors.sums != "float32":
-            return self._zeros(lines, "int32")
-        columns = (panels.column(self.b, self.panel, vector) for vector in range(panels.vectors))
-        return [[self.call.bias((0, 0, x), COLUMN, panels.filled).resized(panels.lanes) for x in columns]] * lines
-
-    def _sums(self, place: Pointer, initial: Sums, start: Value, stop: Value, left: Words, right: Words) -> Sums:
+    def _sums(self, place: Pointer, tile: Value, start: Value, stop: Value, left: Words, right: Words) -> Sums:
         """Up to the end of this chunk. Between chunks they wait at `place`."""
-        b, weight, span = self.b, self.kernel.weight, self.kernel.spans[1]
-        if weight.scale is None:
-            totals = [[b.variable(each) for each in line] for line in initial]
+        b, scale, span, lines = self.b, self.kernel.weight.scale, self.kernel.spans[1], self.kernel.tile.lines
+        if scale is None:
+            totals = self._initial(tile, start, start)
             with b.when(start > 0):
-                for line, earlier in zip(totals, self._load(place, len(totals)), strict=True):
+                for line, earlier in zip(totals, self._load(place, lines), strict=True):
                     for total, each in zip(line, earlier, strict=True):
-                        total.set(each)
-            add_products(b, totals, start, stop, left, right)
+                        total.set(total.get() + each if self.factors.in_bytes else each)
+            self._add_products(totals, start, stop, left, right)
             return [[total.get() for total in line] for line in totals]
         with b.when(start.equals(0)):
-            self._store(place, initial)
+            self._store(place, [[b.zeros(self.panels.lanes)] * self.panels.vectors] * lines)
         for first in b.range(start, stop, span, "span"):
-            totals = [[b.variable(each) for each in line] for line in self._zeros(len(initial), self.factors.products)]
-            add_products(b, totals, first, first + span, left, right)
+            self._add_products(totals := self._initial(tile, start, first), first, first + span, left, right)
             for vector in range(self.panels.vectors):
-                scale = self.right.across(weight.scale, first * self.panels.per_word, vector)
+                scales = self.right.across(scale, first * self.panels.per_word, vector)
                 for row, own in enumerate(totals):
-                    at = place + (row * self.panels.vectors + vector) * scale.lanes
-                    at.store(own[vector].get().to("float32").times_plus(scale, at.load(scale.lanes)))
-        return self._load(place, len(initial))
+                    at = place + (row * self.panels.vectors + vector) * scales.lanes
+                    at.store(own[vector].get().to("float32").times_plus(scales, at.load(scales.lanes)))
+        return self._load(place, lines)
+
+    def _add_products(self, totals: Totals, first: Value, stop: Value, left: Words, right: Words) -> None:
+        for bounded in self.factors.ways(self.b, self.right.verdict):
+            add_products(self.b, totals, first, stop, left, right, bounded)
+
+    def _initial(self, tile: Value, start: Value, first: Value) -> Totals:
+        """For the span from the word `first`: the bias of floats, or what the zero points of bytes take away."""
+        b, panels, lines, vectors = self.b, self.panels, range(self.kernel.tile.lines), range(self.panels.vectors)
+        if not self.factors.in_bytes:
+            biases = [self.call.bias((0, 0, panels.column(b, self.panel, v)), COLUMN, panels.filled) for v in vectors]
+            return [[b.variable(bias.resized(panels.lanes)) for bias in biases] for _ in lines]
+        sums = [b.zeros(panels.lanes, "int32")] * panels.vectors
+        if self.factors.needs_column_sums:
+            sums = list(self._load(self._of_span(start, first), 1)[0])
+        weighs = self.factors.needs_column_sums and not self._shares_zero
+        totals = [[b.variable(x * self.left.zero(tile, line) if weighs else x) for x in sums] for line in lines]
+        if self.factors.needs_row_sums:
+            with b.either(self.left.asymmetric, rarely=not self.factors.drop)[0]:
+                zeros = [self.right.zero(first, vector) for vector in vectors]
+                for line, own in enumerate(totals):
+                    row_sum = self.left.row_sum(tile, line, first).splat(panels.lanes)
+                    for total, zero in zip(own, zeros, strict=True):
+                        total.set(total.get() - row_sum * zero)
+        return totals
+
+    @property
+    def _shares_zero(self) -> bool:
+        return (zero := self.factors.anchor.zero) is None or not self.call.group.view(zero).varies_along(ROW)
+
+    def _add_up_columns(self, start: Value, stop: Value, right: Words) -> None:
+        """They are the sums of a row of ones, negated. A zero point that all rows share goes in at once."""
+        b, lanes, span = self.b, self.panels.lanes, self.kernel.spans[1]
+        factor = 0 - self.factors.zero(self.call, self.batch, 0) if self._shares_zero else -1
+        ones = [b.constant(1, "uint8", 4 * lanes)]
+        for first in b.range(start, stop, span, "span") if self.kernel.weight.group else [start]:
+            totals = [b.variable(b.zeros(lanes, "int32")) for _ in range(self.panels.vectors)]
+            add_products(b, [totals], first, b.min(first + span, stop), lambda _: ones, right, bounded=True)
+            self._store(self._of_span(start, first), [[total.get() * factor for total in totals]])
+
+    def _of_span(self, start: Value, first: Value) -> Pointer:
+        spans = 0 if first is start else (first - start) // self.kernel.spans[1]
+        return self._column_sums + spans * self.panels.width
 
     def _fetching(self, left: Words, turn: Value, start: Value) -> Words:
         """A large weight comes from far away, so the tiles each fetch a share of its next chunk."""
@@ -205,9 +268,6 @@ class _Task:
             return left(word)
 
         return words
-
-    def _zeros(self, lines: int, element: str) -> Sums:
-        return [[self.b.zeros(self.panels.lanes, element)] * self.panels.vectors] * lines
 
     def _load(self, place: Pointer, lines: int) -> Sums:
         lanes, vectors = self.panels.lanes, self.panels.vectors

@@ -54,6 +54,9 @@ class Sweep(Windowed):
     def start(self, call: Call, channel: Value) -> Value:
         return call.bias((0, 0, channel), COLUMN, self.panels.filled, aligned=False).resized(self.lanes)
 
+    def result(self, call: Call, total: Value) -> Value:
+        return total
+
     @property
     def groups(self) -> int:
         """A block stays within one."""
@@ -162,4 +165,4 @@ class Sweep(Windowed):
         for tap in call.b.range(0, self.down.taps, name="tap"):
             with call.b.when((row := (rows + tap).integer()) >= 0):
                 self.add_row(call, totals, turn, tap, corner + row * self.source.row_step)
-        return [[total.get().resized(self.panels.filled) for total in vectors] for vectors in totals]
+        return [[self.result(call, total.get()).resized(self.panels.filled) for total in own] for own in totals]

@@ -1,0 +1,134 @@
+"""A convolutional network in bytes: fitting it to the samples, and writing any set of its convolutions as Q/DQ."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench._progress import progress
+from workbench.backends._partition import cut_out
+from workbench.compress._frontier import Pieces
+from workbench.compress._samples import THREADS, Samples
+from workbench.compress.quantize._activations import Quantiser
+from workbench.compress.quantize._convolution import Convolution, Numbers
+from workbench.compress.quantize._fit import relative_error
+from workbench.compress.quantize._observed import Observed, Watcher
+from workbench.compress.quantize._points import Point, Points, passed_on
+from workbench.compress.quantize._report import QuantizedLayer
+from workbench.compress.quantize._rewrite import Rewriter
+from workbench.compress.quantize._sites import Site
+from workbench.compress.quantize._steps import choose_steps
+from workbench.graph._model import Model
+from workbench.graph._nodes import is_op, name_of, required
+from workbench.graph._session import open_session
+from workbench.passes._editor import Editor
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    site: Site
+    numbers: Numbers
+    row: QuantizedLayer
+
+
+class Network:
+    """It knows nodes and values by their names, so it can write itself into any copy of the model."""
+
+    def __init__(
+        self, model: ir.Model, sites: Sequence[Site], products: Collection[str], samples: Samples, smooth: bool
+    ) -> None:
+        self._products, layers = products, {site.node: Convolution(site) for site in sites}
+        points = self._points(model, {site.name for site in sites})
+        seen = _observe(model, list(points.all.values()), samples)
+        self._quantisers: dict[str, Quantiser] = {}
+        for family in progress("Choosing scales", points.families(), unit=" tensors"):
+            readers = {x: [layers[n].by_group for n in x.value.consumers() if n in layers] for x in family}
+            chosen = choose_steps(family, seen, readers, smooth and not any(map(points.is_fixed, family)))
+            for point in family:  # a maximum is one of its numbers, so it keeps their steps
+                pooled = points.all[required(point.maker, 0)] if point.maker and is_op(point.maker, "MaxPool") else None
+                keeps = pooled and not point.ceiling and name_of(pooled.value) in self._quantisers
+                own = self._quantisers[name_of(pooled.value)] if pooled and keeps else chosen[point]
+                self._quantisers[name_of(point.value)] = own
+
+        made, pieces = {point.maker: point for point in points.all.values()}, Pieces(model)
+        self.silent = [site.name for site in sites if seen[points.all[required(site.node, 0)]].is_silent]
+        self._fitted: dict[str, _Fitted] = {}
+        for node, layer in progress("Quantising", list(layers.items()), unit=" layers"):
+            source, result = points.all[required(node, 0)], made.get(node)
+            after = self._quantisers[name_of(result.value)].factors if result else None
+            numbers = layer.rounded(before := self._quantisers[name_of(source.value)], after, seen[source].rows)
+            self._fitted[layer.site.name] = _Fitted(
+                layer.site, numbers, _row(layer, numbers, before, seen[source], pieces)
+            )
+
+    def row(self, name: str) -> QuantizedLayer:
+        return self._fitted[name].row
+
+    def write(self, model: ir.Model, layers: Collection[str], editor: Editor) -> None:
+        points, rewriter = self._points(model, layers), Rewriter(editor)
+        convolutions = [node for node in model.graph if name_of(node) in layers]
+        factors = {value: self._quantisers[name_of(value)].factors for value in points.all}
+        made = {point.maker: point for point in points.all.values() if point.maker}
+
+        # These take scaled operands, and so give a scaled result.
+        scaled = {(node, required(node, 0)) for node in convolutions}
+        for join in points.joins.intersection(made):
+            if all(factors[value] is factors[made[join].value] for value in passed_on(join)):
+                scaled.update((join, value) for value in passed_on(join))
+        following, makers = dict(zip([None, *model.graph], model.graph, strict=False)), {node for node, _ in scaled}
+        for node in convolutions:
+            fitted = self._fitted[name_of(node)]
+            rewriter.put_convolution(node, fitted.numbers, fitted.site)
+        for value, point in points.all.items():
+            uses = [use for use in value.uses() if point.maker or use.node in points.joins or use.node in makers]
+            wants_real = [factors[value] is not None and (use.node, value) not in scaled for use in uses]
+            quantiser, before = self._quantisers[name_of(value)], following[value.producer()]
+            results = rewriter.put_point(before, value, quantiser, point.maker in makers, any(wants_real))
+            for (reader, position), is_real in zip(uses, wants_real, strict=True):
+                editor.set_input(reader, position, results[is_real])
+        for point in points.all.values():
+            if point.ceiling and (activation := point.value.producer()):
+                editor.replace(activation, required(activation, 0), keep_names=True)
+
+    def _points(self, model: ir.Model, layers: Collection[str]) -> Points:
+        convolutions, products = ({x for x in model.graph if name_of(x) in own} for own in (layers, self._products))
+        return Points(model.graph, convolutions, products)
+
+
+def _observe(model: ir.Model, points: Sequence[Point], samples: Samples) -> dict[Point, Observed]:
+    """One sample at a time, in an order that does not depend on theirs."""
+    computed = [point.value for point in points if point.value.producer()]
+    whole = cut_out(model, list(model.graph), list(model.graph.inputs), computed)
+    for value in whole.graph.inputs:
+        if value.const_value is not None:
+            whole.graph.register_initializer(value)
+    session = open_session(Model(whole, "observed"), threads=THREADS, optimized=False, spin=False) if computed else None
+    watchers = {point: Watcher(name_of(point.value), len(samples), point.window) for point in points}
+
+    def digest(index: int) -> bytes:
+        return hashlib.sha256(b"".join(np.asarray(x).tobytes() for _, x in sorted(samples[index].items()))).digest()
+
+    for index in progress("Calibrating", sorted(range(len(samples)), key=digest), unit=" samples"):
+        values = {**samples[index], **(session.run(samples[index]) if session else {})}
+        for point, watcher in watchers.items():
+            watcher.add(values[name_of(point.value)])
+    return {point: watchers.pop(point).observed() for point in points}
+
+
+def _row(layer: Convolution, numbers: Numbers, before: Quantiser, seen: Observed, pieces: Pieces) -> QuantizedLayer:
+    site, (x,), name = layer.site, seen.hardest.values(), name_of(required(layer.site.node, 0))
+    received = before.round_trip(before.smoothed(x, 1))
+    exact, rounded = (pieces.with_weight(site.node, layer.laid_out(each)) for each in (layer.weight, numbers.meant))
+    bias = exact({name: np.zeros_like(x)})
+    if before.factors is not None:
+        received /= before.factors.reshape(-1, *[1] * (x.ndim - 2))
+    errors = (
+        relative_error([(layer.weight, numbers.meant)]),
+        relative_error([(exact({name: x}) - bias, rounded({name: received}) - bias)]),
+    )
+    scales = "per channel" if site.scheme.scales == "channel" else "per tensor"
+    return QuantizedLayer(site.name, site.kind, "int8", scales, "static", before.factors is not None, *errors)

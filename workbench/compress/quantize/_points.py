@@ -1,0 +1,129 @@
+"""Which values of a convolutional network are kept in bytes. We call them its points.
+
+They are what each convolution reads and writes, and the operands and results of the joins between convolutions: Adds,
+pools, Concats and gates. An activation function between two points is computed in floats, from one to the other.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Container, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.graph._nodes import argument, constant, is_op, only_reader, rank, reads, required
+
+_POOLS = ("AveragePool", "GlobalAveragePool", "MaxPool", "ReduceMean")
+_GATES = ("HardSigmoid", "Sigmoid")
+_BETWEEN = (
+    *"Add BatchNormalization Clip Div Elu Erf Gelu HardSwish LeakyRelu Mish Mul Pad PRelu Relu Resize".split(),
+    *("Selu", "Softplus", "Sub", "Swish", "Tanh", *_GATES),
+)
+
+
+@dataclass(frozen=True)
+class Point:
+    value: ir.Value
+    maker: ir.Node | None = None  # the convolution or the join whose result it is, which then has no float one
+    ceiling: float | None = None  # if it comes through a Relu or a Clip from 0, which saturating can stand for
+
+    @property
+    def window(self) -> tuple[float, float]:
+        """Beyond these, its one reader gives the same whatever it is."""
+        reader = only_reader(self.value) if self.maker else None
+        if is_op(reader, "HardSwish"):
+            return -3, math.inf
+        if reader and is_op(reader, "HardSigmoid"):
+            slope, start = reader.attributes.get_float("alpha", 0.2), reader.attributes.get_float("beta", 0.5)
+            return (-start / slope, (1 - start) / slope) if slope > 0 and 0 <= start <= 1 else (-math.inf, math.inf)
+        return -math.inf, math.inf
+
+
+class Points:
+    def __init__(self, graph: ir.Graph, convolutions: Container[ir.Node], products: Collection[ir.Node]) -> None:
+        """`products` are the other nodes that will be in integers, such as a classifier."""
+        self.all: dict[ir.Value, Point] = {}
+        self.joins: set[ir.Node] = set()
+        origins: dict[ir.Value, ir.Value] = {}  # the point that a value is a function of
+        to_convolutions, to_products = _leading_to(graph, convolutions), _leading_to(graph, products)
+        for node in graph:
+            operands = [value for value in node.inputs if value and not constant(value)]
+            sources = {origins.get(value) for value in operands}
+            wanted = node in to_convolutions or (node in to_products and not is_op(node, *_POOLS))
+            if node not in convolutions and not (wanted and None not in sources and _is_join(node, len(sources))):
+                if is_op(node, *_BETWEEN) and len(sources) == 1 and (source := sources.pop()):
+                    origins.setdefault(node.outputs[0], source)
+                continue
+            if node not in convolutions:
+                self.joins.add(node)
+            for value in operands:
+                self.all.setdefault(value, Point(value))
+                origins.setdefault(value, value)
+            if not (point := _result(node)).value.is_graph_output():
+                self.all[point.value], origins[point.value] = point, point.value
+
+    def families(self) -> list[list[Point]]:
+        """Points whose channels must be scaled alike, since a join passes them on from one to another."""
+        family = {value: [point] for value, point in self.all.items()}
+        for point in self.all.values():
+            for value in passed_on(point.maker) if point.maker in self.joins else ():
+                if (other := family[value]) is not (own := family[point.value]):
+                    other += own
+                    family |= {each.value: other for each in own}
+        return list({id(each): each for each in family.values()}.values())
+
+    def is_fixed(self, point: Point) -> bool:
+        """Whether scaling its channels would take a Mul that nothing else needs."""
+        is_beside = [
+            reader in self.joins and point.value not in passed_on(reader) for reader in point.value.consumers()
+        ]
+        unjoined = point.maker in self.joins and not passed_on(point.maker)
+        return point.value.producer() is None or unjoined or any(is_beside)
+
+
+def passed_on(join: ir.Node | None) -> list[ir.Value]:
+    """The operands that, if all are scaled along their channels, scale its result alike."""
+    operands = [value for value in join.inputs if value and not constant(value)] if join else []
+    if is_op(join, "Mul"):
+        gated = [value for value in operands if not is_op(value.producer(), *_GATES)]
+        return gated if len(gated) == 1 else []
+    return [] if is_op(join, "Concat") else operands
+
+
+def _is_join(node: ir.Node, sources: int) -> bool:
+    """A function that is written as x * f(x) has one source, and is none."""
+    operands = node.inputs[:1] if is_op(node, *_POOLS) else node.inputs
+    ranks = {rank(value) for value in (*operands, *node.outputs)}
+    if len(node.outputs) != 1 or len(ranks) != 1 or (count := ranks.pop()) is None or any(map(constant, operands)):
+        return False
+    if is_op(node, "ReduceMean"):
+        axes = argument(node, "axes", 1)
+        return axes is not None and np.size(axes) > 0 and bool((np.mod(axes, count) > 1).all())
+    return is_op(node, *_POOLS, "Concat") or (is_op(node, "Add", "Mul") and sources == 2)
+
+
+def _result(node: ir.Node) -> Point:
+    reader = only_reader(value := node.outputs[0])
+    if not reader or reader.graph is not node.graph or any(each.is_graph_output() for each in reader.outputs):
+        return Point(value, node)
+    if is_op(reader, "Relu"):
+        return Point(reader.outputs[0], node, math.inf)
+    if is_op(reader, "Clip") and required(reader, 0) is value:
+        low, high = argument(reader, "min", 1, -math.inf), argument(reader, "max", 2, math.inf)
+        if low is not None and high is not None and low == 0 < high:
+            return Point(reader.outputs[0], node, np.asarray(high).item())
+    return Point(value, node)
+
+
+def _leading_to(graph: ir.Graph, ends: Container[ir.Node]) -> set[ir.Node]:
+    found: set[ir.Node] = set()
+    for node in reversed(graph):
+        if node in ends or node in found:
+            found.update(_producers(node))
+    return found
+
+
+def _producers(node: ir.Node) -> Iterator[ir.Node]:
+    return filter(None, (value.producer() for value in reads(node)))

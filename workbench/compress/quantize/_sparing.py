@@ -1,0 +1,40 @@
+"""The convolutions that are better left in floats, by measuring the whole network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import numpy as np
+
+from workbench._drift import drift_of, pairs
+from workbench._progress import progress
+from workbench.compress._samples import THREADS
+from workbench.graph._model import Model
+from workbench.graph._session import open_session
+from workbench.runtime._feeds import Feeds
+
+WithIntegers = Callable[[Collection[str]], Model]  # the model with just these layers quantised
+MOST_DRIFT = 0.1  # that one layer may cause
+
+
+def too_wrong(with_integers: WithIntegers, layers: Sequence[str], samples: Sequence[Feeds]) -> dict[str, str]:
+    """Errors add up, so only a half that moves the outputs too far can have a layer in it that does."""
+
+    def outputs(some: Sequence[str]) -> list[dict[str, np.ndarray]]:
+        session = open_session(with_integers(some), threads=THREADS, optimized=False, spin=False)
+        return [session.run(feeds) for feeds in samples]
+
+    def search(some: Sequence[str]) -> Iterator[tuple[str, float]]:
+        compared = (pair for each in zip(outputs(some), expected, strict=True) for pair in pairs(*each))
+        drift = drift_of((got, wanted) for _, got, wanted in compared if wanted.dtype.kind == "f") or 0
+        if drift <= MOST_DRIFT or len(some) == 1:
+            yield from ((name, drift) for name in some)
+        else:
+            yield from search(some[: len(some) // 2])
+            yield from search(some[len(some) // 2 :])
+
+    expected = outputs([])
+    found = progress("Measuring errors", search(layers), total=len(layers), unit=" layers")
+    return {
+        name: f"in integers, it alone moved the outputs by {drift:.0%}" for name, drift in found if drift > MOST_DRIFT
+    }
