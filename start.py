@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
-EVERYTHING = ".[cuda,dask,dev,hub,openvino,peers,train,transformers]"
+EVERYTHING = ".[cuda,dask,dev,hub,openvino,peers,timm,train,transformers]"
 NEEDS = {"lab": ".", "quick": EVERYTHING, "test": EVERYTHING, "bench": EVERYTHING}
 
 

@@ -62,6 +62,11 @@ def listed(names: Collection[str], most: int = 12) -> str:
     return shown + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def in_short(text: object, most: int = 400) -> str:
+    """What a library or a file said, on one line and with nothing that could drive a terminal."""
+    return "".join(c if c.isprintable() else "?" for c in " ".join(str(text).split())[:most])
+
+
 def missing_extra(package: str, extra: str) -> WorkbenchError:
     return WorkbenchError(
         f"This needs {package}, from the '{extra}' extra of onnx-workbench. "

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 
-from workbench._errors import WorkbenchError
+from workbench._errors import WorkbenchError, in_short
 from workbench._progress import progress
 from workbench._staging import scratch_folder
 from workbench.backends._cache import cache_root
@@ -19,6 +20,7 @@ from workbench.graph.io._side_files import side_files_of
 from workbench.zoo._processors import SETTINGS, preprocessing_on_hub
 from workbench.zoo._repository import PREFIX, NotDownloaded, Repository, is_within, need_transformers, split
 from workbench.zoo._resnet import resnet
+from workbench.zoo._timm import OWNER, export_timm, has_timm, is_timm, need_timm
 
 MOBILENET, RESNET, VIT = "google/mobilenet_v2_1.0_224", "microsoft/resnet-50", "google/vit-base-patch16-224"
 GPT2, MINILM = "openai-community/gpt2", "Xenova/all-MiniLM-L6-v2"
@@ -31,11 +33,14 @@ def load_from_hub(name: str) -> Model:
     label = name.removeprefix(PREFIX)
     if file := file or _ONNX_FILES.get(repository.name):
         return Model(load_file(_with_side_files(repository, file))._ir, label)
-    if repository.name != RESNET:
+    if repository.name.startswith(OWNER):  # a missing extra is named before the long download
+        need_timm()
+    elif repository.name != RESNET and not (has_timm() and is_timm(repository.json("config.json"))):
         need_transformers()
     config, shards = repository.json("config.json"), _shards(repository)
     if repository.name != RESNET:
-        return Model(load_file(_exported(repository, shards))._ir, label)
+        exported = _by_timm if is_timm(config) else _by_transformers
+        return Model(load_file(exported(repository, shards))._ir, label)
     from safetensors import SafetensorError, numpy
 
     try:
@@ -70,16 +75,22 @@ def _with_side_files(repository: Repository, file: str) -> Path:
     return path
 
 
-def _exported(repository: Repository, shards: list[Path]) -> Path:
-    """Kept in the cache, for these files and these versions of the exporting packages."""
+def _by_timm(repository: Repository, shards: list[Path]) -> Path:
+    sources = [repository.download("config.json"), *shards]
+    path = _in_cache(sources, ("torch", "timm"), ("_timm.py", "_modules.py"))
+    if not path.is_file():
+        with _exporting(repository, path):
+            save(export_timm(repository.json("config.json"), shards), path)
+    return path
+
+
+def _by_transformers(repository: Repository, shards: list[Path]) -> Path:
+    need_transformers()
     sources = [config := repository.download("config.json"), *shards]
     if is_classifier := "ForImageClassification" in str(repository.json("config.json").get("architectures")):
         with contextlib.suppress(NotDownloaded):
             sources.append(repository.download(SETTINGS))
-    files = [(str(each.resolve()), each.stat().st_mtime_ns) for each in sources]
-    versions = [metadata.version(package) for package in ("torch", "transformers")]
-    recipe = Path(__file__).with_name("_transformers.py").read_bytes()
-    path = cache_root() / "models" / f"{hashlib.sha256(repr((files, versions, recipe)).encode()).hexdigest()[:32]}.onnx"
+    path = _in_cache(sources, ("torch", "transformers"), ("_transformers.py",))
     if path.is_file():
         return path
     from workbench.zoo import _transformers
@@ -87,14 +98,31 @@ def _exported(repository: Repository, shards: list[Path]) -> Path:
     size = None
     with contextlib.suppress(WorkbenchError):  # then the model's own settings give the size
         size = preprocessing_on_hub(repository)["size"] if is_classifier else None
+    with (
+        _exporting(repository, path),
+        scratch_folder(path.parent) as folder,
+        progress(f"Exporting {repository}", total=3) as bar,
+    ):
+        network, task = _transformers.pretrained(config.parent, size)
+        bar.update()
+        _transformers.export(network, task, raw := folder / "model.onnx", task.needs_dynamo)
+        bar.update()
+        save(load_file(raw), path)
+    return path
+
+
+def _in_cache(sources: list[Path], packages: tuple[str, ...], modules: tuple[str, ...]) -> Path:
+    """Where the export of these files is kept, for these versions of the exporting packages and of our modules."""
+    files = [(str(each.resolve()), each.stat().st_mtime_ns) for each in sources]
+    versions = [metadata.version(package) for package in packages]
+    recipe = b"".join(Path(__file__).with_name(module).read_bytes() for module in modules)
+    return cache_root() / "models" / f"{hashlib.sha256(repr((files, versions, recipe)).encode()).hexdigest()[:32]}.onnx"
+
+
+@contextlib.contextmanager
+def _exporting(repository: Repository, path: Path) -> Iterator[None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(path.parent) as folder, progress(f"Exporting {repository}", total=3) as bar:
-            network, task = _transformers.pretrained(config.parent, size)
-            bar.update()
-            _transformers.export(network, task, raw := folder / "model.onnx", task.needs_dynamo)
-            bar.update()
-            save(load_file(raw), path)
-    except Exception as error:  # transformers, safetensors and the exporters raise what they please
-        raise WorkbenchError(f"Cannot export '{repository}': {' '.join(str(error).split())[:400]}") from error
-    return path
+        yield
+    except Exception as error:  # timm, transformers, safetensors and the exporters raise what they please
+        raise WorkbenchError(f"Cannot export '{repository}': {in_short(error)}") from error

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Any
 
 import onnx_ir as ir
@@ -17,11 +19,13 @@ from workbench.zoo import _fashion
 from workbench.zoo._hub import GPT2, MINILM, MOBILENET, RESNET, VIT, load_from_hub
 from workbench.zoo._processors import preprocessing_on_hub
 from workbench.zoo._repository import PREFIX, split
+from workbench.zoo._timm import OWNER
 
 FASHION_MODEL = "fashion-mobilenetv2"
 SPARSE_MODEL, NARROW_MODEL = f"{FASHION_MODEL}-sparse", f"{FASHION_MODEL}-narrow"
 SMALL_VIT = "fashion-vit"
 BUNDLED = (FASHION_MODEL, SPARSE_MODEL, NARROW_MODEL, SMALL_VIT)
+_OF_TIMM = re.compile(OWNER + r"(?!.*\.(?i:onnx))[\w.-]+(@.+)?", re.ASCII)
 
 
 def models() -> dict[str, str]:
@@ -42,6 +46,8 @@ def models() -> dict[str, str]:
 def is_named(source: object) -> bool:
     if not isinstance(source, str):
         return False
+    if _OF_TIMM.fullmatch(source):  # a folder may be called timm too
+        return not os.path.isfile(source)
     return source in BUNDLED or source.startswith(PREFIX) or ("/" in source and source.partition("@")[0] in models())
 
 

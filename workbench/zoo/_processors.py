@@ -16,6 +16,7 @@ from workbench._errors import WorkbenchError
 from workbench.graph._permutations import CHANNELS_FIRST
 from workbench.zoo._preprocessing import Preprocessing
 from workbench.zoo._repository import Repository, need_transformers
+from workbench.zoo._timm import is_timm, preprocessing_of_timm
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -29,7 +30,9 @@ _MOST_LEVELS_OFF = 1.5  # of 255, for rounding
 
 
 def preprocessing_on_hub(repository: Repository) -> Options:
-    settings, config = repository.json(SETTINGS), repository.json("config.json")
+    if is_timm(config := repository.json("config.json")):
+        return preprocessing_of_timm(repository, config)
+    settings = repository.json(SETTINGS)
     try:
         labels = config.get("id2label")
         classes = labels and [labels[str(number)] for number in range(len(labels))]
