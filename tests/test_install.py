@@ -40,7 +40,7 @@ def test_every_extra_resolves(system, version):
     run = resolve(system, version)
     assert run.returncode == 0, run.stderr
     found = set(re.findall(r"^([\w-]+)==", run.stdout, re.MULTILINE))
-    assert found >= {"distributed", "onnxsim", "openvino", "pytest", "safetensors", "torch", "transformers"}
+    assert found >= {"distributed", "nncf", "onnxsim", "openvino", "pytest", "safetensors", "torch", "transformers"}
     assert ("triton" in found) == ("linux" in system)
 
 

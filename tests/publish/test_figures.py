@@ -61,7 +61,6 @@ def test_a_model_of_ones_own_with_its_pictures(own, tmp_path):
 
     with (
         mock.patch("workbench.measure._benchmark.check_seconds", return_value=0.01),
-        mock.patch("workbench.measure._tradeoff.check_seconds", return_value=0.01),
         mock.patch.multiple(
             wb.measure,
             **{name: briefly(getattr(wb.measure, name)) for name in ("compare_pipelines", "compare_compiling")},

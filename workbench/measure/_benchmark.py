@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,10 @@ from workbench._timing import check_seconds, interleave, latency
 from workbench.backends._stage import Timing
 from workbench.compress.prune._patterns import check_sparsity
 from workbench.compress.prune._prune import prune
-from workbench.graph._model import Model, weight_bytes
+from workbench.graph._model import Model, check_model, weight_bytes
 from workbench.graph._session import open_session
-from workbench.measure._engines import ENGINES, OURS, PEER, Engine, has_openvino, open_engine
+from workbench.measure._engines import ENGINES, INT8, OURS, PEER, PEERS, Engine, has_openvino, open_engine
+from workbench.measure._int8 import PeersInt8
 from workbench.measure._machine import describe_machine
 from workbench.measure._private import impersonal
 from workbench.measure._quality import accuracy, checker, drift
@@ -45,6 +46,8 @@ def benchmark(
     threads: int = 1,
     engines: Iterable[str] | None = None,
     data: Dataset | None = None,
+    original: Model | None = None,
+    calibration: Iterable[Feeds] | None = None,
     seconds: float = 3.0,
     isa: str | None = None,
     passes: Iterable[str] | None = None,
@@ -55,11 +58,14 @@ def benchmark(
 
     engines: any of "workbench", "onnxruntime", "openvino", "numpy" and "scipy". By default the first two,
              and OpenVINO where it is installed. "channels_first" and "channels_last" are ours in that layout.
+             "onnxruntime-int8" and "openvino-int8" are those peers on what their own quantisers make.
     data:    labelled pictures, to score each engine's accuracy and to time it on. Without them it gets noise.
+    original: the float model that `model` was made from. The peers get that one in its place.
+    calibration: feeds for the peers' quantisers. With them, the default engines include the peers' int8.
     seconds: how long to time for, over all engines.
     passes, disable, options: as for `compile`, for every engine but ONNX Runtime and OpenVINO.
     """
-    bench = _Bench(model, shapes, threads, engines, data, seconds, isa)
+    bench = Bench(model, shapes, threads, engines, data, seconds, isa, original, calibration)
     bench.choose_passes(passes, disable, options)
     ((opened, rows),) = bench.race([model])
     if data is not None:
@@ -90,7 +96,7 @@ def sweep_sparsity(
     """Prune by magnitude to each sparsity, and measure latency as `benchmark` does, with what the pruning cost:
     accuracy if there is `data`, and always the drift of the outputs from the dense model's.
     `seconds` is for each sparsity, and `scope` is as for `prune`."""
-    bench = _Bench(model, shapes, threads, engines, data, seconds, None)
+    bench = Bench(model, shapes, threads, engines, data, seconds, None)
     if not isinstance(sparsities, Iterable) or not (shares := [check_sparsity(each) for each in sparsities]):
         raise WorkbenchError(f"sparsities is a list of shares from 0 to 1, not {sparsities!r}.")
     dense = open_session(model, optimized=False).run(bench.feeds)
@@ -108,7 +114,7 @@ def sweep_sparsity(
     return bench.record("sweep", tables)
 
 
-class _Bench:
+class Bench:
     """The conditions of a measurement, checked once."""
 
     def __init__(
@@ -120,6 +126,9 @@ class _Bench:
         data: Dataset | None,
         seconds: float,
         isa: str | None,
+        original: Model | None = None,
+        calibration: Iterable[Feeds] | None = None,
+        choices: Collection[str] = ENGINES,
     ) -> None:
         from workbench.backends.cpu._target import host_target
 
@@ -130,11 +139,15 @@ class _Bench:
             if shapes is not None and asked != shapes_of(self.feeds):
                 raise WorkbenchError(f"The data comes as {shapes_of(self.feeds)}, so leave shapes= out.")
 
-        self._optional: list[str] = ["openvino"] if engines is None and has_openvino() else []
-        chosen = [OURS, PEER, *self._optional] if engines is None else engines
-        self._names: list[str] = check_choices("engine", chosen, ENGINES)
+        self._optional = ("openvino", "openvino-int8") if engines is None else ()
+        if engines is None:
+            peers = [name for name in PEERS if has_openvino() or name not in self._optional]
+            engines = [
+                name for name in (OURS, *peers) if name in choices and (calibration is not None or name not in INT8)
+            ]
+        self._names: list[str] = check_choices("engine", engines, choices)
         if not self._names:
-            raise WorkbenchError(f"engines is empty. Choose from: {listed(ENGINES)}.")
+            raise WorkbenchError(f"engines is empty. Choose from: {listed(choices)}.")
         self._skipped: dict[str, str] = {}
         self._passes: Row = {}
         self.settings: Row = {
@@ -145,6 +158,17 @@ class _Bench:
             "seconds": check_seconds(seconds),
             "pictures": None if data is None else len(data),
         }
+        self._original = original
+        if original is not None:
+            check_model(original)
+            self.settings["original"] = original._label
+        if quantised := [name for name in self._names if name in INT8]:
+            if calibration is None:
+                raise WorkbenchError(
+                    f"'{quantised[0]}' needs calibration=, which wb.measure.benchmark and compare_models take."
+                )
+            self._int8 = PeersInt8(original or model, calibration)
+            self.settings["calibration"] = self._int8.count
 
     def choose_passes(
         self, passes: Iterable[str] | None, disable: Iterable[str] | None, options: Options | None
@@ -155,7 +179,7 @@ class _Bench:
 
     def race(self, models: Sequence[Model]) -> list[tuple[dict[str, Engine], list[Row]]]:
         """For each model, its engines and a row for each. All of them are timed in one interleaved run."""
-        entries = [self._enter(model) for model in progress("Compiling", models)]
+        entries = [self.enter(model) for model in progress("Compiling", models)]
         calls = {
             (index, name): functools.partial(engine.run, self.feeds)
             for index, (opened, _) in enumerate(entries)
@@ -168,16 +192,24 @@ class _Bench:
                 row |= latency(rounds[index, row["engine"]], rounds.get((index, PEER)))
         return entries
 
-    def _enter(self, model: Model) -> tuple[dict[str, Engine], list[Row]]:
+    def enter(self, model: Model) -> tuple[dict[str, Engine], list[Row]]:
         """Open each engine, and check its outputs."""
         shapes, threads, isa = (self.settings[key] for key in ("shapes", "threads", "isa"))
-        opened, rows, check = {}, [], checker(model, self.feeds)
+        opened, rows, checker_of = {}, [], functools.cache(lambda each: checker(each, self.feeds))
         for name in self._names:
+            given = self._original if self._original and name in PEERS else model
+            check = checker_of(given)
             try:
+                if name in INT8:
+                    self._int8.quantise(name)  # which is no part of the setup, as ours is not
                 start = time.perf_counter()
-                engine = open_engine(name, model, shapes, threads, isa, **self._passes)
+                if name in INT8:
+                    engine = self._int8.open(name, shapes, threads)
+                else:
+                    engine = open_engine(name, given, shapes, threads, isa, **self._passes)
                 took = time.perf_counter() - start
-                checked = check(engine.run(self.feeds))
+                # A peer's int8 is another model than the reference, so its error is no fault.
+                checked = check(engine.run(self.feeds)) | ({"agrees": None} if name in INT8 else {})
             except WorkbenchError as error:
                 if name not in self._optional:
                     raise

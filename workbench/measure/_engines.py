@@ -20,11 +20,15 @@ from workbench.runtime._compile import compile
 from workbench.runtime._feeds import Feeds, Shapes
 
 OURS, PEER = "workbench", "onnxruntime"
+INT8 = {"onnxruntime-int8": PEER, "openvino-int8": "openvino"}  # and whose they are
+PEERS = (*INT8.values(), *INT8)
 ENGINES = {
     "numpy": "dense NumPy",
     "scipy": "scipy.sparse",
     PEER: "ONNX Runtime",
     "openvino": "OpenVINO",
+    "onnxruntime-int8": "ONNX Runtime, its int8",
+    "openvino-int8": "OpenVINO, its int8",
     OURS: "our kernels",
     CHANNELS_FIRST: "ours, channels first",
     CHANNELS_LAST: "ours, channels last",
@@ -45,7 +49,7 @@ def open_engine(name: str, model: Model, shapes: Shapes, threads: int, isa: str 
     if name == PEER:
         return open_session(with_input_shapes(model, shapes), threads=threads, optimized=True)
     if name == "openvino":
-        return _OpenVino(with_input_shapes(model, shapes), threads)
+        return OpenVino(model, shapes, threads)
     if name in (OURS, *LAYOUTS):
         return compile(model, shapes, threads=threads, isa=isa, layout=None if name == OURS else name, **passes)
     return compile(model, shapes, threads=threads, backend="interpreter", sparse=name == "scipy", **passes)
@@ -58,17 +62,23 @@ def open_reference(model: Model, feeds: Feeds) -> Engine:
     return open_session(model, optimized=False)
 
 
-class _OpenVino:
-    def __init__(self, model: Model, threads: int) -> None:
+class OpenVino:
+    def __init__(self, model: Model, shapes: Shapes, threads: int, int8: tuple[bytes, bytes] | None = None) -> None:
+        """`int8` is the graph and the weights that NNCF made of the model, to run in its place."""
         if not has_openvino():
             raise missing_extra("OpenVINO", "openvino")
         openvino = _import_openvino()
-        # Left alone, it computes in bfloat16 where the processor can, which is another workload.
-        config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+        config = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
         self._outputs = [name_of(value) for value in model._ir.graph.outputs]
         try:
-            with as_file(model) as path:
-                self._request = openvino.Core().compile_model(str(path), "CPU", config).create_infer_request()
+            core = openvino.Core()
+            if int8:
+                (graph := core.read_model(*int8)).reshape({name: list(shape) for name, shape in shapes.items()})
+                compiled = core.compile_model(graph, "CPU", config)
+            else:  # left alone, it computes in bfloat16 where the processor can, which is another workload
+                with as_file(with_input_shapes(model, shapes)) as path:
+                    compiled = core.compile_model(str(path), "CPU", config | {"INFERENCE_PRECISION_HINT": "f32"})
+            self._request = compiled.create_infer_request()
         except Exception as error:  # its front end's exceptions share no base class
             raise WorkbenchError(f"OpenVINO cannot load the graph: {' '.join(str(error).split())[-300:]}") from error
 

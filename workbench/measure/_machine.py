@@ -18,6 +18,7 @@ _PACKAGES = (
     "scipy",
     "onnxruntime",
     "openvino",
+    "nncf",
     "onnxscript",
     "onnxsim",
     "onnxslim",

@@ -178,7 +178,8 @@ def conditions(kind: str, machine: Row, settings: Row) -> str:
     if kind == "stickification":
         return f"{shapes}; simulated in the interpreter"
     passes = "; not the default passes" * ("passes" in settings)
-    return f"{shapes}; {counted(settings['threads'], 'thread')}; {machine['cpu']}, {settings['isa']}{passes}"
+    peers = "; the peers start from the original" * ("original" in settings)
+    return f"{shapes}; {counted(settings['threads'], 'thread')}; {machine['cpu']}, {settings['isa']}{passes}{peers}"
 
 
 def tables(settings: Row, data: Mapping[str, Sequence[Row]]) -> list[Table]:

@@ -8,51 +8,63 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from workbench._dataset import Dataset, labels_of
-from workbench._errors import WorkbenchError, check_count
+from workbench._errors import WorkbenchError, check_choices
 from workbench._progress import progress
-from workbench._timing import check_seconds, interleave, latency
+from workbench._timing import interleave, latency
 from workbench.graph._model import Model, check_model
-from workbench.measure._engines import PEER, open_engine
-from workbench.measure._machine import describe_machine
+from workbench.measure._benchmark import Bench
+from workbench.measure._engines import PEER, PEERS
 from workbench.measure._quality import accuracy, checker
 from workbench.measure._record import Record
-from workbench.runtime._code import MOST_THREADS
 from workbench.runtime._compile import compile
 from workbench.runtime._examples import shapes_of
+from workbench.runtime._feeds import Feeds
 from workbench.runtime._function import Function
 
 
 def compare_models(
-    models: Mapping[str, Model | Iterable[Model]], data: Dataset, *, threads: int = 1, seconds: float = 3.0
+    models: Mapping[str, Model | Iterable[Model]],
+    data: Dataset,
+    *,
+    threads: int = 1,
+    engines: Iterable[str] | None = None,
+    calibration: Iterable[Feeds] | None = None,
+    seconds: float = 3.0,
 ) -> Record:
     """Score each model on `data`, and time them all on our kernels, interleaved with ONNX Runtime on the first.
 
-    `models` has one model or several under each name, such as a method's at several sparsities.
+    models:      one or several under each name, such as a method's at several sparsities.
+    engines:     more peers on the first model, of "openvino", "onnxruntime-int8" and "openvino-int8". The peers are
+                 then scored too.
+    calibration: feeds for the peers' quantisers. With them, the default is every peer that is installed.
     """
-    from workbench.backends.cpu._target import host_target
-
     labels_of(data)
-    threads, seconds = check_count("threads", threads, MOST_THREADS), check_seconds(seconds)
     named = models.items() if isinstance(models, Mapping) else ()
     entries = [(str(name), each) for name, own in named for each in (own if isinstance(own, Iterable) else [own])]
     if not entries:
         raise WorkbenchError("models is a dict by name, such as {'dense': model, 'pruned': [at_half, at_most]}.")
     for _, model in entries:
         check_model(model)
-    feeds, rows, calls = next(iter(data)), [], dict[Any, Any]()
+    first, is_plain = entries[0][1], engines is None and calibration is None
+    if engines is not None or is_plain:  # every speed-up is over ONNX Runtime
+        engines = [PEER, *check_choices("engine", () if engines is None else engines, PEERS)]
+    bench = Bench(first, None, threads, engines, data, seconds, None, calibration=calibration, choices=PEERS)
+    feeds, rows, calls = bench.feeds, [], dict[Any, Any]()
     for index, (series, model) in enumerate(progress("Compiling and scoring", entries)):
         function = compile(model, shapes_of(feeds), threads=threads)
         checked = checker(model, feeds)(function.run(feeds))
         rows.append({"series": series, **_sizes(function), **checked, **accuracy(function, data)})
         calls[index] = functools.partial(function.run, feeds)
-    calls[PEER] = functools.partial(open_engine(PEER, entries[0][1], shapes_of(feeds), threads, None).run, feeds)
-    rounds = interleave(calls, seconds)
+    opened, peers = bench.enter(first)
+    if not is_plain:
+        peers = [row | accuracy(opened[row["engine"]], data) for row in peers]
+    calls |= {name: functools.partial(engine.run, feeds) for name, engine in opened.items()}
+    rounds = interleave(calls, bench.settings["seconds"])
     tables = {
         "models": [row | latency(rounds[index], rounds[PEER]) for index, row in enumerate(rows)],
-        "engines": [{"engine": PEER, **latency(rounds[PEER], None)}],
+        "engines": [row | latency(rounds[row["engine"]], rounds[PEER]) for row in peers],
     }
-    settings = {"model": entries[0][1]._label, "shapes": shapes_of(feeds), "threads": threads, "isa": host_target().isa}
-    return Record("tradeoff", describe_machine(), settings | {"seconds": seconds, "pictures": len(data)}, tables)
+    return bench.record("tradeoff", tables)
 
 
 def _sizes(function: Function) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench._errors import WorkbenchError
+from workbench._errors import WorkbenchError, check_choice
+from workbench.measure._engines import ENGINES
 from workbench.measure._record import Record
 from workbench.measure._summary import conditions, pictures_of
 from workbench.plots._style import INK
@@ -44,6 +45,14 @@ def caption(record: Record, legend: str, scored: bool = True) -> str:
     pictures = f" Accuracy on {pictures_of(counts)} pictures." if scored and counts else ""
     where = conditions(record.kind, record.machine, record.settings)
     return f"{legend}. {record.settings['model']}; {where}.{pictures}"
+
+
+def scored_peers(record: Record) -> Rows:
+    """Of a comparison of models."""
+    peers = [row for row in record.tables["engines"] if "accuracy" in row]
+    for row in peers:
+        check_choice("engine", row["engine"], ENGINES)
+    return peers
 
 
 def spread_of(rows: Rows, *low_middle_high: str) -> np.ndarray:

@@ -10,10 +10,11 @@ import numpy as np
 from workbench._arithmetic import ceil_div
 from workbench._errors import WorkbenchError
 from workbench.compress.prune._report import PruneReport
+from workbench.measure._engines import ENGINES
 from workbench.measure._record import Record
 from workbench.plots._figure import figure
-from workbench.plots._parts import caption, check_kind, spread_of
-from workbench.plots._style import BLUE, GREY, ORANGE, RED, SERIES, shortened
+from workbench.plots._parts import caption, check_kind, scored_peers, spread_of
+from workbench.plots._style import BLUE, ENGINE_STYLES, GREY, ORANGE, RED, SERIES, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -76,6 +77,9 @@ def tradeoff(record: Record) -> Figure:
             for row, place in zip(own, zip(x[1], y[1], strict=True), strict=True):
                 if row["zeros"] >= 0.1:
                     axes.annotate(f"{row['zeros']:.0%}", place, shift, textcoords="offset points", size=8)
+        for each in scored_peers(record):
+            (colour, marker), place = ENGINE_STYLES[each["engine"]], (each["median_ms"], 100 * each["accuracy"])
+            handles += axes.plot(*place, marker, color=colour, fillstyle="none", label=ENGINES[each["engine"]])
         handles.append(axes.axvline(peer, color=RED, linestyle="--", label="ONNX Runtime, on the first"))
         axes.margins(y=0.1)
         axes.set(xlabel="Latency (ms)", ylabel="Top-1 accuracy (%)", xlim=(0, None))

@@ -11,11 +11,12 @@ from workbench._arithmetic import ceil_div
 from workbench._display import counted
 from workbench._errors import WorkbenchError, check_count
 from workbench.compress.quantize._report import QuantizeReport
+from workbench.measure._engines import ENGINES
 from workbench.measure._record import Record
 from workbench.passes.rules._tiles import TileChoice
 from workbench.plots._figure import figure
-from workbench.plots._parts import bars, caption, check_kind, spread_of
-from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, PALE, RED, shortened, tint
+from workbench.plots._parts import bars, caption, check_kind, scored_peers, spread_of
+from workbench.plots._style import BLUE, ENGINE_STYLES, GREEN, GREY, INK, ORANGE, PALE, RED, shortened, tint
 from workbench.runtime._function import Function
 
 if TYPE_CHECKING:
@@ -136,18 +137,22 @@ def side_by_side(record: Record) -> Figure:
     """The size, accuracy and latency of each model of `wb.measure.compare_models`."""
     check_kind(record, "tradeoff")
     rows, peer = record.tables["models"], record.tables["engines"][0]["median_ms"]
+    ours, peers = len(rows), scored_peers(record)
+    rows = [*rows, *(row | {"series": ENGINES[row["engine"]]} for row in map(dict, peers))]
     first, best = rows[0], min(rows, key=lambda row: row["median_ms"])
     title = f"'{shortened(best['series'])}' is the fastest"
     if best is not first:
         title += f", at {first['median_ms'] / best['median_ms']:.1f}x the speed of '{shortened(first['series'])}'"
-    legend = "On our kernels. Dashed: ONNX Runtime on the first. Whiskers: the 95% interval, and quartiles"
+    legend = f"On our kernels{', but for the peers' * bool(peers)}. Dashed: ONNX Runtime on the first. "
+    legend += "Whiskers: the 95% interval, and quartiles"
     with figure(title, caption(record, legend), 1.7 + 0.4 * len(rows)) as fig:
         size, right, time = fig.subplots(1, 3, sharey=True)
-        bars(size, 1e-6 * spread_of(rows, *["bytes"] * 3), GREY, "{:.3g}")
+        bars(size, 1e-6 * spread_of(rows[:ours], *["bytes"] * 3), GREY, "{:.3g}")
         bars(right, 100 * spread_of(rows, "accuracy_low", "accuracy", "accuracy_high"), GREEN, "{:.1f}")
-        bars(time, spread_of(rows, "q1_ms", "median_ms", "q3_ms"), BLUE, "{:.3g}")
+        colours = [BLUE] * ours + [ENGINE_STYLES[row["engine"]][0] for row in peers]
+        bars(time, spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, "{:.3g}")
         time.axvline(peer, color=RED, linestyle="--")
-        names = [shortened(row["series"]) + ("" if row["agrees"] else " (outputs differ)") for row in rows]
+        names = [shortened(row["series"]) + " (outputs differ)" * (row["agrees"] is False) for row in rows]
         size.set(xlabel="Constants (MB)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
         right.set(xlabel="Top-1 accuracy (%)", xlim=(0, 120), xticks=[0, 50, 100])
         time.set(xlabel="Latency (ms)", xlim=(0, max(1.05 * peer, 1.08 * time.get_xlim()[1])))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from workbench._errors import WorkbenchError, check_choice
-from workbench.measure._engines import ENGINES, OURS
+from workbench.measure._engines import ENGINES, INT8, OURS, PEERS
 from workbench.measure._record import Record
 from workbench.plots._figure import figure
 from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of
@@ -24,7 +24,7 @@ def latency(record: Record) -> Figure:
     scored = "accuracy" in rows[0]
     with figure(_finding(rows), caption(record, "Bars: median. Whiskers: quartiles"), 1.5 + 0.42 * len(rows)) as fig:
         panels = fig.subplots(1, 1 + scored, sharey=True, squeeze=False, width_ratios=[3, 2][: 1 + scored])[0]
-        names = [ENGINES[row["engine"]] + ("" if row["agrees"] else " (outputs differ)") for row in rows]
+        names = [ENGINES[row["engine"]] + " (outputs differ)" * (row["agrees"] is False) for row in rows]
         colours = [ENGINE_STYLES[row["engine"]][0] for row in rows]
         bars(panels[0], spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, "{:.3g} ms")
         panels[0].set(xlabel="Latency (ms)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
@@ -95,6 +95,10 @@ def _finding(rows: Rows) -> str:
     ours = next((row for row in rows if row["engine"] == OURS), {})
     if "speedup" in ours:
         helped = " (with fallback nodes)" if ours["fallback_nodes"] else ""
+        if any(row["engine"] in INT8 for row in rows):
+            best = max((row for row in rows if row["engine"] in PEERS), key=lambda row: row["speedup"])
+            ratio = ours["speedup"] / best["speedup"]
+            return f"Our kernels{helped} run at {ratio:.1f}x the speed of the fastest peer: {ENGINES[best['engine']]}"
         return f"Our kernels{helped} run at {ours['speedup']:.1f}x the speed of ONNX Runtime"
     return f"The fastest is {ENGINES[min(rows, key=lambda row: row['median_ms'])['engine']]}"
 

@@ -25,6 +25,8 @@ ENGINE_STYLES = {
     "workbench": (BLUE, "o"),
     "onnxruntime": (RED, "s"),
     "openvino": (PURPLE, "D"),
+    "onnxruntime-int8": (RED, "P"),
+    "openvino-int8": (PURPLE, "X"),
     "numpy": (ORANGE, "^"),
     "scipy": (GREEN, "v"),
     "channels_first": (SKY, "<"),
