@@ -12,6 +12,7 @@ from benchmarks import (
     explorer,
     exports,
     folding,
+    integers,
     layouts,
     networks,
     pruning,
@@ -25,6 +26,7 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")  # where Debian's dataset-fa
 ON_MOBILENET = (
     "speed",
     "networks",
+    "integers",
     "layouts",
     "sparse",
     "pruning",
@@ -41,7 +43,7 @@ def main():
         "python start.py bench", description=__doc__, epilog="Other options go to `workbench bench`."
     )
     parser.add_argument("--only", choices=[*ON_MOBILENET, *OTHERS])
-    parser.add_argument("--match", default="", help="only the exports or conformance cases with this in their names")
+    parser.add_argument("--match", default="", help="only the integers, exports or conformance cases so named")
     parser.add_argument("--model", type=Path, help="by default $WORKBENCH_TEST_DATA/imagenet/mobilenetv2.onnx")
     parser.add_argument("--fashion", type=Path, default=FASHION, help="the folder with Fashion-MNIST's .gz files")
     parser.add_argument("--folder", type=Path, help="where up to 9 GB of temporary files go")
@@ -53,6 +55,7 @@ def main():
     parts = {
         "speed": lambda: speed.main(model, options),
         "networks": lambda: networks.main(model.with_name("labels.csv")),
+        "integers": lambda: integers.main(model.parent, arguments.match),
         "layouts": lambda: layouts.main(model),
         "sparse": lambda: sparse.main(model),
         "pruning": lambda: pruning.main(model, arguments.fashion),
