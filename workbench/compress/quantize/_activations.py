@@ -51,6 +51,11 @@ class Quantiser:
         steps = np.maximum(np.abs(x).max(tuple(axes), keepdims=True) / high, LEAST_SCALE) if scale is None else scale
         return np.clip(np.rint(x / steps), low, high) * steps
 
+    def received(self, x: np.ndarray, axis: int = -1) -> np.ndarray:
+        """What is left of `x`, in its own units, with a static scale."""
+        inverse = replace(self, factors=None if self.factors is None else 1 / self.factors)
+        return inverse.smoothed(self.round_trip(self.smoothed(x, axis)), axis)
+
     def spanning(self, seen: Range, clip: float = 1) -> Quantiser:
         """Static, for this share of the largest size. Only an unsigned type gets a zero point."""
         low, high = min(self.smoothed(seen.low).min(), 0), max(self.smoothed(seen.high).max(), 0)

@@ -14,6 +14,8 @@ from workbench.compress.quantize._weights import Grid, rounded
 from workbench.graph._layers import WORD
 from workbench.graph._nodes import constant, operand
 
+_MOST_COMPENSATED = 2400  # weights of a channel. The time grows with their cube
+_LIKENESS = 0.7  # the correlation that neighbouring pixels are taken to have
 _LARGEST_BIAS = 2**29  # in steps. The sums need the rest of int32
 
 
@@ -45,8 +47,9 @@ class Convolution:
         shape, axis = self._layer.weight.shape, self._layer.output_axis
         return np.ascontiguousarray(rows.reshape(*rows.shape[:2], *shape[2:]).swapaxes(0, axis))
 
-    def rounded(self, before: Quantiser, after: np.ndarray | None, rows: np.ndarray) -> Numbers:
-        """`after` are the factors of its result, and `rows` are samples of its input's pixels."""
+    def rounded(self, before: Quantiser, after: np.ndarray | None, rows: np.ndarray, offset: np.ndarray) -> Numbers:
+        """`after` are the factors of its result, and `rows` are samples of its input's pixels, which rounding will
+        move by a mean `offset`."""
         assert before.scale is not None
         (outputs, inputs, _), ones = self.weight.shape, np.ones(rows.shape[1], np.float32)
         after = np.ones(outputs, np.float32) if after is None else after
@@ -57,19 +60,31 @@ class Convolution:
         in_pairs, any_pairs = self.site.kind != "depthwise", inputs % 2 or inputs <= WORD
         least = np.abs(self._bias * after) / (float(before.scale) * _LARGEST_BIAS)
         least = np.maximum(least, np.abs(matrix).max(1) / 64 * (in_pairs and any_pairs))
-        weight = rounded(
-            matrix, Grid(ir.DataType.INT8, None, self.site.scheme.scales == "channel", in_pairs), None, least
-        )
+        grid = Grid(ir.DataType.INT8, None, self.site.scheme.scales == "channel", in_pairs)
+        weight = rounded(matrix, grid, self._moments(before, rows), least)
         numbers = weight.numbers.reshape(outputs, -1, inputs).swapaxes(1, 2)
         stored = numbers * weight.scales[..., None]
 
         # Rounding moves the mean of each result, which the bias can put right (Nagel et al., 2019).
-        wanted = (self.weight * self._for_each(rows.mean(0, dtype=float))).sum((1, 2)) * after
-        got = (stored * self._for_each(before.round_trip(before.smoothed(rows)).mean(0, dtype=float))).sum((1, 2))
+        mean = rows.mean(0, dtype=float)
+        wanted = (self.weight * self._for_each(mean)).sum((1, 2)) * after
+        got = (stored * self._for_each(before.smoothed(mean + offset))).sum((1, 2))
         scales = weight.scales.reshape(-1 if len(weight.scales) == outputs and weight.grid.per_channel else ())
         bias = (self._bias * after + (wanted - got) * self._share_of_taps) / (scales * before.scale).astype(float)
         bias = np.clip(np.rint(bias), -2 * _LARGEST_BIAS, 2 * _LARGEST_BIAS).astype(np.int32)
         return Numbers(self.laid_out(numbers), scales, bias, scales * before.scale, stored / factors)
+
+    def _moments(self, before: Quantiser, rows: np.ndarray) -> np.ndarray | None:
+        """Of a window, by tap and channel: those of the channels, times a likeness that fades with distance."""
+        _, inputs, taps = self.weight.shape
+        if taps * inputs > _MOST_COMPENSATED or (taps > 1 and self._layer.output_axis):
+            return None
+        channels = np.eye(inputs)
+        if self._groups == 1:
+            steps = before.smoothed(rows - rows.mean(0)) / before.scale
+            channels = channels / 12 + steps.T @ steps / len(steps)
+        places = np.indices(self._layer.weight.shape[2:]).reshape(-1, taps)
+        return np.kron(_LIKENESS ** np.linalg.norm(places[:, :, None] - places[:, None], axis=0), channels)
 
     @property
     def _share_of_taps(self) -> float:

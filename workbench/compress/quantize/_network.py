@@ -21,9 +21,9 @@ from workbench.compress.quantize._points import Point, Points, passed_on
 from workbench.compress.quantize._report import QuantizedLayer
 from workbench.compress.quantize._rewrite import Rewriter
 from workbench.compress.quantize._sites import Site
-from workbench.compress.quantize._steps import choose_steps
+from workbench.compress.quantize._steps import Steps
 from workbench.graph._model import Model
-from workbench.graph._nodes import is_op, name_of, required
+from workbench.graph._nodes import name_of, required
 from workbench.graph._session import open_session
 from workbench.passes._editor import Editor
 
@@ -44,26 +44,17 @@ class Network:
         self._products, layers = products, {site.node: Convolution(site) for site in sites}
         points = self._points(model, {site.name for site in sites})
         seen = _observe(model, list(points.all.values()), samples)
-        self._quantisers: dict[str, Quantiser] = {}
-        for family in progress("Choosing scales", points.families(), unit=" tensors"):
-            readers = {x: [layers[n].by_group for n in x.value.consumers() if n in layers] for x in family}
-            chosen = choose_steps(family, seen, readers, smooth and not any(map(points.is_fixed, family)))
-            for point in family:  # a maximum is one of its numbers, so it keeps their steps
-                pooled = points.all[required(point.maker, 0)] if point.maker and is_op(point.maker, "MaxPool") else None
-                keeps = pooled and not point.ceiling and name_of(pooled.value) in self._quantisers
-                own = self._quantisers[name_of(pooled.value)] if pooled and keeps else chosen[point]
-                self._quantisers[name_of(point.value)] = own
-
-        made, pieces = {point.maker: point for point in points.all.values()}, Pieces(model)
-        self.silent = [site.name for site in sites if seen[points.all[required(site.node, 0)]].is_silent]
+        readers = {value: [layers[x].by_group for x in value.consumers() if x in layers] for value in points.all}
+        steps = Steps(points, seen, readers, smooth)
+        self._quantisers = {name_of(value): quantiser for value, quantiser in steps.quantisers.items()}
+        made, pieces = {point.maker: point.value for point in points.all.values()}, Pieces(model)
+        self.silent = [site.name for site in sites if seen[required(site.node, 0)].is_silent]
         self._fitted: dict[str, _Fitted] = {}
         for node, layer in progress("Quantising", list(layers.items()), unit=" layers"):
-            source, result = points.all[required(node, 0)], made.get(node)
-            after = self._quantisers[name_of(result.value)].factors if result else None
-            numbers = layer.rounded(before := self._quantisers[name_of(source.value)], after, seen[source].rows)
-            self._fitted[layer.site.name] = _Fitted(
-                layer.site, numbers, _row(layer, numbers, before, seen[source], pieces)
-            )
+            before, own = steps.quantisers[source := required(node, 0)], seen[source]
+            after = steps.quantisers[made[node]].factors if node in made else None
+            numbers = layer.rounded(before, after, own.rows, steps.offsets[source])
+            self._fitted[layer.site.name] = _Fitted(layer.site, numbers, _row(layer, numbers, before, own, pieces))
 
     def row(self, name: str) -> QuantizedLayer:
         return self._fitted[name].row
@@ -99,7 +90,7 @@ class Network:
         return Points(model.graph, convolutions, products)
 
 
-def _observe(model: ir.Model, points: Sequence[Point], samples: Samples) -> dict[Point, Observed]:
+def _observe(model: ir.Model, points: Sequence[Point], samples: Samples) -> dict[ir.Value, Observed]:
     """One sample at a time, in an order that does not depend on theirs."""
     computed = [point.value for point in points if point.value.producer()]
     whole = cut_out(model, list(model.graph), list(model.graph.inputs), computed)
@@ -116,16 +107,14 @@ def _observe(model: ir.Model, points: Sequence[Point], samples: Samples) -> dict
         values = {**samples[index], **(session.run(samples[index]) if session else {})}
         for point, watcher in watchers.items():
             watcher.add(values[name_of(point.value)])
-    return {point: watchers.pop(point).observed() for point in points}
+    return {point.value: watchers.pop(point).observed() for point in points}
 
 
 def _row(layer: Convolution, numbers: Numbers, before: Quantiser, seen: Observed, pieces: Pieces) -> QuantizedLayer:
     site, (x,), name = layer.site, seen.hardest.values(), name_of(required(layer.site.node, 0))
-    received = before.round_trip(before.smoothed(x, 1))
+    received = before.received(x, 1)
     exact, rounded = (pieces.with_weight(site.node, layer.laid_out(each)) for each in (layer.weight, numbers.meant))
     bias = exact({name: np.zeros_like(x)})
-    if before.factors is not None:
-        received /= before.factors.reshape(-1, *[1] * (x.ndim - 2))
     errors = (
         relative_error([(layer.weight, numbers.meant)]),
         relative_error([(exact({name: x}) - bias, rounded({name: received}) - bias)]),

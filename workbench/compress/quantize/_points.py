@@ -15,11 +15,11 @@ import onnx_ir as ir
 
 from workbench.graph._nodes import argument, constant, is_op, only_reader, rank, reads, required
 
-_POOLS = ("AveragePool", "GlobalAveragePool", "MaxPool", "ReduceMean")
-_GATES = ("HardSigmoid", "Sigmoid")
+AVERAGES = ("AveragePool", "GlobalAveragePool", "ReduceMean")
+_POOLS = (*AVERAGES, "MaxPool")
 _BETWEEN = (
     *"Add BatchNormalization Clip Div Elu Erf Gelu HardSwish LeakyRelu Mish Mul Pad PRelu Relu Resize".split(),
-    *("Selu", "Softplus", "Sub", "Swish", "Tanh", *_GATES),
+    *"HardSigmoid Selu Sigmoid Softplus Sub Swish Tanh".split(),
 )
 
 
@@ -46,7 +46,8 @@ class Points:
         """`products` are the other nodes that will be in integers, such as a classifier."""
         self.all: dict[ir.Value, Point] = {}
         self.joins: set[ir.Node] = set()
-        origins: dict[ir.Value, ir.Value] = {}  # the point that a value is a function of
+        self.sources: dict[ir.Value, ir.Value] = {}  # for a point that is a function of another, that one
+        origins: dict[ir.Value, ir.Value] = {}  # the same for any value, and a point's own self
         to_convolutions, to_products = _leading_to(graph, convolutions), _leading_to(graph, products)
         for node in graph:
             operands = [value for value in node.inputs if value and not constant(value)]
@@ -60,7 +61,8 @@ class Points:
                 self.joins.add(node)
             for value in operands:
                 self.all.setdefault(value, Point(value))
-                origins.setdefault(value, value)
+                if origins.setdefault(value, value) is not value:
+                    self.sources[value] = origins[value]
             if not (point := _result(node)).value.is_graph_output():
                 self.all[point.value], origins[point.value] = point, point.value
 
@@ -76,20 +78,13 @@ class Points:
 
     def is_fixed(self, point: Point) -> bool:
         """Whether scaling its channels would take a Mul that nothing else needs."""
-        is_beside = [
-            reader in self.joins and point.value not in passed_on(reader) for reader in point.value.consumers()
-        ]
-        unjoined = point.maker in self.joins and not passed_on(point.maker)
-        return point.value.producer() is None or unjoined or any(is_beside)
+        neighbours = point.maker, *point.value.consumers()
+        return point.value.producer() is None or any(is_op(x, "Concat") and x in self.joins for x in neighbours)
 
 
 def passed_on(join: ir.Node | None) -> list[ir.Value]:
-    """The operands that, if all are scaled along their channels, scale its result alike."""
-    operands = [value for value in join.inputs if value and not constant(value)] if join else []
-    if is_op(join, "Mul"):
-        gated = [value for value in operands if not is_op(value.producer(), *_GATES)]
-        return gated if len(gated) == 1 else []
-    return [] if is_op(join, "Concat") else operands
+    """The operands that share their channels' factors with its result. A gate or a global pool changes their sizes."""
+    return [value for value in join.inputs if value] if join and is_op(join, "Add", "AveragePool", "MaxPool") else []
 
 
 def _is_join(node: ir.Node, sources: int) -> bool:

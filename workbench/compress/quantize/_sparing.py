@@ -14,7 +14,7 @@ from workbench.graph._session import open_session
 from workbench.runtime._feeds import Feeds
 
 WithIntegers = Callable[[Collection[str]], Model]  # the model with just these layers quantised
-MOST_DRIFT = 0.1  # that one layer may cause
+MOST_DRIFT = 0.05  # that one layer may cause
 
 
 def too_wrong(with_integers: WithIntegers, layers: Sequence[str], samples: Sequence[Feeds]) -> dict[str, str]:

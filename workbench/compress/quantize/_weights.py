@@ -65,6 +65,9 @@ def rounded(matrix: np.ndarray, grid: Grid, moments: np.ndarray | None, least: n
     scales = np.maximum(scales, least[:, None] if grid.per_channel else least.max()).astype(np.float32)
     steps = _for_each(scales, matrix)
     numbers = grid.nearest(matrix / steps) if moments is None else _compensated(matrix, steps, grid, moments)
+    if grid.in_pairs and moments is not None:  # making up for others can take a pair past its bound
+        sums = numbers[:, :-1:2] + numbers[:, 1::2]
+        numbers[:, 1::2] -= sums - np.clip(sums, -128, 128)
     return Rounded(grid, numbers.astype(np.int8), scales)
 
 
