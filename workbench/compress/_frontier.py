@@ -14,7 +14,7 @@ from workbench._onnxruntime import Session
 from workbench.backends._partition import cut_out
 from workbench.compress._samples import THREADS, Samples
 from workbench.graph._model import Model
-from workbench.graph._nodes import held_by, name_of, reads, required
+from workbench.graph._nodes import held_by, is_op, name_of, reads, required
 from workbench.graph._session import open_session
 
 Values = Mapping[str, Any]
@@ -69,7 +69,8 @@ class Pieces:
         if not (results := [value for value in self._live(stop) if self._born[value] > start]):
             return None
         piece, inputs = self._cut(start, stop, results)
-        return open_session(Model(piece, "piece"), threads=THREADS, optimized=True, spin=False), inputs
+        optimized = not any(is_op(node, "QuantizeLinear") for node in piece.graph)  # it would round float weights
+        return open_session(Model(piece, "piece"), threads=THREADS, optimized=optimized, spin=False), inputs
 
     def _cut(self, start: int, stop: int, results: Sequence[ir.Value]) -> tuple[ir.Model, list[str]]:
         nodes = self.nodes[start:stop]

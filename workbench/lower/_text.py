@@ -48,7 +48,8 @@ def lines_of(group: Group) -> Iterator[str]:
 def _anchor(group: Group) -> str:
     anchor = group.anchor
     if isinstance(anchor, Pool):
-        return f"window_{_REDUCTIONS[anchor.op]}({_typed(group, anchor.source)}, {_window(anchor.window)})"
+        less = "" if anchor.zero is None else f" - {_name(group, anchor.zero)}"
+        return f"window_{_REDUCTIONS[anchor.op]}({_typed(group, anchor.source)}{less}, {_window(anchor.window)})"
     if not isinstance(anchor, Contraction):
         assert anchor is not None
         return f"{anchor.code.name}({', '.join(_typed(group, each) for each in anchor.sources if each is not None)})"

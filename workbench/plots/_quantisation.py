@@ -16,7 +16,19 @@ from workbench.measure._record import Record
 from workbench.passes.rules._tiles import TileChoice
 from workbench.plots._figure import figure
 from workbench.plots._parts import bars, caption, check_kind, scored_peers, spread_of
-from workbench.plots._style import BLUE, ENGINE_STYLES, GREEN, GREY, INK, ORANGE, PALE, RED, shortened, tint
+from workbench.plots._style import (
+    BLUE,
+    ENGINE_STYLES,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PALE,
+    PURPLE,
+    RED,
+    shortened,
+    tint,
+)
 from workbench.runtime._function import Function
 
 if TYPE_CHECKING:
@@ -24,7 +36,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_LINES, _BOXES = 64, 10
-_KINDS = {"matmul": (BLUE, "o"), "pointwise": (GREEN, "v"), "attention": (ORANGE, "^")}
+_KINDS = {
+    "matmul": (BLUE, "o"),
+    "pointwise": (GREEN, "v"),
+    "depthwise": (PURPLE, "D"),
+    "convolution": (INK, "s"),
+    "attention": (ORANGE, "^"),
+}
 _ROLES = {
     "product": (tint(BLUE), ("Conv", "ConvInteger", "Gemm", "MatMul", "MatMulInteger", "QLinearMatMul")),
     "view: no work": ("white", ("Expand", "Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")),
@@ -128,7 +146,7 @@ def quantisation_error(report: QuantizeReport) -> Figure:
             if own := [at for at, each in enumerate(report.layers) if each.kind == kind and np.isfinite(errors[at])]:
                 axes.plot(own, errors[own], marker, color=colour, markersize=5, label=kind)
         axes.set(xlabel="Products, in running order", ylabel=f"Error of the {what} (%)", ylim=(0, None))
-        axes.legend(handles=axes.lines, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2)
+        axes.legend(handles=axes.lines, loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0.2)
         axes.grid(axis="y")
     return fig
 

@@ -30,13 +30,16 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "max": lambda x, y: torch.where(y > x, y, x),
     "min": lambda x, y: torch.where(y < x, y, x),
     "multiply-add": lambda x, y, z: x * y + z,
-    "nearest": torch.round,
+    "nearest": lambda x: x.nan_to_num(-(2.0**22)).clamp(min=-(2.0**22)).round(),
     "where": lambda x, condition, y: torch.where(condition, x, y),
 }
 
 
 def is_on_tensor_cores(group: Group) -> bool:
-    return isinstance(group.anchor, Contraction) and group.operands[group.anchor.source].dtype != DataType.FLOAT
+    anchor = group.anchor
+    return (
+        isinstance(anchor, Contraction) and not anchor.window and group.operands[anchor.source].dtype != DataType.FLOAT
+    )
 
 
 def ready_weight(group: Group, memory: Tensor) -> Tensor:
@@ -100,18 +103,30 @@ def _anchor(group: Group, memory: Sequence[Tensor]) -> Tensor:
     def read(operand: int) -> Tensor:
         return _read(memory[operand], group.operands[operand])
 
+    def less_zero(operand: int, zero: int | None) -> Tensor:
+        """For a window. Integers become float64, in which their sums are exact."""
+        numbers = read(operand)
+        if numbers.is_floating_point():
+            return numbers
+        return numbers.double() - (0 if zero is None else read(zero)[:, 0, 0].reshape(-1, *[1] * (numbers.ndim - 1)))
+
     anchor = group.anchor
     if isinstance(anchor, Pool):
-        image = _padded(read(anchor.source), anchor.window, 0 if anchor.op == "+" else -math.inf)
+        sign = 1 if anchor.scale is None else torch.where(read(anchor.scale)[0, 0, 0] < 0, -1, 1)
+        image = _padded(
+            less_zero(anchor.source, anchor.zero) * sign, anchor.window, 0 if anchor.op == "+" else -math.inf
+        )
         sizes = [axis.taps for axis in anchor.window], [axis.stride for axis in anchor.window]
         if anchor.op == "+":
-            return functional.avg_pool2d(image, *sizes, divisor_override=1).movedim(1, -1)
-        return functional.max_pool2d(image, *sizes).movedim(1, -1)
+            return functional.avg_pool2d(image, *sizes, divisor_override=1).movedim(1, -1) * sign
+        return functional.max_pool2d(image, *sizes).movedim(1, -1) * sign
     assert isinstance(anchor, Contraction)
     source, weight = read(anchor.source), anchor.weight
     scale, zero = (None if at is None else read(at) for at in (weight.scale, weight.zero))
     if anchor.window:
-        return _convolve(source, read(weight.numbers), anchor.window).movedim(1, -1)
+        return _convolve(
+            less_zero(anchor.source, anchor.zero), less_zero(weight.numbers, weight.zero), anchor.window
+        ).movedim(1, -1)
     if not is_on_tensor_cores(group):
         numbers = read(weight.numbers).float()
         numbers = numbers if zero is None else numbers - zero

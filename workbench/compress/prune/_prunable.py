@@ -10,7 +10,8 @@ from typing import get_args
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError, check_choices
-from workbench.graph._layers import Kind, Layer, layers_of, may_be_layer, why_not_constant
+from workbench.compress.prune._quantised import symmetric_layer
+from workbench.graph._layers import Kind, Layer, as_layer, may_be_layer, why_not_constant
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import constant, is_op, required
 from workbench.passes._driver import run_passes
@@ -21,11 +22,13 @@ from workbench.passes.rules._weight_to_the_right import WEIGHT_TO_THE_RIGHT
 
 def prunable_layers(model: ir.Model, wanted: Iterable[str] | None) -> list[Layer]:
     """The layers to prune, once `expose_weights` has run."""
-    layers = layers_of(model)
+    layers = [layer for node in model.graph.all_nodes() if (layer := as_layer(node) or symmetric_layer(node))]
     if not layers:
         candidate = next((node for node in model.graph.all_nodes() if may_be_layer(node)), None)
         detail = f" At '{candidate.name}', {why_not_constant(candidate, 1)}." if candidate else ""
-        raise WorkbenchError(f"Nothing to prune: no convolution or matrix product has a constant float weight.{detail}")
+        raise WorkbenchError(
+            f"Nothing to prune: no convolution or matrix product has a constant float or int8 weight.{detail}"
+        )
 
     if wanted is None:
         chosen = [layer for layer in layers[1:-1] if layer.kind != "depthwise"]

@@ -35,8 +35,9 @@ def prune(
 
     sparsity:     the share of zeros over the pruned layers, from 0 to 1.
     calibration:  unlabelled feeds. The model is then optimised, and each layer refitted to its dense results on them.
-    pattern:      "unstructured"; "2x1" or "4x1" for blocks of output channels; or N:M, such as "2:4", which keeps N of
-                  each M input channels and needs no `sparsity`.
+    pattern:      "unstructured"; "2x1" or "4x1" for blocks of output channels; "1x4", or "int8", for the runs of four
+                  input channels that kernels in integers can skip; or N:M, such as "2:4", which keeps N of each M
+                  input channels and needs no `sparsity`.
     scope:        "layer" gives each layer that share, and "size" gives small ones less. "global" ranks the weights of
                   all layers together, and "speed" also leans on large maps, which needs calibration. By default
                   it is "global" with calibration, and without it "size", or "layer" for a model of tokens.

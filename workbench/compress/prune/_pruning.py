@@ -14,6 +14,7 @@ from workbench._errors import WorkbenchError
 from workbench.compress._moved import moved
 from workbench.compress.prune._patterns import Pattern, as_rows, from_rows
 from workbench.compress.prune._prunable import expose_weights, prunable_layers
+from workbench.compress.prune._quantised import InFloats
 from workbench.compress.prune._report import PrunedLayer, PruneReport
 from workbench.constants._sparse_weight import SparseWeight
 from workbench.graph._layers import Layer
@@ -69,7 +70,10 @@ class Pruning:
         for layer in prunable_layers(self.copy, layers):
             sharing.setdefault(required(layer.node, 1), Target([])).readers.append(layer)
         self.targets = list(sharing.values())
-        self.editor = Editor(self.copy)
+        self.editor, self._in_floats = Editor(self.copy), list[InFloats]()
+        for target in (each for each in self.targets if each.layer.is_quantised):
+            self._in_floats.append(InFloats(target.readers, self.editor))
+            target.readers = self._in_floats[-1].layers
         self._pruned: dict[Target, list[PrunedLayer]] = {}
 
     def shares(self, share: float) -> list[float]:
@@ -109,6 +113,8 @@ class Pruning:
         zeros = sum(self._pruned[target][0].zeros for target in self.targets)
         layers = tuple(each for target in self.targets for each in self._pruned[target])
         share = zeros / sum(target.size for target in self.targets)
+        for each in self._in_floats:
+            each.put_back()
         pruned = Model(self.copy, self._dense._label)
         findings |= moved(self._dense, pruned, feeds)
         return Result(

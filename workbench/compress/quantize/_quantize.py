@@ -26,7 +26,7 @@ from workbench.compress.quantize._sites import (
     in_float32,
     nothing_to_quantise,
 )
-from workbench.compress.quantize._sparing import too_wrong
+from workbench.compress.quantize._sparing import too_slow, too_wrong
 from workbench.graph._model import Model, Result, check_model, weight_bytes
 from workbench.graph._nodes import is_op, required
 from workbench.graph._opset import with_opset
@@ -53,23 +53,27 @@ def quantize(
     group_size: int | None = None,
     dynamic: bool | None = None,
     smooth: bool = True,
+    timed: bool = False,
     layers: Iterable[str] | None = None,
     passes: Iterable[str] | None = None,
     disable: Iterable[str] | None = None,
     options: Options | None = None,
 ) -> Result[QuantizeReport]:
-    """Optimise the model, and quantise its matrix products, pointwise convolutions and attention, as standard Q/DQ.
+    """Optimise the model, and quantise its convolutions, matrix products and attention, as standard Q/DQ.
 
     weights:     "int8" or "int4".
     activations: "int8", "int4" or "float". By default int8 with int8 weights, and float with int4.
-    calibration: unlabelled feeds, for static scales, smoothing, int4's compensated rounding, and each layer's error.
+    calibration: unlabelled feeds, for static scales, smoothing, compensated rounding, and each layer's error. With it,
+                 a convolutional network stays in bytes throughout. Without, only its pointwise layers are quantised.
     scales:      a weight has one for the "tensor", for each output "channel", or for each "group" of `group_size`
                  inputs of a channel. By default int8 has channels, or groups of 128, and int4 has groups of 32.
     dynamic:     True finds the activations' scales when the model runs, one for each row, and False fixes one for each
                  tensor. By default they are fixed wherever the calibration samples show that to be good enough.
     smooth:      with calibration, move a part of the loud channels' size from the activations into the weights.
-    layers:      node names, or kinds: "matmul", "pointwise", "attention". By default all, and a language model's
-                 head keeps int8 weights, and float activations unless they are asked for or calibrated.
+    timed:       also time such a network's layers on this machine, and leave those in floats that are faster so.
+    layers:      node names, or kinds: "matmul", "pointwise", "depthwise", "convolution", "attention". By default all,
+                 but for a convolution that alone moves the outputs by over 5%; and a language model's head keeps int8
+                 weights, and float activations unless they are asked for or calibrated.
     passes, disable, options: the passes to run first, as for `optimize`. The default leaves out `fold-transposes`.
     """
     check_model(model)
@@ -91,7 +95,7 @@ def quantize(
             rows = {site.name: fit.row for site, fit in fits.items()}
             if images and samples:
                 network = Network(copy, images, list(rows), samples, smooth)
-                stayed_float |= _spared(copy, network, images, samples, layers is None)
+                stayed_float |= _spared(copy, network, images, samples, layers is None, timed)
                 chosen = {site.name: network.row(site.name) for site in images if site.name not in stayed_float}
                 network.write(copy, chosen, editor)
                 rows |= chosen
@@ -131,16 +135,23 @@ def _convolutions(graph: ir.Graph, sites: Sequence[Site]) -> list[Site]:
     return own if any(site.kind in WINDOWED for site in own) else []
 
 
-def _spared(model: ir.Model, network: Network, sites: Sequence[Site], samples: Samples, freely: bool) -> dict[str, str]:
+def _spared(
+    model: ir.Model, network: Network, sites: Sequence[Site], samples: Samples, freely: bool, timed: bool
+) -> dict[str, str]:
     """Why each convolution that had better stay float does."""
 
     def with_integers(layers: Collection[str]) -> Model:
         network.write(trial := model.clone(), layers, Editor(trial))
         return Model(trial, "trial")
 
+    def others() -> list[str]:
+        return [site.name for site in sites if site.name not in spared]
+
     spared = dict.fromkeys(network.silent, _SILENT)
-    if freely and (layers := [site.name for site in sites if site.name not in spared]):
-        spared |= too_wrong(with_integers, layers, samples.given[:MOST_SAMPLES])
+    if timed and others():
+        spared |= too_slow(with_integers, others(), samples.given[0])
+    if freely and others():
+        spared |= too_wrong(with_integers, others(), samples.given[:MOST_SAMPLES])
     return spared
 
 

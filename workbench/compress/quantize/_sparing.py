@@ -11,10 +11,12 @@ from workbench._progress import progress
 from workbench.compress._samples import THREADS
 from workbench.graph._model import Model
 from workbench.graph._session import open_session
+from workbench.runtime._compile import compile
 from workbench.runtime._feeds import Feeds
 
 WithIntegers = Callable[[Collection[str]], Model]  # the model with just these layers quantised
 MOST_DRIFT = 0.05  # that one layer may cause
+_RUNS, _MOST_TIME = 20, 1.25  # a layer in floats also costs its neighbours a conversion
 
 
 def too_wrong(with_integers: WithIntegers, layers: Sequence[str], samples: Sequence[Feeds]) -> dict[str, str]:
@@ -38,3 +40,16 @@ def too_wrong(with_integers: WithIntegers, layers: Sequence[str], samples: Seque
     return {
         name: f"in integers, it alone moved the outputs by {drift:.0%}" for name, drift in found if drift > MOST_DRIFT
     }
+
+
+def too_slow(with_integers: WithIntegers, layers: Sequence[str], feeds: Feeds) -> dict[str, str]:
+    """On this machine's kernels, with one thread. Each layer's best time counts, of runs that take turns."""
+    shapes = {name: np.shape(array) for name, array in feeds.items()}
+    functions = [compile(with_integers(some), shapes) for some in ([], layers)]
+    floats, integers = best = dict[str, float](), dict[str, float]()
+    for _ in progress("Timing layers", range(_RUNS), unit=" runs"):
+        for function, own in zip(functions, best, strict=True):
+            for timing in function._profile(feeds):
+                own[timing.name] = min(timing.seconds, own.get(timing.name, timing.seconds))
+    ratios = {name: integers[name] / floats[name] for name in layers if floats.get(name) and name in integers}
+    return {name: f"in integers, it took {x:.1f} times as long here" for name, x in ratios.items() if x > _MOST_TIME}
