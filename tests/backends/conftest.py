@@ -1,11 +1,16 @@
 import ctypes
 import mmap
 import os
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from tests.processors import ISAS, NOT_RUN
 from workbench._arithmetic import ceil_div
+from workbench.backends.cpu import _backend
+from workbench.backends.cpu._target import host_target
 from workbench.runtime import _collector, _instance
 
 
@@ -42,3 +47,18 @@ def hostile_memory():
         for module in (_collector, _instance):
             patch.setattr(module, "allocate", allocate)
         yield
+
+
+@pytest.fixture(params=["VNNI", "narrow VNNI", *ISAS])
+def isa(request, monkeypatch):
+    """Narrow VNNI is AVX-VNNI's instruction, in the encoding that the host has."""
+    host = host_target()
+    if "VNNI" not in request.param:
+        target = host_target(request.param)
+        target = replace(target, vnni=False, features=re.sub(r"\+(avx\w*vnni)", r"-\1", target.features))
+    elif not host.vnni:
+        pytest.skip(f"{NOT_RUN} VNNI")
+    else:
+        target = replace(host, isa="avx2", lanes=8, registers=16) if "narrow" in request.param else host
+    monkeypatch.setattr(_backend, "host_target", lambda _: target)
+    return target

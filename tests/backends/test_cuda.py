@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.backends.test_integer_networks import random_network as random_integer_network
 from tests.backends.test_integers import INT4, ONE, UINT4, numbers, wide
 from tests.backends.test_networks import random_network
 from tests.backends.test_tensors import check, graph, kinds, random_graph
@@ -87,11 +88,22 @@ def test_a_quantised_transformer_takes_its_constants_late(options, tmp_path):
     assert drift(wb.runtime.load(tmp_path / "f.wbf").run(feeds), expected) < drift(expected, reference(dense, feeds))
 
 
+@pytest.mark.parametrize("seed", range(portion(10)))
+def test_random_networks_in_integers(seed):
+    net, outputs = random_integer_network(seed)
+    net.check(*outputs, **CUDA)
+
+
 def test_convolutions_and_a_node_that_falls_back():
     feeds = {"x": noise(1, 3, 12, 12)}
     model = wb.quantize(wb.load(small_network()), calibration=[feeds]).model
     fn = wb.compile(model, backend="cuda")
-    assert [kernel.name for kernel in fn.report.fused if "tensor cores" in kernel.kind] == ["expand", "project", "y"]
+    assert [kernel.name for kernel in fn.report.fused if "tensor cores" in kernel.kind] == [
+        "stem",
+        "expand",
+        "project",
+        "y",
+    ]
     assert_same(fn.run(feeds), reference(model, feeds), 1e-3)
     proto = graph("a = Relu(x) b = Softsign(a) y = Tanh(b)", feeds)
     fn = wb.compile(wb.load(proto), backend="cuda")

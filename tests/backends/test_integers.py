@@ -1,7 +1,6 @@
 """Integer products: exact against NumPy, on every instruction set."""
 
 import re
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -11,27 +10,9 @@ import workbench as wb
 from tests.backends.conftest import guarded_copy
 from tests.backends.test_tensors import check, graph, kinds
 from tests.helpers import assert_same, noise, reference
-from tests.processors import ISAS, NOT_RUN
-from workbench.backends.cpu import _backend
-from workbench.backends.cpu._target import host_target
 
 INT4, UINT4 = ml_dtypes.int4, ml_dtypes.uint4
 ONE = np.float32(1)
-
-
-@pytest.fixture(params=["VNNI", "narrow VNNI", *ISAS])
-def isa(request, monkeypatch):
-    """Narrow VNNI is AVX-VNNI's instruction, in the encoding that the host has."""
-    host = host_target()
-    if "VNNI" not in request.param:
-        target = host_target(request.param)
-        target = replace(target, vnni=False, features=re.sub(r"\+(avx\w*vnni)", r"-\1", target.features))
-    elif not host.vnni:
-        pytest.skip(f"{NOT_RUN} VNNI")
-    else:
-        target = replace(host, isa="avx2", lanes=8, registers=16) if "narrow" in request.param else host
-    monkeypatch.setattr(_backend, "host_target", lambda _: target)
-    return target
 
 
 def numbers(dtype, *shape, seed=0):
@@ -125,7 +106,23 @@ def test_nibbles_are_packed_in_onnxs_order():
 def test_the_instructions_are_the_integer_ones(isa):
     fn, _ = run("y = MatMulInteger(a, b)", {"a": numbers(np.uint8, 8, 64)}, b=numbers(np.int8, 64, 64))
     found = set(re.findall(r"vpdpbusd|pmaddwd|pmaddubsw", fn.kernels["y"].assembly))
-    assert found == ({"vpdpbusd"} if isa.vnni else {"pmaddwd"} if isa.is_x86 else set())
+    without_vnni = {"pmaddwd"} if isa.isa == "baseline" else {"pmaddubsw", "pmaddwd"}
+    assert found == ({"vpdpbusd"} if isa.vnni else without_vnni if isa.is_x86 else set())
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_one_code_is_exact_on_each_side_of_the_bound_on_pairs(isa, sparse):
+    """255 * 128 is the last such sum that 16 bits hold."""
+    a, body = np.full((16, 8), 255, np.float32), "q = QuantizeLinear(a, s) x = DequantizeLinear(q, s)"
+    body += " w = DequantizeLinear(b, s) y = MatMul(x, w)"
+    for pair in [(64, 64), (64, 65), (-64, -64), (-65, -64), (127, -128), (-128, -128)]:
+        b = np.zeros((8, 16), np.int8)
+        b[6:, 15] = pair
+        fn = wb.compile(wb.load(graph(body, {"a": a}, b=b, s=ONE)), sparse=sparse)
+        np.testing.assert_array_equal(fn.run({"a": a})["y"], a @ b)
+        if isa.is_x86 and not isa.vnni and isa.isa != "baseline":
+            (raw,) = (raw.view(np.int32) for packing, raw in fn._instance.constants.items() if packing.name == "b")
+            assert raw[0 if sparse else -1] == (abs(sum(pair)) <= 128)
 
 
 def test_the_longest_sum_is_exact_and_a_longer_one_is_refused(isa):

@@ -1,7 +1,12 @@
-"""ONNX Runtime's own quantiser."""
+"""The peers' own quantisers."""
 
 import functools
 import logging
+import subprocess
+import sys
+
+import numpy as np
+import onnx
 
 
 def quantised_by_the_peer(source, form, calibration, all_operators=False):
@@ -23,3 +28,16 @@ def quantised_by_the_peer(source, form, calibration, all_operators=False):
     finally:
         logging.disable(logging.NOTSET)
     return path
+
+
+def quantised_by_nncf(source, calibration):
+    """As ONNX, in a process in which it cannot report over the network."""
+    script = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(("openvino_telemetry", "openvino", "torch")))
+        import nncf, numpy, onnx
+        samples = nncf.Dataset([{"x": x} for x in numpy.load("samples.npy")])
+        onnx.save(nncf.quantize(onnx.load(sys.argv[1]), samples), "nncf.onnx")"""
+    np.save(source.with_name("samples.npy"), [feeds["x"] for feeds in calibration])
+    subprocess.run([sys.executable, "-c", script, source], cwd=source.parent, check=True, capture_output=True)
+    return onnx.load(source.with_name("nncf.onnx"))

@@ -127,7 +127,8 @@ def test_zeros_stay_and_an_empty_channel_is_no_trouble(options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"weights": "int4", "activations": "int8", "dynamic": True}, {"activations": "float"}]
+    "options",
+    [{"dynamic": True}, {"weights": "int4", "activations": "int8", "dynamic": True}, {"activations": "float"}],
 )
 def test_pointwise_convolutions_and_what_stays_float(options):
     feeds = {"x": noise(2, 3, 12, 12)}

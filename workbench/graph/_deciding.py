@@ -75,4 +75,14 @@ def folded_with_sizes(graph: ir.Graph) -> set[ir.Value]:
 def deciding_inputs(node: ir.Node) -> list[ir.Value]:
     picks_a_dimension = is_op(node, "Gather") and is_op(required(node, 0).producer(), "Shape")
     positions = () if node.domain else (1,) if picks_a_dimension else _DECIDING_INPUTS.get(node.op_type, ())
-    return [value for position in positions if (value := operand(node, position))]
+    return [value for position in positions if (value := operand(node, position))] + joined_steps(node)
+
+
+def joined_steps(node: ir.Node) -> list[ir.Value]:
+    """The scales and zero points of a Concat of dequantised values. If they are equal, it can join the integers."""
+    if not is_op(node, "Concat") or any(is_op(reader, "QuantizeLinear") for reader in node.successors()):
+        return []
+    sources = [value.producer() for value in node.inputs if value]
+    if not all(is_op(source, "DequantizeLinear") for source in sources):
+        return []
+    return [value for source in sources if source for value in source.inputs[1:] if value]

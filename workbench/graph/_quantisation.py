@@ -77,7 +77,7 @@ def why_no_integers(node: ir.Node) -> str | None:
 
 
 def has_integer_form(node: ir.Node) -> bool:
-    """Whether a convolution reads bytes that have one scale, and constant bytes with at most one for each channel."""
+    """Whether a convolution reads bytes and constant bytes, with scales that can be taken out of its sums."""
     image, weight = (dequantising(node.inputs[at]) for at in (0, 1))
     if not image or not weight or weight is not required(node, 1).producer() or not constant(weight.inputs[0]):
         return False
@@ -85,9 +85,15 @@ def has_integer_form(node: ir.Node) -> bool:
         required(each, 0).dtype not in BYTES or each.attributes.get_int("block_size", 0) for each in (image, weight)
     ):
         return False
-    axis, rank = weight.attributes.get_int("axis", 1), len(static_shape(weight.inputs[0]) or ())
-    by_channel = int(is_op(node, "ConvTranspose")) in (axis, axis + rank)
-    return has_one_scale(image) and (by_channel or has_one_scale(weight)) and not why_no_integers(node)
+    shape, groups = static_shape(weight.inputs[0]) or (), node.attributes.get_int("group", 1)
+
+    def runs_along(source: ir.Node, axis: int) -> bool:
+        return source.attributes.get_int("axis", 1) in (axis, axis - len(shape))
+
+    each_alone = is_op(node, "Conv") and shape[:2] == (groups, 1) and image is required(node, 0).producer()
+    fits = has_one_scale(image) or (each_alone and runs_along(image, 1))
+    by_channel = runs_along(weight, int(is_op(node, "ConvTranspose")))
+    return fits and (by_channel or has_one_scale(weight)) and not why_no_integers(node)
 
 
 def has_one_scale(node: ir.Node) -> bool:
@@ -96,9 +102,9 @@ def has_one_scale(node: ir.Node) -> bool:
 
 
 def dequantising(value: ir.Value | None) -> ir.Node | None:
-    """The DequantizeLinear that it comes from, by moving alone."""
+    """The DequantizeLinear that it comes from, by moving or picking alone."""
     while value and (node := value.producer()):
-        if not is_op(node, "Reshape", "Transpose"):
+        if not is_op(node, "MaxPool", "Reshape", "Transpose"):
             return node if is_op(node, "DequantizeLinear") else None
         value = node.inputs[0]
     return None

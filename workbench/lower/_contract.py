@@ -13,6 +13,7 @@ from workbench.lower._fusion import Fusion
 from workbench.lower._operands import Elements, Operand, Quantised, common_shape, require
 from workbench.lower._places import Slot
 from workbench.lower._program import Contraction, Weight, Window
+from workbench.lower._view import View
 
 _FEWEST_IN_A_GROUP = 8
 _WHY = "is a contraction, which reads its operands from memory"
@@ -43,19 +44,27 @@ def multiply_integers(f: Fusion, a: Quantised, b: Quantised) -> Elements:
 
 
 def convolve(f: Fusion, image: Operand, weight: Operand, window: Window) -> Elements:
-    """In the axes that `Contraction` gives them, to [image, y, x, channel]. Quantised ones go in as their integers."""
+    """In the axes that `Contraction` gives them, to [image, y, x, channel]. A depthwise one may be in integers."""
     b = weight if isinstance(weight, Quantised) else Quantised(weight)
     a = image if isinstance(image, Quantised) and b is weight else Quantised(f.plain(image))
-    source, own_zero = f.as_matrix(a.numbers, _WHY), a.zero and f.stored(f.first(a.zero), _WHY)
+    source, channels = f.as_matrix(a.numbers, _WHY), image.shape[-1]
     numbers = Quantised(b.numbers, None, b.zero and f.stored(b.zero, _WHY))
     shape = source.shape[0], window[0].outputs, window[1].outputs, weight.shape[0] * weight.shape[2]
+
+    def by_channel(x: Elements) -> Elements:
+        return x.seen(View(x.view.axes[-1:], x.view.offset))
+
+    zero = a.zero and f.broadcast(
+        f.stored(by_channel(a.zero), _WHY), (shape[0], math.prod(source.shape[1:3]), channels)
+    )
     group = f.start(shape, (shape[0], shape[1] * shape[2], shape[3]))
-    zero = f.operand(group, f.broadcast(own_zero, (shape[0], math.prod(source.shape[1:3]), 1))) if own_zero else None
-    anchor = Contraction(f.operand(group, source), _weight(f, group, numbers), zero, window)
+    anchor = Contraction(
+        f.operand(group, source), _weight(f, group, numbers), f.operand(group, zero) if zero else None, window
+    )
     total = f.anchored(group, anchor, DataType.INT32 if b is weight else DataType.FLOAT)
     if not a.scale or not b.scale:
         return total
-    return _scaled(f, total, [f.reshape(f.slice(b.scale, 1, range(1)), shape[-1:]), f.first(a.scale)])
+    return _scaled(f, total, [f.reshape(f.slice(b.scale, 1, range(1)), shape[-1:]), by_channel(a.scale)])
 
 
 def _scaled(f: Fusion, total: Elements, scales: Sequence[Elements]) -> Elements:

@@ -55,7 +55,7 @@ class Contraction:
 
     source: int
     weight: Weight
-    zero: int | None = None  # [batch, row, 1]
+    zero: int | None = None  # [batch, row, 1], or with a window [image, pixel, channel]
     window: Window | None = None
 
 
@@ -63,7 +63,7 @@ class Contraction:
 class Pool:
     """The sum or the maximum of each window of [image, y, x, channel], less its padding.
 
-    Of bytes it is that of (source - zero), in int32. Where the scale is negative, their minimum stands for the maximum.
+    Bytes give int32: the sum of (source - zero), or the number that is the largest once it is scaled.
     """
 
     source: int

@@ -104,7 +104,7 @@ class View(NamedTuple):
 
     def sliced(self, axis: int, kept: range) -> View | None:
         if len(modes := self.axes[axis]) > 1 and kept != range(1):
-            return None
+            return self if kept == range(self.shape[axis]) else None
         stride, axes = modes[0].stride if modes else 0, list(self.axes)
         axes[axis] = _merged([Mode(len(kept), kept.step * stride)])
         return View(tuple(axes), self.offset + kept.start * stride)

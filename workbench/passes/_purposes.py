@@ -16,7 +16,7 @@ from workbench.passes.rules._dead_nodes import DEAD_NODES
 from workbench.passes.rules._dequantise_weights import DEQUANTISE_WEIGHTS
 from workbench.passes.rules._fold_constants import FOLD_WEIGHTS
 from workbench.passes.rules._fold_shapes import FOLD_SHAPES
-from workbench.passes.rules._quantise_parts import QUANTISE_PARTS
+from workbench.passes.rules._join_integers import JOIN_INTEGERS
 from workbench.passes.rules._state_sizes import STATE_SIZES
 from workbench.passes.rules._weight_to_the_right import WEIGHT_TO_THE_RIGHT
 
@@ -70,7 +70,7 @@ COMPILING = Purpose(
         replace(STANDARD_OPERATORS, required="Backends read standard operators, and choose layouts themselves."),
         replace(FOLD_SHAPES, required="Code is made for static sizes, and takes such operands as constants."),
         replace(DEQUANTISE_WEIGHTS, required="Such a convolution has a kernel only for float weights."),
-        replace(QUANTISE_PARTS, required="A Concat between layers in integers would otherwise be stored as floats."),
+        replace(JOIN_INTEGERS, required="A Concat between layers in integers would otherwise be stored as floats."),
         replace(WEIGHT_TO_THE_RIGHT, required="Only the right operand of a contraction can be packed, or sparse."),
         replace(STATE_SIZES, required="The sizes in the code must be ONNX Runtime's."),
     ],

@@ -54,7 +54,8 @@ class Chooser:
 
     def _allowed(self, group: Group) -> tuple[Kind, ...]:
         refusals, asked = kinds_for(group, self._target), self._asked.get(group.name, Schedule())
-        able = tuple(kind for kind, refusal in refusals.items() if not refusal)
+        # A lone kernel was planned for the whole batch, which may fill vectors that one image would not.
+        able = tuple(kind for kind, refusal in refusals.items() if not refusal or len(refusals) == 1)
         named = [kind for kind in refusals if asked.kernel in (None, kind.name) and asked.layout in (None, kind.layout)]
         if allowed := tuple(kind for kind in named if kind in able):
             return allowed

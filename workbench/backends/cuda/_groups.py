@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,12 +104,12 @@ def _anchor(group: Group, memory: Sequence[Tensor]) -> Tensor:
     def read(operand: int) -> Tensor:
         return _read(memory[operand], group.operands[operand])
 
-    def less_zero(operand: int, zero: int | None) -> Tensor:
+    def less_zero(operand: int, zero: int | None, place: Any = (0, 0)) -> Tensor:
         """For a window. Integers become float64, in which their sums are exact."""
         numbers = read(operand)
         if numbers.is_floating_point():
             return numbers
-        return numbers.double() - (0 if zero is None else read(zero)[:, 0, 0].reshape(-1, *[1] * (numbers.ndim - 1)))
+        return numbers.double() - (0 if zero is None else read(zero)[place])
 
     anchor = group.anchor
     if isinstance(anchor, Pool):
@@ -125,7 +126,7 @@ def _anchor(group: Group, memory: Sequence[Tensor]) -> Tensor:
     scale, zero = (None if at is None else read(at) for at in (weight.scale, weight.zero))
     if anchor.window:
         return _convolve(
-            less_zero(anchor.source, anchor.zero), less_zero(weight.numbers, weight.zero), anchor.window
+            less_zero(anchor.source, anchor.zero), less_zero(weight.numbers, weight.zero, ...), anchor.window
         ).movedim(1, -1)
     if not is_on_tensor_cores(group):
         numbers = read(weight.numbers).float()

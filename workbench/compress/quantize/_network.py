@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,13 +18,13 @@ from workbench.compress.quantize._activations import Quantiser
 from workbench.compress.quantize._convolution import Convolution, Numbers
 from workbench.compress.quantize._fit import relative_error
 from workbench.compress.quantize._observed import Observed, Watcher
-from workbench.compress.quantize._points import Point, Points, passed_on
+from workbench.compress.quantize._points import Point, Points
 from workbench.compress.quantize._report import QuantizedLayer
 from workbench.compress.quantize._rewrite import Rewriter
 from workbench.compress.quantize._sites import Site
 from workbench.compress.quantize._steps import Steps
 from workbench.graph._model import Model
-from workbench.graph._nodes import name_of, required
+from workbench.graph._nodes import is_op, name_of, required
 from workbench.graph._session import open_session
 from workbench.passes._editor import Editor
 
@@ -62,25 +63,20 @@ class Network:
     def write(self, model: ir.Model, layers: Collection[str], editor: Editor) -> None:
         points, rewriter = self._points(model, layers), Rewriter(editor)
         convolutions = [node for node in model.graph if name_of(node) in layers]
-        factors = {value: self._quantisers[name_of(value)].factors for value in points.all}
-        made = {point.maker: point for point in points.all.values() if point.maker}
-
-        # These take scaled operands, and so give a scaled result.
-        scaled = {(node, required(node, 0)) for node in convolutions}
-        for join in points.joins.intersection(made):
-            if all(factors[value] is factors[made[join].value] for value in passed_on(join)):
-                scaled.update((join, value) for value in passed_on(join))
-        following, makers = dict(zip([None, *model.graph], model.graph, strict=False)), {node for node, _ in scaled}
+        quantisers = {value: self._quantisers[name_of(value)] for value in points.all}
+        following, carried = dict(zip([None, *model.graph], model.graph, strict=False)), _carried(points, quantisers)
         for node in convolutions:
             fitted = self._fitted[name_of(node)]
             rewriter.put_convolution(node, fitted.numbers, fitted.site)
         for value, point in points.all.items():
-            uses = [use for use in value.uses() if point.maker or use.node in points.joins or use.node in makers]
-            wants_real = [factors[value] is not None and (use.node, value) not in scaled for use in uses]
-            quantiser, before = self._quantisers[name_of(value)], following[value.producer()]
-            results = rewriter.put_point(before, value, quantiser, point.maker in makers, any(wants_real))
-            for (reader, position), is_real in zip(uses, wants_real, strict=True):
-                editor.set_input(reader, position, results[is_real])
+            readers, quantiser = {*convolutions, *points.joins}, quantisers[value]
+            uses = [use for use in value.uses() if point.maker or use.node in readers]
+            scaled = [quantiser.factors is None or node in carried or name_of(node) in layers for node, _ in uses]
+            results = rewriter.put_point(
+                following[value.producer()], value, quantiser, carried.get(point.maker), all(scaled)
+            )
+            for (reader, position), takes_scaled in zip(uses, scaled, strict=True):
+                editor.set_input(reader, position, results[not takes_scaled])
         for point in points.all.values():
             if point.ceiling and (activation := point.value.producer()):
                 editor.replace(activation, required(activation, 0), keep_names=True)
@@ -88,6 +84,22 @@ class Network:
     def _points(self, model: ir.Model, layers: Collection[str]) -> Points:
         convolutions, products = ({x for x in model.graph if name_of(x) in own} for own in (layers, self._products))
         return Points(model.graph, convolutions, products)
+
+
+def _carried(points: Points, quantisers: Mapping[ir.Value, Quantiser]) -> dict[ir.Node | None, np.ndarray | None]:
+    """The nodes that can take their operands with the factors on, and the factors that their results then have."""
+    carried: dict[ir.Node | None, np.ndarray | None] = {}
+    for value, point in ((value, point) for value, point in points.all.items() if point.maker):
+        assert point.maker is not None
+        given = [quantisers[each].factors for each in point.maker.inputs if each and each in quantisers]
+        if point.maker not in points.joins:
+            carried[point.maker] = quantisers[value].factors
+        elif is_op(point.maker, "Mul"):
+            present = [factors for factors in given if factors is not None]
+            carried[point.maker] = functools.reduce(np.multiply, present) if present else None
+        elif not is_op(point.maker, "Concat") and all(factors is given[0] for factors in given):
+            carried[point.maker] = given[0]
+    return carried
 
 
 def _observe(model: ir.Model, points: Sequence[Point], samples: Samples) -> dict[ir.Value, Observed]:

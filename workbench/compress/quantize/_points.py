@@ -79,7 +79,8 @@ class Points:
     def is_fixed(self, point: Point) -> bool:
         """Whether scaling its channels would take a Mul that nothing else needs."""
         neighbours = point.maker, *point.value.consumers()
-        return point.value.producer() is None or any(is_op(x, "Concat") and x in self.joins for x in neighbours)
+        needs_real = any(is_op(x, "Concat") if x in self.joins else is_op(x, *_POOLS) for x in neighbours)
+        return point.value.producer() is None or needs_real
 
 
 def passed_on(join: ir.Node | None) -> list[ir.Value]:

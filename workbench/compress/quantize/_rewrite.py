@@ -64,22 +64,23 @@ class Rewriter:
         record_zeros(node)
 
     def put_point(
-        self, before: ir.Node, x: ir.Value, quantiser: Quantiser, is_scaled: bool, wants_real: bool
+        self, before: ir.Node, x: ir.Value, quantiser: Quantiser, carried: np.ndarray | None, only_scaled: bool
     ) -> list[ir.Value]:
-        """Gives it after rounding, with its factors on, and if that is wanted also without them."""
-        name, factors = x.name, quantiser.factors
-        factors = None if factors is None else factors.reshape(-1, *[1] * ((rank(x) or 2) - 2))
-        if factors is not None and not is_scaled:
-            x = self._add(before, f"{name}.smoothed", "Mul", [x, self._constant(before, f"{name}.smoothing", factors)])
+        """`x` has the `carried` factors on. Gives it after rounding with the quantiser's, and then without any."""
+        name, factors, pixels = x.name, quantiser.factors, [1] * ((rank(x) or 2) - 2)
+
+        def times(x: ir.Value, suffix: str, by: np.ndarray) -> ir.Value:
+            constant = self._constant(before, f"{name}.{suffix}ing", np.reshape(by, (-1, *pixels)))
+            return self._add(before, f"{name}.{suffix}ed", "Mul", [x, constant])
+
+        if factors is not carried:
+            x = times(x, "smooth", np.divide(1 if factors is None else factors, 1 if carried is None else carried))
         steps = [self._constant(before, f"{name}.scale", quantiser.scale)]
         if quantiser.zero:
             steps.append(self._constant(before, f"{name}.zero", quantiser.zero, quantiser.dtype))
         numbers = self._add(before, f"{name}.quantised", "QuantizeLinear", [x, *steps])
         results = [self._add(before, f"{name}.dequantised", "DequantizeLinear", [numbers, *steps])]
-        if factors is not None and wants_real:
-            inverses = self._constant(before, f"{name}.unsmoothing", 1 / factors)
-            results.append(self._add(before, f"{name}.unsmoothed", "Mul", [results[0], inverses]))
-        return results
+        return results if factors is None or only_scaled else [*results, times(results[0], "unsmooth", 1 / factors)]
 
     def put_activations(self, site: Site, quantisers: Sequence[Quantiser]) -> None:
         """Products that read one value through one quantiser share its nodes."""

@@ -117,6 +117,7 @@ def _side_by_side(f: Fusion, x: V, axes: Sequence[Axis]) -> V:
 
 def _overlapping(f: Fusion, x: V, axes: Sequence[Axis], order: Perm) -> V:
     """The same, from a padded copy whose axes lie in this order. Integers are padded with their zero point."""
+    x = f.plain(x) if isinstance(x, Quantised) and not x.is_uniform else x  # type: ignore[assignment]
     numbers, zero = x.parts[0], x.zero if isinstance(x, Quantised) else None
     pads = [(0, 0), (0, 0), *((axis.before, axis.after) for axis in axes)]
     if any(map(any, pads)) or not numbers.view.is_strided or memory_order([numbers]) != tuple(order):

@@ -22,7 +22,7 @@ from workbench.lower.operators._table import floats, lowers
 
 
 @lowers("AveragePool", "MaxPool")
-def _pool(f: Fusion, node: ir.Node, x: Operand) -> Elements:
+def _pool(f: Fusion, node: ir.Node, x: Operand) -> Operand:
     floats(x)
     given, sides, averages = attributes(node), x.shape[2:], is_op(node, "AveragePool")
     taps, automatic = tuple(given["kernel_shape"]), given.get("auto_pad", "NOTSET")
@@ -47,22 +47,23 @@ def _pool(f: Fusion, node: ir.Node, x: Operand) -> Elements:
     return f.transpose(like(f, y, x), to_first(len(x.shape)))
 
 
-def _pooled(f: Fusion, x: Operand, window: Window, op: str) -> Elements:
-    """Bytes that share one scale are pooled as they are."""
-    why, shape = (
-        "is a pool, which reads its windows from memory",
-        (x.shape[0], *(a.outputs for a in window), x.shape[3]),
-    )
+def _pooled(f: Fusion, x: Operand, window: Window, op: str) -> Operand:
+    """Bytes that share one scale are pooled as they are, and their maxima stay bytes."""
+    why = "is a pool, which reads its windows from memory"
     x = x if isinstance(x, Quantised) and x.numbers.dtype in BYTES and x.is_uniform else Quantised(f.plain(x))
+    shape = x.shape[0], window[0].outputs, window[1].outputs, x.shape[3]
     image, frame = f.as_matrix(x.numbers, why), (shape[0], shape[1] * shape[2], shape[3])
-    zero, scale = (each and f.broadcast(f.stored(f.first(each), why), frame) for each in (x.zero, x.scale))
+    needed = x.zero if op == "+" else x.scale
+    needed = needed and f.broadcast(f.stored(f.first(needed), why), frame)
     group = f.start(shape, frame)
-    pool = Pool(
-        f.operand(group, image), window, op, *(f.operand(group, each) if each else None for each in (zero, scale))
-    )
+    source, other = f.operand(group, image), f.operand(group, needed) if needed else None
+    pool = Pool(source, window, op, zero=other) if op == "+" else Pool(source, window, op, scale=other)
     if not x.scale:
         return f.anchored(group, pool)
-    return f.map(lambda y, scale: y.to("float32") * scale, f.anchored(group, pool, DataType.INT32), f.first(x.scale))
+    scale, zero = (each and f.broadcast(f.first(each), shape) for each in (x.scale, x.zero))
+    if op == "+":
+        return Quantised(f.anchored(group, pool, DataType.INT32), scale)
+    return Quantised(f.anchored(group, pool, x.numbers.dtype), scale, zero)
 
 
 def _taps_that_count(axis: Axis, with_padding: bool) -> np.ndarray:
@@ -99,6 +100,6 @@ def as_image(f: Fusion, x: V) -> V:
     return f.reshape(f.transpose(x, to_last(len(x.shape))), (images, *(1, *sides)[-2:], channels))
 
 
-def like(f: Fusion, y: Elements, x: Operand) -> Elements:
+def like(f: Fusion, y: V, x: Operand) -> V:
     """With as many axes."""
     return f.reshape(y, (y.shape[0], *y.shape[1 - len(x.shape) :]))

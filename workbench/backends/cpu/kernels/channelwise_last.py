@@ -76,8 +76,7 @@ class PoolLast(_Channelwise):
                 total.set(total.get() + (x.to("int32") - zero) if adds else total.get().at_least(x.to("int32") ^ flip))
 
     def result(self, call: Call, total: Value) -> Value:
-        is_flipped = total.element == "int32" and self.pool.op == "max"
-        return (total ^ self._flip(call)) - self._zero(call) if is_flipped else total
+        return total ^ self._flip(call) if total.element == "int32" else total
 
     def _zero(self, call: Call) -> Value | int:
         return 0 if self.pool.zero is None else call.load(self.pool.zero, (0, 0, 0), COLUMN, self.lanes)

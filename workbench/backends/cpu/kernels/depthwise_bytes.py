@@ -81,7 +81,7 @@ class DepthwiseBytes(Windowed):
     @property
     def scratch(self) -> int:
         """For a row of padding."""
-        return ceil_div(self.source.width * abs(self.source.pixel_step) + self.lanes, 4 * LINE) * LINE
+        return ceil_div((self.source.width - 1) * abs(self.source.pixel_step) + self.source.channels, 4 * LINE) * LINE
 
     @property
     def cycles(self) -> float:
@@ -93,10 +93,7 @@ class DepthwiseBytes(Windowed):
 
     def emit(self, call: Call) -> None:
         b, source = call.b, self.source
-        zero = self.factors.zero(call, 0, 0) - self.factors.lift
-        filler = (zero & 255) * 0x01010101
-        for word in b.range(0, self.scratch, self.lanes, "padding"):
-            (call.scratch.as_pointer_to("int32") + word).store(filler)
+        self._fill_padding(call)
         Scope(call, COLUMN, self.panels.filled).hoist((0, 0, 0), BATCH, ROW, COLUMN)
 
         # So many lines stay in the first-level cache while the blocks that share its lines go by.
@@ -108,6 +105,25 @@ class DepthwiseBytes(Windowed):
                     block = _Block(self, call, index, per_word)
                     for line in b.range(first, b.min(first + together, stop), name="line"):
                         block.sweep(line)
+
+    def zero(self, call: Call, channel: Index) -> Value:
+        """Of the source, for a vector of channels."""
+        if (zero := self.factors.anchor.zero) is None:
+            return call.b.zeros(self.lanes, "int32")
+        channel = channel if self.group.view(zero).varies_along(COLUMN) else 0
+        return call.load(zero, (0, 0, channel), COLUMN, self.panels.filled, aligned=False).resized(self.lanes)
+
+    def _fill_padding(self, call: Call) -> None:
+        """A pixel of it takes as much room as one of the source."""
+        b, zero, row = call.b, self.factors.anchor.zero, call.scratch.as_pointer_to("uint8")
+        if zero is None or not self.group.view(zero).varies_along(COLUMN):
+            for byte in b.range(0, 4 * self.scratch, 4 * self.lanes, "padding"):
+                (row + byte).store(self.zero(call, 0).lane(0).to("uint8").broadcast(4 * self.lanes))
+            return
+        for block in b.range(0, self.panels.count, name="block"):
+            zeros = self.zero(call, channel := self.panels.column(b, block)).to("uint8").resized(self.panels.filled)
+            for x in b.range(0, self.source.width, name="x"):
+                (row + (x * abs(self.source.pixel_step) + channel)).store(zeros)
 
     def _ways(self, call: Call) -> Iterator[int]:
         """A branch for each number of taps in a word. Only 16 bits hold a weight less its zero point."""
@@ -140,7 +156,7 @@ class _Block:
             }
             for own in reads
         ]
-        zero = factors.zero(call, 0, 0)
+        zero = kernel.zero(call, self.channel) + factors.lift
         self.padding = self._word(dict.fromkeys(range(per_word), zero)).bits("uint8" if per_word == 4 else "int16")
         self.initial = sum(taps[1:], taps[0]) * (0 - zero) if factors.needs_column_sums else b.zeros(lanes, "int32")
 
@@ -191,7 +207,9 @@ class _Block:
         kernel, call = self.kernel, self.call
         row = call.address(source_of(kernel.group), (self._image, y, 0, self.channel)).as_pointer_to("uint8")
         backward = max(-kernel.source.pixel_step, 0) * (kernel.source.width - 1)
-        return row.where((y >= 0) & (y < kernel.down.extent), call.scratch.as_pointer_to("uint8") + backward)
+        return row.where(
+            (y >= 0) & (y < kernel.down.extent), call.scratch.as_pointer_to("uint8") + (self.channel + backward)
+        )
 
     def _column(self, x: Index, column: int) -> list[Value]:
         """Only at an edge is x a plain number. A byte that no weight meets may hold anything."""
