@@ -105,7 +105,7 @@ class Writer:
             (lambda: self.convolution(x, out, 1, stride, zeros=zeros)): 5,
             (lambda: self.convolution(x, out, taps, stride, zeros=zeros)): 3,
             (lambda: self.convolution(x, c, taps, stride, group=c)): 4,
-            (lambda: self.convolution(x, 2 * out, taps, stride, group=2 - c % 2)): 1,
+            (lambda: self.convolution(x, 2 * max(out, 5), taps, stride, group=2 - c % 2)): 1,
             (lambda: self.convolution(x, out, rng.choice([2, 3, 4]), 1 + (h * w < 200), op="ConvTranspose")): 1,
             (lambda: self.node(f"MaxPool<{window}>({x})")): 1,
             (lambda: self.node(f"AveragePool<kernel_shape=[{min(h, 2)},{min(w, 2)}]>({x})")): 1,

@@ -50,6 +50,7 @@ class Timing:
     seconds: float
     multiply_adds: int = 0  # those really done: a sparse kernel's skip the zeros
     bytes_touched: int = 0
+    in_integers: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from workbench._arithmetic import ceil_div
 from workbench._errors import WorkbenchError
 from workbench.graph._nodes import attributes, constant, is_op, operand, required, static_shape
 from workbench.graph._window import Axis, spread_axes, window_axes
@@ -15,6 +16,7 @@ from workbench.graph._window import Axis, spread_axes, window_axes
 BYTES, NIBBLES = (DataType.INT8, DataType.UINT8), (DataType.INT4, DataType.UINT4)
 NARROW = (*BYTES, *NIBBLES)
 _MOST_TAPS, _MOST_SPAN, _MOST_SHIFTS = 11, 48, 16  # beyond these the unrolled code grows too long
+_FEWEST_IN_A_GROUP = 4  # output channels. With two, integers took over twice as long as floats, with and without VNNI
 
 
 def bounds_of(dtype: DataType) -> tuple[int, int]:
@@ -68,10 +70,12 @@ def why_no_integers(node: ir.Node) -> str | None:
         )
     except ValueError as error:
         return str(error)
+    if is_op(node, "Conv") and groups > 1 and weight[:2] == (groups, 1):
+        return None if is_small_window(axes) else "its window is too large for the integer kernel"
     if is_op(node, "Conv"):
-        is_depthwise = groups > 1 and weight[1] == 1
-        return "its window is too large for the integer kernel" if is_depthwise and not is_small_window(axes) else None
-    shifts = math.prod(-(-axis.taps // axis.stride) for axis in axes)
+        is_narrow = groups > 1 and weight[0] < _FEWEST_IN_A_GROUP * groups
+        return "groups of so few channels have been measured to be slower in integers" if is_narrow else None
+    shifts = math.prod(ceil_div(axis.taps, axis.stride) for axis in axes)
     fits = groups == 1 and shifts <= _MOST_SHIFTS and all(axis.dilation == 1 for axis in axes)
     return None if fits else "in integers, a ConvTranspose has no groups, no dilation and little overlap"
 

@@ -104,6 +104,10 @@ class Group:
     def window(self) -> Window | None:
         return getattr(self.anchor, "window", None)
 
+    @property
+    def multiplies_integers(self) -> bool:
+        return isinstance(self.anchor, Contraction) and self.operands[self.anchor.source].dtype != DataType.FLOAT
+
     @functools.cached_property
     def live(self) -> list[int]:
         """The terms that its stores need."""

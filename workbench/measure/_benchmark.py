@@ -75,10 +75,12 @@ def benchmark(
     if isinstance(ours := opened.get(OURS), Function):
         from workbench.backends.cpu._peak import peak_bytes, peak_multiply_adds
 
-        bench.settings["peak_gflops"] = peak = 2e-9 * peak_multiply_adds(threads, isa)
+        bench.settings["peak_gflops"] = 2e-9 * peak_multiply_adds(threads, isa)
+        if any(timing.in_integers for timing in ours._profile(bench.feeds)):
+            bench.settings["peak_integer_gops"] = 2e-9 * peak_multiply_adds(threads, isa, in_bytes=True)
         for name, size in {"near": _NEAR_BYTES, "far": max(_FAR_BYTES // threads, _FAR_BYTES // 4)}.items():
             bench.settings[f"{name}_gb_per_s"] = 1e-9 * peak_bytes(size, threads, isa)
-        tables["layers"] = _layers(ours, bench.feeds, peak, seconds / 6)
+        tables["layers"] = _layers(ours, bench.feeds, bench.settings, seconds / 6)
     return bench.record("benchmark", tables)
 
 
@@ -225,7 +227,7 @@ class Bench:
         return Record(kind, describe_machine(), self.settings, tables | {"skipped": skipped})
 
 
-def _layers(function: Function, feeds: Feeds, peak_gflops: float, seconds: float) -> list[Row]:
+def _layers(function: Function, feeds: Feeds, settings: Row, seconds: float) -> list[Row]:
     start = time.perf_counter()
     runs: list[list[Timing]] = []
     while len(runs) < 3 or time.perf_counter() - start < min(seconds, 0.5):
@@ -249,7 +251,9 @@ def _layers(function: Function, feeds: Feeds, peak_gflops: float, seconds: float
                 "multiply_adds": timing.multiply_adds,
                 "bytes": timing.bytes_touched,
                 "gflops": gflops or None,
-                "share_of_peak": gflops / peak_gflops or None,
+                "share_of_peak": gflops / settings["peak_integer_gops" if timing.in_integers else "peak_gflops"]
+                or None,
+                "in_integers": timing.in_integers,
                 "gb_per_s": 1e-9 * timing.bytes_touched / took or None,
             }
         )

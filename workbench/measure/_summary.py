@@ -185,7 +185,7 @@ def conditions(kind: str, machine: Row, settings: Row) -> str:
 def tables(settings: Row, data: Mapping[str, Sequence[Row]]) -> list[Table]:
     titles = {"engines": "Latency", "skipped": "Not measured"}
     if "peak_gflops" in settings:
-        titles["layers"] = f"Layers, against a measured peak of {settings['peak_gflops']:.0f} GFLOP/s"
+        titles["layers"] = f"Layers, against a measured peak of {peaks(settings)}"
     result = []
     for name, rows in data.items():
         if name in ("samples", "marks", "nodes", "edges"):  # those are for plots
@@ -196,3 +196,8 @@ def tables(settings: Row, data: Mapping[str, Sequence[Row]]) -> list[Table]:
             Table(titles.get(name, name.capitalize()), [title for _, title, _ in columns], cells, len(rows) > 12)
         )
     return result
+
+
+def peaks(settings: Mapping[str, Any]) -> str:
+    integer = f", or {settings['peak_integer_gops']:.0f} GOP/s in integers" if "peak_integer_gops" in settings else ""
+    return f"{settings['peak_gflops']:.0f} GFLOP/s{integer}"

@@ -27,7 +27,9 @@ def roofline(record: Record) -> Figure:
     work, size, share = spread_of(rows, "multiply_adds", "bytes", "share_of_time")
     intensity, (low, speed, high) = 2 * work / size, 2e-6 * work / spread_of(rows, "q3_ms", "median_ms", "q1_ms")
 
-    reached = np.average(speed / np.minimum(peak, near * intensity), weights=share)
+    floats, peak = peak, record.settings.get("peak_integer_gops", peak)
+    own_peaks = np.array([peak if row.get("in_integers") else floats for row in rows])
+    reached = np.average(speed / np.minimum(own_peaks, near * intensity), weights=share)
     title = f"Weighted by their time, the layers run at {reached:.0%} of what the processor and its cache allow"
     legend = "Area: share of the time. Whiskers: quartiles. Skipped zeros do not count"
     with figure(title, caption(record, legend, scored=False), 4.8) as fig:
@@ -36,7 +38,10 @@ def roofline(record: Record) -> Figure:
         for name, bandwidth, style in (("Cache", near, "-"), ("Beyond the cache", far, "--")):
             label = f"{name}: {bandwidth:.0f} GB/s"
             axes.plot(x, np.minimum(peak, bandwidth * x), style, color=INK, linewidth=1, label=label)
-        axes.annotate(f"Peak: {peak:.0f} GFLOP/s", (x[-1], peak), (0, 4), textcoords="offset points", ha="right")
+        roofs = {peak: f"Peak in integers: {peak:.0f} GOP/s", floats: f"Peak: {floats:.0f} GFLOP/s"}
+        for height, words in roofs.items():
+            axes.hlines(height, height / near, x[-1], color=INK, linewidth=1)
+            axes.annotate(words, (x[-1], height), (0, 4), textcoords="offset points", ha="right")
         axes.vlines(intensity, low, high, color=GREY, linewidth=0.7)
         for kernel, (colour, marker) in zip(dict.fromkeys(kernels), itertools.cycle(SERIES[1:])):
             own = kernels == kernel

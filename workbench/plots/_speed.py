@@ -9,6 +9,7 @@ import numpy as np
 from workbench._errors import WorkbenchError, check_choice
 from workbench.measure._engines import ENGINES, INT8, OURS, PEERS
 from workbench.measure._record import Record
+from workbench.measure._summary import peaks
 from workbench.plots._figure import figure
 from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of
 from workbench.plots._style import BLUE, ENGINE_STYLES, GREY, INK, shortened
@@ -77,7 +78,7 @@ def layers(record: Record) -> Figure:
         names = [f"{shortened(row['name'])} ({row['kernel']})" for row in rows]
         time.set(xlabel="Time (µs)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
         peak.barh(range(len(rows)), [100 * (row["share_of_peak"] or 0) for row in rows], color=GREY, height=0.7)
-        peak.set(xlabel=f"Share of the {record.settings['peak_gflops']:.0f} GFLOP/s peak (%)", xlim=(0, 100))
+        peak.set(xlabel=f"Share of the peak (%)\n{peaks(record.settings)}", xlim=(0, 100))
         peak.grid(axis="x")
     return fig
 

@@ -64,14 +64,11 @@ class Chooser:
         return able
 
     def _wants_planes(self, group: Group) -> bool:
-        sparse = isinstance(group.anchor, Contraction) and group.anchor.weight.block
-        in_floats = (
-            isinstance(group.anchor, Contraction | Pool) and group.operands[group.anchor.source].dtype == DataType.FLOAT
-        )
-        return bool(
-            (in_floats and (group.window or sparse))
-            or CHANNELS_FIRST in (self._layout, self._asked.get(group.name, Schedule()).layout)
-        )
+        """Kernels for bytes all lie channels last."""
+        anchor, asked = group.anchor, self._asked.get(group.name, Schedule()).layout
+        in_floats = isinstance(anchor, Contraction | Pool) and group.operands[anchor.source].dtype == DataType.FLOAT
+        sparse = isinstance(anchor, Contraction) and anchor.weight.block
+        return bool((in_floats and (group.window or sparse)) or CHANNELS_FIRST in (self._layout, asked))
 
     def _weigh(self, choices: Choices[Place], group: Group) -> None:
         """Its first result is weighed against each other buffer in turn, while the rest lie as the result does."""

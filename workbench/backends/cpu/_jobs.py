@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import MutableSet
 from typing import NamedTuple
 
-from onnx_ir import DataType
-
 from workbench.backends.cpu._layout import Chosen, laid_out, pixels_of
 from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.channelwise_last import DepthwiseLast, PoolLast
@@ -52,7 +50,7 @@ def kinds_for(group: Group, target: Target) -> dict[Kind, str | None]:
     """Those for its anchor and its weight's format, each with its refusal, if any."""
     kinds: list[Kind]
     match group.anchor:
-        case Contraction(source, weight, _, window) if group.operands[source].dtype != DataType.FLOAT:
+        case Contraction(weight=weight, window=window) if group.multiplies_integers:
             kinds = [SparseBytes if weight.block else DepthwiseBytes if window else Product]
         case Contraction(weight=weight, window=window) if weight.block:
             kinds = [SparseWindow if window else SparsePointwise]

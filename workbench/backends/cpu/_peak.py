@@ -26,28 +26,31 @@ class _Loop(Unit):
     target: Target
     turns: int
     floats: int = 0
+    in_bytes: bool = False
 
     def loops(self) -> Code:
         b, lanes, length = Builder("peak"), self.target.lanes, self.floats // _STREAMS
         _, own = b.parameter(Pointer, "operands"), b.parameter(Pointer, "scratch", "float32")
+        own = own.as_pointer_to("int32" if self.in_bytes else "float32")
         x, *starts = ((own + chain * LINE).load(lanes) for chain in range(1 + (_STREAMS if length else _CHAINS)))
         sums = [b.variable(start) for start in starts]
         for _ in b.range(0, self.turns):
             for start in b.range(0, length or 1, lanes):
                 for stream, total in enumerate(sums):
-                    total.set(
-                        total.get() + (own + start + stream * length).load(lanes)
-                        if length
-                        else total.get().times_plus(x, x)
-                    )
+                    if length:
+                        total.add((own + start + stream * length).load(lanes))
+                    elif self.in_bytes:  # with a fixed operand, its products would be made only once
+                        total.add_product(x.bits("uint8"), total.get().bits("int8"), bounded=True)
+                    else:
+                        total.set(total.get().times_plus(x, x))
         for chain, total in enumerate(sums):
             (own + chain * LINE).store(total.get())
         return b.finish()
 
 
-def peak_multiply_adds(threads: int, isa: str | None = None) -> float:
-    target = host_target(isa)
-    return threads * _TURNS * _CHAINS * target.lanes / _best_time(_Loop(target, _TURNS), threads, 50)
+def peak_multiply_adds(threads: int, isa: str | None = None, in_bytes: bool = False) -> float:
+    loop = _Loop(target := host_target(isa), _TURNS, in_bytes=in_bytes)
+    return threads * _TURNS * _CHAINS * target.lanes * (4 if in_bytes else 1) / _best_time(loop, threads, 50)
 
 
 def peak_bytes(size: int, threads: int, isa: str | None = None) -> float:

@@ -147,7 +147,9 @@ class _Bound:
             work, touched = _work(step, {x: self._memory.constants[x] for x in stage.constants[name].values()})
             was = found.get(name, Timing(name, step.kernel.label, 0))
             work, touched = was.multiply_adds + calls * work, was.bytes_touched + calls * touched
-            found[name] = Timing(name, was.kernel, was.seconds + seconds * share, work, touched)
+            found[name] = Timing(
+                name, was.kernel, was.seconds + seconds * share, work, touched, step.groups[0].multiplies_integers
+            )
         return list(found.values())
 
 

@@ -37,10 +37,7 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 
 
 def is_on_tensor_cores(group: Group) -> bool:
-    anchor = group.anchor
-    return (
-        isinstance(anchor, Contraction) and not anchor.window and group.operands[anchor.source].dtype != DataType.FLOAT
-    )
+    return group.multiplies_integers and not group.window
 
 
 def ready_weight(group: Group, memory: Tensor) -> Tensor:

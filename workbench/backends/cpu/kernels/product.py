@@ -26,6 +26,7 @@ from workbench.lower._formula import BATCH, COLUMN, ROW
 from workbench.lower._places import Slot
 from workbench.lower._program import Contraction, Group
 
+PRODUCT = 0.56  # cycles for a vector of them, in a tile that waits for nothing
 _BLOCK_ROWS = 256
 Totals = list[list[Variable]]  # by line, and by vector
 
@@ -43,7 +44,7 @@ def proposed_tile(rows: int, columns: int, target: Target, narrow: bool = False,
 
 def tile_cycles(tile: Tile) -> float:
     """For each word. A narrow tile waits for its loads, and a small one for its last sums."""
-    return max(0.56 * tile.lines * tile.vectors, 0.8 * (tile.lines + tile.vectors), 4)
+    return max(PRODUCT * tile.lines * tile.vectors, 0.8 * (tile.lines + tile.vectors), 4)
 
 
 def add_products(

@@ -21,6 +21,7 @@ from workbench.backends.cpu.kernels.call import Call, Scope, unsaturated
 from workbench.backends.cpu.kernels.factors import Factors, run_of
 from workbench.backends.cpu.kernels.kernel import Kernel, Tile, source_of
 from workbench.backends.cpu.kernels.panels import pairs_are_bounded, seen
+from workbench.backends.cpu.kernels.product import PRODUCT
 from workbench.graph._quantisation import BYTES
 from workbench.loops._builder import saturated, transposed
 from workbench.loops._ir import Index, Pointer, Value
@@ -142,8 +143,11 @@ class SparseBytes(Kernel):
         return whole and not any(each.varies_along(ROW) and not each.is_dense_along(ROW) for each in loads)
 
     def cycles_with(self, density: float) -> float:
-        each = density * self.words * (1.15 if self.target.vnni else 1.6) + (3 if self.turns_words else 7)
-        return self.vectors * (self.factors.panels.count * self.lanes * each + 5 * self.words)
+        """In units of a dense product's word, as measured on Zen 4 with and without VNNI."""
+        outgrown = min(max(4 * self.scratch / self.target.l1 - 1, 0), 1)
+        word = 1.3 + 0.3 * (self.tile.vectors <= 4) + 1.5 * outgrown
+        each = density * self.words * word + (6.5 if self.turns_words else 11)
+        return PRODUCT * self.vectors * (self.factors.panels.count * self.lanes * each + 5 * self.words)
 
     @property
     def cycles(self) -> float:
