@@ -146,11 +146,17 @@ def test_a_layer_that_alone_moves_the_outputs_stays_float():
     assert checked(result, fragile(), FEEDS) < 0.05 < checked(quantised(fragile(), layers="all"), fragile(), FEEDS)
 
 
-def test_onnx_runtime_does_not_round_a_float_layer_between_two_integer_ones():
-    model = quantised(fragile(), layers=["a", "d"], smooth=False).model
-    between = quantised(network(1000), layers=["stem", "depthwise"], smooth=False).model
-    for each in (model, between, quantised(network(1000), layers=["expand", "squeeze", "project"], smooth=False).model):
-        assert drift(open_session(each, optimized=True).run(FEEDS), reference(each, FEEDS)) < 0.01
+@pytest.mark.parametrize("between", ["Identity(a)", "MaxPool<kernel_shape=[1,1]>(a)"])
+def test_onnx_runtime_does_not_round_a_float_layer_between_two_integer_ones(between):
+    """It would give the weight one scale, which the loud channel that nothing reads makes far too coarse."""
+    u, v = weight(16, 16, 3, 3), weight(16, 16, 3, 3)
+    u[0] *= 300
+    v[:, 0], bias = 0, np.float32([-1e4] + [0] * 15)
+    text = f"""g (float[N,3,24,24] x) => (float[N,16,18,18] y) {{
+        a = Conv(x, t)  p = {between}  b = Conv(p, u, bias)  r = Relu(b)  y = Conv(r, v) }}"""
+    proto = parse(text, t=weight(16, 3, 3, 3), u=u, v=v, bias=bias)
+    model = quantised(proto, layers=["a", "y"], smooth=False).model
+    assert drift(open_session(model, optimized=True).run(FEEDS), reference(model, FEEDS)) < 0.02
 
 
 def test_a_layer_that_is_slower_in_integers_stays_float_if_timed():

@@ -108,7 +108,7 @@ def has_one_scale(node: ir.Node) -> bool:
 def dequantising(value: ir.Value | None) -> ir.Node | None:
     """The DequantizeLinear that it comes from, by moving or picking alone."""
     while value and (node := value.producer()):
-        if not is_op(node, "MaxPool", "Reshape", "Transpose"):
+        if not is_op(node, "Flatten", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"):
             return node if is_op(node, "DequantizeLinear") else None
         value = node.inputs[0]
     return None

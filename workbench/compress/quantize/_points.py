@@ -63,7 +63,10 @@ class Points:
                 self.all.setdefault(value, Point(value))
                 if origins.setdefault(value, value) is not value:
                     self.sources[value] = origins[value]
-            if not (point := _result(node)).value.is_graph_output():
+            point = _result(node)
+            # ONNX Runtime would merge our rounding with one that the model has.
+            is_rounded = any(is_op(reader, "QuantizeLinear") for reader in point.value.consumers())
+            if not point.value.is_graph_output() and not is_rounded:
                 self.all[point.value], origins[point.value] = point, point.value
 
     def families(self) -> list[list[Point]]:

@@ -107,6 +107,8 @@ def quantize(
             if fit.weight:
                 rewriter.put_weight(fit.site, rounded[fit.site.weight_key])
             rewriter.put_activations(fit.site, fit.quantisers)
+        for node in [node for node in copy.graph if images and node.name in stayed_float]:
+            rewriter.shield(node)
     quantised, given = Model(copy, model._label), samples.given if samples else Sample([], 0)
     report = QuantizeReport(
         weights=weights,

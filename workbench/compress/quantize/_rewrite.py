@@ -14,7 +14,7 @@ from workbench.compress.quantize._sites import Site
 from workbench.compress.quantize._weights import Rounded
 from workbench.graph._layers import as_quantised_layer
 from workbench.graph._nodes import constant, is_op, only_reader, operand, rank, required
-from workbench.graph._quantisation import NIBBLES
+from workbench.graph._quantisation import NIBBLES, dequantising
 from workbench.passes._editor import Editor
 from workbench.passes._permuting import set_argument
 
@@ -81,6 +81,14 @@ class Rewriter:
         numbers = self._add(before, f"{name}.quantised", "QuantizeLinear", [x, *steps])
         results = [self._add(before, f"{name}.dequantised", "DequantizeLinear", [numbers, *steps])]
         return results if factors is None or only_scaled else [*results, times(results[0], "unsmooth", 1 / factors)]
+
+    def shield(self, node: ir.Node) -> None:
+        """ONNX Runtime rounds the weights of a float layer that reads a DequantizeLinear, with one scale for them all.
+        A Max that changes nothing hides that from it."""
+        x = required(node, 0)
+        if is_op(node, "Conv", "ConvTranspose", "Gemm") and constant(node.inputs[1]) and dequantising(x):
+            least = self._constant(node, f"{x.name}.least", np.finfo(np.float32).min)
+            self._editor.set_input(node, 0, self._add(node, f"{x.name}.shielded", "Max", [x, least]))
 
     def put_activations(self, site: Site, quantisers: Sequence[Quantiser]) -> None:
         """Products that read one value through one quantiser share its nodes."""

@@ -100,7 +100,8 @@ class Product(Kernel):
         dtype, source = self.group.operands[source_of(self.group)]
         narrow = turns_tiles(self.group)
         if dtype != DataType.FLOAT and not target.vnni:
-            target, narrow = replace(target, registers=target.registers - 2), narrow or target.registers <= 16
+            narrow |= target.registers <= 16 and ceil_div(columns, self.lanes) != 3
+            target = replace(target, registers=target.registers - 2)
         if len(source.axes[ROW]) < 2:
             return proposed_tile(rows, columns, target, narrow)
         # Windows. A tile within a row of the image has one address, and any other needs a register for each line.
