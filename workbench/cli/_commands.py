@@ -35,7 +35,7 @@ def prune(arguments: argparse.Namespace) -> None:
 
 def quantize(arguments: argparse.Namespace) -> None:
     model = wb.load(arguments.model)
-    names = ("weights", "activations", "scales", "group_size", "dynamic", "smooth", "layers")
+    names = ("weights", "activations", "scales", "group_size", "dynamic", "smooth", "timed", "layers")
     options = {name: getattr(arguments, name) for name in names} | _passes(arguments)
     _finish(wb.quantize(model, calibration=_pictures(model, arguments), **options), arguments)
 

@@ -82,7 +82,9 @@ def build_parser() -> argparse.ArgumentParser:
         "prune", _commands.prune, "set weights to zero, by magnitude or by reconstruction", writes_model=True
     )
     prune.add_argument("--sparsity", type=float, help="the share of zeros, from 0 to 1")
-    prune.add_argument("--pattern", default="unstructured", help="unstructured, 2x1, 4x1, or N:M such as 2:4")
+    prune.add_argument(
+        "--pattern", default="unstructured", help="unstructured, 2x1, 4x1, 1x4 or int8, or N:M such as 2:4"
+    )
     prune.add_argument("--scope", help="layer, size, global or speed")
     _add_picture_options(prune, "to refit each layer on")
     prune.add_argument("--layers", **names, help="node names, or pointwise, depthwise, convolution, matmul, all")
@@ -91,7 +93,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add_pass_options(prune, "to run first; by default none without --calibration")
 
-    quantize = command("quantize", _commands.quantize, "quantise matrix products to int8 or int4", writes_model=True)
+    quantize = command(
+        "quantize", _commands.quantize, "quantise convolutions and matrix products to int8 or int4", writes_model=True
+    )
     quantize.add_argument("--weights", default="int8", help="int8 (the default) or int4")
     quantize.add_argument("--activations", help="int8, int4 or float; by default int8, or float with int4 weights")
     quantize.add_argument("--scales", help="of the weights: tensor, channel (int8's default) or group (int4's)")
@@ -100,7 +104,10 @@ def build_parser() -> argparse.ArgumentParser:
         "--dynamic", action=argparse.BooleanOptionalAction, help="scale all activations at run time, or none"
     )
     quantize.add_argument("--no-smooth", dest="smooth", action="store_false", help="leave loud channels as they are")
-    quantize.add_argument("--layers", **names, help="node names, or matmul, pointwise, attention, all")
+    quantize.add_argument(
+        "--layers", **names, help="node names, or matmul, pointwise, depthwise, convolution, attention, all"
+    )
+    quantize.add_argument("--timed", action="store_true", help="leave convolutions that are faster in floats here")
     _add_picture_options(quantize, "to choose scales and rounding on")
     add_pass_options(quantize, "to run first")
 

@@ -17,7 +17,7 @@ from workbench.compress._samples import THREADS, Samples
 from workbench.compress.quantize._activations import Quantiser
 from workbench.compress.quantize._convolution import Convolution, Numbers
 from workbench.compress.quantize._fit import relative_error
-from workbench.compress.quantize._observed import Observed, Watcher
+from workbench.compress.quantize._observed import Observed, Observer
 from workbench.compress.quantize._points import Point, Points
 from workbench.compress.quantize._report import QuantizedLayer
 from workbench.compress.quantize._rewrite import Rewriter
@@ -110,16 +110,16 @@ def _observe(model: ir.Model, points: Sequence[Point], samples: Samples) -> dict
         if value.const_value is not None:
             whole.graph.register_initializer(value)
     session = open_session(Model(whole, "observed"), threads=THREADS, optimized=False, spin=False) if computed else None
-    watchers = {point: Watcher(name_of(point.value), len(samples), point.window) for point in points}
+    observers = {point: Observer(name_of(point.value), len(samples), point.window) for point in points}
 
     def digest(index: int) -> bytes:
         return hashlib.sha256(b"".join(np.asarray(x).tobytes() for _, x in sorted(samples[index].items()))).digest()
 
     for index in progress("Calibrating", sorted(range(len(samples)), key=digest), unit=" samples"):
         values = {**samples[index], **(session.run(samples[index]) if session else {})}
-        for point, watcher in watchers.items():
-            watcher.add(values[name_of(point.value)])
-    return {point.value: watchers.pop(point).observed() for point in points}
+        for point, observer in observers.items():
+            observer.add(values[name_of(point.value)])
+    return {point.value: observers.pop(point).observed() for point in points}
 
 
 def _row(layer: Convolution, numbers: Numbers, before: Quantiser, seen: Observed, pieces: Pieces) -> QuantizedLayer:

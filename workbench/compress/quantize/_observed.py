@@ -76,7 +76,7 @@ def _sizes(x: np.ndarray) -> _Sizes:
     return _Sizes(float((size := np.abs(x)).max()), float(size.mean()))
 
 
-class Watcher:
+class Observer:
     """Observes an image a sample at a time, since a network's would not all fit in memory. Its channels are axis 1."""
 
     def __init__(self, name: str, samples: int, window: tuple[float, float]) -> None:
