@@ -50,6 +50,21 @@ def test_any_convolution_at_the_ends_of_its_types(isa, seed):
     np.testing.assert_array_equal(y, expected, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("zero", "images", "side", "stride"), [(None, 1, 7, 1), (0, 3, 14, 2), (9, 1, 7, 1), (0, 2, 13, 1)]
+)
+def test_taps_in_the_padding_are_skipped_only_where_it_holds_zeros(isa, zero, images, side, stride):
+    x, w, zero_w = numbers(np.uint8, images, 96, side, side), numbers(np.int8, 40, 96, 3, 3), numbers(np.int8, 40)
+    body = f"c = ConvInteger<pads=[1,1,1,1], strides=[{stride},{stride}]>(x, w, {'' if zero is None else 'zx'}, zw)"
+    body += " y = Transpose<perm=[0,2,3,1]>(c)"
+    fn, y = run(body, {"x": x}, 2, w=w, zx=np.uint8(zero or 0), zw=zero_w)
+    expected = convolved(
+        wide(x) - (zero or 0), wide(w) - wide(zero_w)[:, None, None, None], [stride] * 2, [1] * 4, [1, 1], 1
+    )
+    np.testing.assert_array_equal(y, np.moveaxis(expected, 1, -1), strict=True)
+    assert "taps = table" in fn.kernels["c"].loops
+
+
 class Writer:
     """Of a network in Q/DQ. Every value that it gives is dequantised, with steps of a sixteenth or near that."""
 

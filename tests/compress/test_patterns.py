@@ -120,3 +120,14 @@ def test_compressed_weights_are_saved_over_a_side_file(tmp_path):
         proto, feeds = parse(text, v=noise(32, 32, seed=seed), w=noise(32, 32, zeros=0.9)), {"x": noise(1, 32)}
         wb.save(wb.load(proto), path := tmp_path / "m.onnx", sparse_weights=True, side_file=True)
         assert_same(reference(path, feeds), reference(proto, feeds), 0)
+
+
+@pytest.mark.parametrize("pattern", ["1x4", "int8"])
+def test_runs_of_four_inputs_go_together(pattern):
+    w = noise(6, 10, 3, 3)
+    model = wb.load(parse("g (float[1,10,5,5] x) => (float[1,6,3,3] y) { y = Conv(x, w) }", w=w))
+    result = wb.prune(model, 0.5, pattern=pattern, layers="all", rescale_rows=False)
+    sizes = np.stack([np.square(w[:, at : at + 4]).mean(1) for at in (0, 4, 8)], 1)
+    kept = (sizes > np.median(sizes)).repeat(4, 1)[:, :10]
+    np.testing.assert_array_equal(weights_of(result.model)["w"], w * kept)
+    assert result.report.pattern == "1x4"

@@ -258,3 +258,21 @@ def test_zeros_that_fill_no_words_leave_a_layer_dense():
     choice = wb.compile(model).report.layers["b"]
     assert (choice.sparse, choice.zeros) == (False, pytest.approx(0.6**4, abs=0.02))
     assert "in runs of 4 inputs" in choice.reason
+
+
+def test_pruning_by_magnitude_changes_no_number_that_stays():
+    model = quantised(wide(), layers="all").model
+    before, after = weights_of(model), weights_of(wb.prune(model, 0.5, pattern="int8").model)
+    assert before.keys() == after.keys()
+    for name, numbers in after.items():
+        np.testing.assert_array_equal(numbers, before[name] * (numbers != 0 if numbers.dtype == np.int8 else 1))
+    assert (after["v.quantised"] == 0).mean() > 0.5
+
+
+def test_layers_in_integers_are_set_against_the_integer_peak():
+    record = wb.measure.benchmark(quantised(wide(), layers=["b", "c"]).model, engines=["workbench"], seconds=0.05)
+    rows = {row["name"]: row for row in record.tables["layers"]}
+    for name, peak in {"a": "peak_gflops", "b": "peak_integer_gops"}.items():
+        assert rows[name]["share_of_peak"] == pytest.approx(rows[name]["gflops"] / record.settings[peak])
+    assert "GOP/s in integers" in repr(record)
+    assert any("in integers" in text.get_text() for text in wb.plots.roofline(record).axes[0].texts)

@@ -57,6 +57,7 @@ class Contraction:
     weight: Weight
     zero: int | None = None  # [batch, row, 1], or with a window [image, pixel, channel]
     window: Window | None = None
+    padded: tuple[Axis, ...] = ()  # if the source's rows are windows, a tap after another, and its padding is `zero`
 
 
 @dataclass(frozen=True)

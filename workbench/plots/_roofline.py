@@ -41,7 +41,8 @@ def roofline(record: Record) -> Figure:
         roofs = {peak: f"Peak in integers: {peak:.0f} GOP/s", floats: f"Peak: {floats:.0f} GFLOP/s"}
         for height, words in roofs.items():
             axes.hlines(height, height / near, x[-1], color=INK, linewidth=1)
-            axes.annotate(words, (x[-1], height), (0, 4), textcoords="offset points", ha="right")
+            end, side = (x[-1], "right") if height == peak else (height / near, "left")  # clear of the integer layers
+            axes.annotate(words, (end, height), (0, 4 if height == peak else -12), textcoords="offset points", ha=side)
         axes.vlines(intensity, low, high, color=GREY, linewidth=0.7)
         for kernel, (colour, marker) in zip(dict.fromkeys(kernels), itertools.cycle(SERIES[1:])):
             own = kernels == kernel

@@ -72,13 +72,14 @@ def layers(record: Record) -> Figure:
     rows = sorted(everything, key=lambda row: -row["median_ms"])[:15]
     share = sum(row["share_of_time"] for row in rows)
     title = f"The slowest {len(rows)} of {len(everything)} steps take {share:.0%} of the time"
-    with figure(title, caption(record, "Bars: median. Whiskers: quartiles"), 1.5 + 0.25 * len(rows)) as fig:
+    legend = f"Bars: median. Whiskers: quartiles. The peak is {peaks(record.settings)}"
+    with figure(title, caption(record, legend), 1.5 + 0.25 * len(rows)) as fig:
         time, peak = fig.subplots(1, 2, sharey=True, width_ratios=[3, 2])
         bars(time, 1e3 * spread_of(rows, "q1_ms", "median_ms", "q3_ms"), BLUE, "{:.0f}")
         names = [f"{shortened(row['name'])} ({row['kernel']})" for row in rows]
         time.set(xlabel="Time (µs)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
         peak.barh(range(len(rows)), [100 * (row["share_of_peak"] or 0) for row in rows], color=GREY, height=0.7)
-        peak.set(xlabel=f"Share of the peak (%)\n{peaks(record.settings)}", xlim=(0, 100))
+        peak.set(xlabel="Share of the peak (%)", xlim=(0, 100))
         peak.grid(axis="x")
     return fig
 

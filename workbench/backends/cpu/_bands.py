@@ -183,4 +183,6 @@ def _rows(group: Group, axis: Axis, read: range, written: range) -> Group | None
     if not shorter or not all(views.values()):
         return None
     window = anchor.window and (replace(axis, extent=len(read)), anchor.window[1])
-    return shorter.seeing({at: view for at, view in views.items() if view}, anchor=replace(anchor, window=window))
+    return shorter.seeing(
+        {at: view for at, view in views.items() if view}, anchor=replace(anchor, window=window, padded=())
+    )

@@ -17,7 +17,7 @@ from onnx_ir import DataType
 from workbench._arithmetic import ceil_div
 from workbench.backends.cpu._layout import odd_lines
 from workbench.backends.cpu._target import Target
-from workbench.backends.cpu.kernels.call import Call
+from workbench.backends.cpu.kernels.call import Call, Range
 from workbench.backends.cpu.kernels.panels import Panels
 from workbench.graph._quantisation import NIBBLES
 from workbench.loops._builder import Builder
@@ -144,9 +144,11 @@ class Left:
     """The rows of a range of tiles. Floats whose rows are in pieces are staged, and so are the sums of bytes."""
 
     def __init__(
-        self, factors: Factors, call: Call, batch: Value, tiles: tuple[Value, Value], lines: int, span: int
+        self, factors: Factors, call: Call, batch: Value, tiles: Range, lines: int, span: int, order: np.ndarray | None
     ) -> None:
+        """`order` has the rows of each tile, if they are not neighbours."""
         self._factors, self._call, self._batch, self.tiles = factors, call, batch, tiles
+        self._order = None if order is None else call.b.table(order, "order")
         self._lines, self._span, self._pitch = lines, span, self.pitch(factors, span)
         self.asymmetric = factors.is_asymmetric(call, batch)
         if self._pitch:
@@ -165,12 +167,19 @@ class Left:
         rows = self._call.group.frame[1]
         return (tile * self._lines).at_most(rows - self._lines) if rows % self._lines else tile * self._lines
 
+    def row(self, tile: Value, line: Index) -> Value:
+        return (
+            self.first_row(tile) + line if self._order is None else (self._order + tile * self._lines + line).integer()
+        )
+
     def words(self, tile: Value) -> Words:
         """A word of each of the tile's rows, in every lane."""
         factors, call, lanes = self._factors, self._call, self._factors.panels.lanes
         if self._pitch and not factors.in_bytes:
             return lambda word: [(self._staged(tile, line) + word).splat(lanes) for line in range(self._lines)]
-        starts = call.rows(factors.anchor.source, self._batch, self.first_row(tile), self._lines)
+        starts = call.rows(source := factors.anchor.source, self._batch, self.first_row(tile), self._lines)
+        if self._order is not None:
+            starts = [call.address(source, (self._batch, self.row(tile, line), 0)) for line in range(self._lines)]
         if not factors.in_bytes:
             return lambda word: [(start + word * factors.left.view.step(2)).splat(lanes) for start in starts]
         table = call.b.table(factors.offsets, "offsets") if len(factors.left.view.axes[2]) > 1 else None
@@ -183,7 +192,7 @@ class Left:
         return words
 
     def zero(self, tile: Value, line: int) -> Value:
-        return self._factors.zero(self._call, self._batch, self.first_row(tile) + line)
+        return self._factors.zero(self._call, self._batch, self.row(tile, line))
 
     def row_sum(self, tile: Value, line: int, first: Value) -> Pointer:
         """Of the span that starts at that word, less the zero points."""

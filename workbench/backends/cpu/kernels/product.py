@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from onnx_ir import DataType
@@ -19,6 +20,7 @@ from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.call import Call, Scope, Sums, turns_tiles
 from workbench.backends.cpu.kernels.factors import Factors, Left, Right, Words, run_of
 from workbench.backends.cpu.kernels.kernel import Kernel, Tile, source_of
+from workbench.backends.cpu.kernels.margins import Margins
 from workbench.backends.cpu.kernels.panels import CheckedWeight, DenseWeight, Panels
 from workbench.loops._builder import Builder
 from workbench.loops._ir import Index, Pointer, Value, Variable
@@ -61,6 +63,10 @@ def add_products(
         for line, x in zip(totals, left(word), strict=True):
             for total, y in zip(line, vectors, strict=True):
                 total.add_product(x, y, bounded)
+
+
+def _divisor(count: int, most: int) -> int:
+    return max(each for each in range(1, min(most, count) + 1) if count % each == 0)
 
 
 class Product(Kernel):
@@ -132,13 +138,23 @@ class Product(Kernel):
         return self.group.frame[BATCH] * self.blocks * self.panels.count
 
     @functools.cached_property
+    def margins(self) -> Margins | None:
+        axes = self.factors.anchor.padded
+        if not axes or not self.factors.in_bytes or self.weight.group or turns_tiles(self.group):
+            return None
+        return Margins.of(axes, self.group.frame[ROW], self.depth, self.tile.lines, self.blocks)
+
+    @functools.cached_property
     def spans(self) -> tuple[int, int]:
         """Words in a chunk, and in each of its spans. After a span the sums are weighed by their group's scale."""
         most = max(1, 2 * self.target.l1 // 3 // (4 * self.panels.width))
+        if self.margins:
+            tap = self.margins.words
+            chunk = tap * even_piece(self.panels.words // tap, most // tap) if tap <= most else _divisor(tap, most)
+            return chunk, chunk
         if not self.weight.group:
             return (chunk := even_piece(self.panels.words, most)), chunk
-        words = self.weight.group // self.panels.per_word
-        span = max(span for span in range(1, min(most, words) + 1) if words % span == 0)
+        span = _divisor(self.weight.group // self.panels.per_word, most)
         return min(most // span * span, self.panels.words), span
 
     @property
@@ -151,6 +167,10 @@ class Product(Kernel):
         scattered = source.step(2) >= LINE and self.depth > 4  # every word is in another cache line
         return tiles * (self.panels.words * tile_cycles(self.tile) * (1 + 0.05 * scattered) + 2 * math.prod(self.tile))
 
+    def multiply_adds(self) -> int:
+        skips = self.margins and not self.factors.needs_column_sums  # with a zero point, only the code can tell
+        return round(super().multiply_adds() * (1 - (self.margins.saved if self.margins and skips else 0)))
+
     def packing(self, slot: Slot, zeros: float | None) -> Packing | None:
         form = CheckedWeight if self.factors.checks_pairs else DenseWeight
         return form(slot, self.group.view(self.weight.numbers), self.panels)
@@ -160,7 +180,15 @@ class Product(Kernel):
             batched = self.group.frame[BATCH] > 1
             batch, block = (outer // self.blocks, outer % self.blocks) if batched else (call.b.index(0), outer)
             tiles = block * self.tiles // self.blocks, (block + 1) * self.tiles // self.blocks
-            left = Left(self.factors, call, batch, tiles, self.tile.lines, self.spans[1])
+            left = Left(
+                self.factors,
+                call,
+                batch,
+                tiles,
+                self.tile.lines,
+                self.spans[1],
+                self.margins.order if self.margins else None,
+            )
             for panel in call.b.range(*panels, name="panel"):
                 _Task(self, call, batch, left, panel).emit()
 
@@ -189,7 +217,11 @@ class _Task:
                 last, earlier = b.either(stop >= panels.words)
                 with last:
                     filled = [[total.resized(panels.filled) for total in line] for line in whole]
-                    self.call.finish_rows(filled, self.batch, self.left.first_row(tile), column)
+                    if kernel.margins:
+                        scope = Scope(self.call, COLUMN, panels.filled)
+                        scope.finish(filled, lambda i, v: (self.batch, self.left.row(tile, i), column(v)))  # noqa: B023
+                    else:
+                        self.call.finish_rows(filled, self.batch, self.left.first_row(tile), column)
                 with earlier:
                     self._store(place, whole)
 
@@ -202,7 +234,8 @@ class _Task:
                 for line, earlier in zip(totals, self._load(place, lines), strict=True):
                     for total, each in zip(line, earlier, strict=True):
                         total.set(total.get() + each if self.factors.in_bytes else each)
-            self._add_products(totals, start, stop, left, right)
+            for first, end in self._needed(tile, start, stop):
+                self._add_products(totals, first, end, left, right)
             return [[total.get() for total in line] for line in totals]
         with b.when(start.equals(0)):
             self._store(place, [[b.zeros(self.panels.lanes)] * self.panels.vectors] * lines)
@@ -214,6 +247,19 @@ class _Task:
                     at = place + (row * self.panels.vectors + vector) * scales.lanes
                     at.store(own[vector].get().to("float32").times_plus(scales, at.load(scales.lanes)))
         return self._load(place, lines)
+
+    def _needed(self, tile: Value, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
+        """The words of a chunk, less the taps that read nothing but zeros."""
+        b, margins = self.b, self.kernel.margins
+        if margins is None:
+            yield start, stop
+            return
+        are_zeros = self.factors.zero(self.call, self.batch, 0).lane(0).equals(0)
+        mask = (b.table(margins.masks, "taps") + tile).integer().where(are_zeros, -1)
+        step = min(margins.words, self.kernel.spans[0])
+        for first in b.range(start, stop, step, "tap"):
+            with b.when((mask >> first // margins.words & 1) > 0):
+                yield first, first + step
 
     def _add_products(self, totals: Totals, first: Value, stop: Value, left: Words, right: Words) -> None:
         for bounded in self.factors.ways(self.b, self.right.verdict):
