@@ -6,13 +6,14 @@ With scales that are powers of two and small weights, floats lose nothing either
 import math
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import workbench as wb
 from tests.backends.test_integers import numbers, run, wide
 from tests.backends.test_tensors import check, graph, kinds
-from tests.helpers import dims, reference
+from tests.helpers import assert_same, dims, reference
 from tests.tiers import portion
 from workbench.backends.cpu import _steps
 
@@ -180,6 +181,13 @@ def test_dequantised_values_are_joined_as_bytes_only_if_their_steps_are_equal(sc
     steps = {"s": np.float32(0.5), "z": np.uint8(3), "t": np.float32(scale), "u": np.uint8(zero), "one": np.float32(1)}
     fn = check(body, {"x": numbers(np.uint8, 1, 4, 5, 5)}, k=numbers(np.int8, 4, 8, 3, 3), **steps)
     assert any("int8 weights" in kind for kind in kinds(fn)) == joins
+
+
+def test_a_concat_is_not_asked_to_join_a_type_that_it_lacks():
+    body = "c = Concat<axis=1>(x, x)  q = QuantizeLinear(c, s, z)  y = DequantizeLinear(q, s, z)"
+    feeds = {"x": np.float32([[0.3, -7]])}
+    proto = graph(body, feeds, s=np.float32(0.5), z=np.zeros((), ml_dtypes.float8_e4m3fn))
+    assert_same(wb.compile(wb.load(proto)).run(feeds), reference(proto, feeds))
 
 
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])

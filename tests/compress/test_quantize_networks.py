@@ -19,7 +19,7 @@ from workbench.graph._session import open_session
 from workbench.measure._engines import OpenVino
 from workbench.measure._quality import drift
 
-SAMPLES = [{"x": noise(2, 3, 24, 24, seed=seed)} for seed in range(12)]
+SAMPLES = [{"x": noise(3, 3, 24, 24, seed=seed)} for seed in range(12)]
 FEEDS = {"x": noise(2, 3, 24, 24, seed=99)}
 CONVOLUTIONS = ["stem", "expand", "depthwise", "squeeze", "excite", "project", "branch", "up", "head"]
 
@@ -213,6 +213,60 @@ def test_the_peers_models_take_the_same_kernels(peer, tmp_path):
     assert drift(fn.run(FEEDS), reference(proto, FEEDS)) < 0.01
 
 
+def awkward(body, inputs="", opset=19, samples=SAMPLES, layers="all", **weights):
+    weights |= {"t": weight(24, 3, 3, 3) * np.geomspace(0.05, 1, 24, dtype=np.float32).reshape(-1, 1, 1, 1)}
+    weights |= {"v": weight(24, 1, 3, 3) / np.geomspace(0.05, 1, 24, dtype=np.float32).reshape(-1, 1, 1, 1)}
+    text = f"g (float[N,3,24,24] x{inputs}) => (y) {{ a = Conv<pads=[1,1,1,1]>(x, t)  {body} }}"
+    proto = parse(text, opset, **weights)
+    model = wb.quantize(wb.load(proto), calibration=samples, layers=layers).model
+    expected = reference(proto, FEEDS)
+    assert drift(reference(model, FEEDS), expected) < 0.05
+    assert drift(open_session(model, optimized=True).run(FEEDS), expected) < 0.05
+    return model
+
+
+@pytest.mark.parametrize("options", ["dilations=[1,1]", "dilations=[2,2]", "ceil_mode=1, count_include_pad=1"])
+def test_the_average_pools_that_onnx_runtime_gets_wrong_in_integers(options):
+    awkward(f"p = AveragePool<kernel_shape=[3,3], strides=[2,2], {options}>(a)  y = Conv<group=24>(p, v)")
+
+
+def test_factors_go_along_the_channels_of_a_value_of_unknown_rank():
+    assert "Mul" in op_types(awkward("s = Squeeze(a)  h = Tanh(s)  y = Conv<group=24>(h, v)"))
+
+
+def test_a_convolution_may_read_an_optional_input():
+    body = "b = Conv<group=24, pads=[1,1,1,1]>(given, v)  y = Add(a, b)"
+    awkward(
+        body,
+        ", float[1,24,24,24] given",
+        given=noise(1, 24, 24, 24) * np.geomspace(0.05, 1, 24, dtype=np.float32)[:, None, None],
+    )
+
+
+def test_a_value_that_the_samples_leave_zero_is_not_rounded():
+    text = "g (float[N,3,24,24] x) => (y) { a = Conv(x, t, b)  r = Relu(a)  y = Conv(r, v) }"
+    proto = parse(text, t=np.abs(weight(8, 3, 3, 3)), b=np.full(8, -12, np.float32), v=weight(8, 8, 1, 1))
+    result, awake = quantised(proto), {"x": np.full((1, 3, 24, 24), 3.5, np.float32)}
+    assert list(result.report.stayed_float) == ["y"]
+    assert reference(proto, awake)["y"].any()
+    assert drift(reference(result.model, awake), reference(proto, awake)) < 0.1
+
+
+def test_sparing_a_layer_makes_no_new_join():
+    t = weight(8, 3, 3, 3)
+    text = """g (float[N,3,24,24] x) => (y, p, q) { a = Conv(x, t)  u = Sigmoid(a)  v = Tanh(a)  p = Conv(u, w)
+        q = Conv(v, w)  s = Mul(u, v)  h = HardSwish(s)  y = Conv(h, w) }"""
+    model = wb.load(parse(text, t=t - t.mean((1, 2, 3), keepdims=True), w=weight(8, 8, 1, 1)))
+    report = wb.quantize(model, calibration=[{"x": each["x"] + 100} for each in SAMPLES]).report
+    assert list(report.stayed_float) == ["a"]
+
+
+@pytest.mark.parametrize("ending", ["y = Sign(b)", "r = Relu(b)  y = Log(r)", "n = NonZero(b)  y = Cast<to=1>(n)"])
+def test_outputs_that_jump_blame_no_layer(ending):
+    text = f"g (float[N,3,24,24] x) => (y) {{ a = Conv(x, t)  c = Conv(a, v)  b = Round(c)  {ending} }}"
+    assert quantised(parse(text, t=weight(8, 3, 3, 3), v=weight(8, 8, 3, 3))).report.stayed_float == {}
+
+
 # With zeros
 
 
@@ -274,5 +328,5 @@ def test_layers_in_integers_are_set_against_the_integer_peak():
     rows = {row["name"]: row for row in record.tables["layers"]}
     for name, peak in {"a": "peak_gflops", "b": "peak_integer_gops"}.items():
         assert rows[name]["share_of_peak"] == pytest.approx(rows[name]["gflops"] / record.settings[peak])
-    assert "GOP/s in integers" in repr(record)
+    assert "GOP/s in integers" in str(record)
     assert any("in integers" in text.get_text() for text in wb.plots.roofline(record).axes[0].texts)

@@ -94,7 +94,7 @@ def test_a_transformer_from_the_newer_exporter_is_all_native(attention, tmp_path
     assert_same((fn := wb.compile(wb.load(path))).run(feeds), reference(path, feeds), 1e-4)
     quantised = wb.compile(wb.quantize(wb.load(path), calibration=[feeds]).model)
     assert fn.fallback_nodes == quantised.fallback_nodes == []
-    assert sum("float32" in kernel.kind for kernel in quantised.report.fused) == 1  # the patches' embedding
+    assert not any("float32" in kernel.kind for kernel in quantised.report.fused)
 
 
 @pytest.mark.slow

@@ -71,7 +71,7 @@ def why_no_integers(node: ir.Node) -> str | None:
     except ValueError as error:
         return str(error)
     if is_op(node, "Conv") and groups > 1 and weight[:2] == (groups, 1):
-        return None if is_small_window(axes) else "its window is too large for the integer kernel"
+        return None if is_small_window(axes) else "its window is too large for the integer kernel, or has three axes"
     if is_op(node, "Conv"):
         is_narrow = groups > 1 and weight[0] < _FEWEST_IN_A_GROUP * groups
         return "groups of so few channels have been measured to be slower in integers" if is_narrow else None
@@ -105,10 +105,10 @@ def has_one_scale(node: ir.Node) -> bool:
     return all(static_shape(value) in ((), (1,)) for at in (1, 2) if (value := operand(node, at)))
 
 
-def dequantising(value: ir.Value | None) -> ir.Node | None:
-    """The DequantizeLinear that it comes from, by moving or picking alone."""
+def dequantising(value: ir.Value | None, others: Sequence[str] = ()) -> ir.Node | None:
+    """The DequantizeLinear that it comes from, by moving or picking alone, or through these other operators."""
     while value and (node := value.producer()):
-        if not is_op(node, "Flatten", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"):
+        if not is_op(node, "Flatten", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze", *others):
             return node if is_op(node, "DequantizeLinear") else None
         value = node.inputs[0]
     return None

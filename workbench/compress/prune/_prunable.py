@@ -27,7 +27,7 @@ def prunable_layers(model: ir.Model, wanted: Iterable[str] | None) -> list[Layer
         candidate = next((node for node in model.graph.all_nodes() if may_be_layer(node)), None)
         detail = f" At '{candidate.name}', {why_not_constant(candidate, 1)}." if candidate else ""
         raise WorkbenchError(
-            f"Nothing to prune: no convolution or matrix product has a constant float or int8 weight.{detail}"
+            f"Nothing to prune: no Conv, Gemm or MatMul has a constant weight, in floats or as int8 Q/DQ.{detail}"
         )
 
     if wanted is None:

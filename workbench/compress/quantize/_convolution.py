@@ -82,7 +82,11 @@ class Convolution:
         channels = np.eye(inputs)
         if self._groups == 1:
             steps = before.smoothed(rows - rows.mean(0)) / before.scale
-            channels = channels / 12 + steps.T @ steps / len(steps)
+            seen = steps.T @ steps / len(steps)
+            doubt = (
+                (seen.diagonal() + seen.diagonal().mean()) * inputs / len(steps) / 2
+            )  # few rows show chance likenesses
+            channels = seen + np.diag(doubt + 1 / 12)
         places = np.indices(self._layer.weight.shape[2:]).reshape(-1, taps)
         return np.kron(_LIKENESS ** np.linalg.norm(places[:, :, None] - places[:, None], axis=0), channels)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,13 +19,13 @@ from workbench.compress.quantize._activations import Quantiser
 from workbench.compress.quantize._convolution import Convolution, Numbers
 from workbench.compress.quantize._fit import relative_error
 from workbench.compress.quantize._observed import Observed, Observer
-from workbench.compress.quantize._points import Point, Points
+from workbench.compress.quantize._points import Named, Point, Points, named
 from workbench.compress.quantize._report import QuantizedLayer
 from workbench.compress.quantize._rewrite import Rewriter
 from workbench.compress.quantize._sites import Site
 from workbench.compress.quantize._steps import Steps
 from workbench.graph._model import Model
-from workbench.graph._nodes import is_op, name_of, required
+from workbench.graph._nodes import held_by, is_op, name_of, required
 from workbench.graph._session import open_session
 from workbench.passes._editor import Editor
 
@@ -43,13 +44,17 @@ class Network:
         self, model: ir.Model, sites: Sequence[Site], products: Collection[str], samples: Samples, smooth: bool
     ) -> None:
         self._products, layers = products, {site.node: Convolution(site) for site in sites}
-        points = self._points(model, {site.name for site in sites})
+        points = self._points(model, {site.name for site in sites}, None)
         seen = _observe(model, list(points.all.values()), samples)
         readers = {value: [layers[x].by_group for x in value.consumers() if x in layers] for value in points.all}
         steps = Steps(points, seen, readers, smooth)
         self._quantisers = {name_of(value): quantiser for value, quantiser in steps.quantisers.items()}
         made, pieces = {point.maker: point.value for point in points.all.values()}, Pieces(model)
-        self.silent = [site.name for site in sites if seen[required(site.node, 0)].is_silent]
+        self._ranks = {name_of(value): own.hardest[0].ndim for value, own in seen.items()}
+        insists = sites[0].scheme.is_static
+        heard = [value for value, own in seen.items() if own.is_telling or (insists and not own.is_silent)]
+        self._known = {*map(named, heard), *map(named, points.joins)}
+        self.unheard = [site.name for site in sites if named(required(site.node, 0)) not in self._known]
         self._fitted: dict[str, _Fitted] = {}
         for node, layer in progress("Quantising", list(layers.items()), unit=" layers"):
             before, own = steps.quantisers[source := required(node, 0)], seen[source]
@@ -61,29 +66,31 @@ class Network:
         return self._fitted[name].row
 
     def write(self, model: ir.Model, layers: Collection[str], editor: Editor) -> None:
-        points, rewriter = self._points(model, layers), Rewriter(editor)
+        points, rewriter = self._points(model, layers, self._known), Rewriter(editor)
         convolutions = [node for node in model.graph if name_of(node) in layers]
         quantisers = {value: self._quantisers[name_of(value)] for value in points.all}
-        following, carried = dict(zip([None, *model.graph], model.graph, strict=False)), _carried(points, quantisers)
+        following = dict(itertools.pairwise([None, *model.graph]))  # the first node follows the inputs
+        carried, readers = _carried(points, quantisers), {*convolutions, *points.joins}
         for node in convolutions:
             fitted = self._fitted[name_of(node)]
             rewriter.put_convolution(node, fitted.numbers, fitted.site)
         for value, point in points.all.items():
-            readers, quantiser = {*convolutions, *points.joins}, quantisers[value]
             uses = [use for use in value.uses() if point.maker or use.node in readers]
-            scaled = [quantiser.factors is None or node in carried or name_of(node) in layers for node, _ in uses]
-            results = rewriter.put_point(
-                following[value.producer()], value, quantiser, carried.get(point.maker), all(scaled)
-            )
-            for (reader, position), takes_scaled in zip(uses, scaled, strict=True):
-                editor.set_input(reader, position, results[not takes_scaled])
+            before, quantiser, rank = following[value.producer()], quantisers[value], self._ranks[name_of(value)]
+            assert before is not None
+            scaled = rewriter.put_point(before, value, quantiser, carried.get(point.maker), rank)
+            unscaled = functools.cache(functools.partial(rewriter.unscaled, before, scaled, quantiser, rank))
+            for reader, position in uses:
+                editor.set_input(
+                    reader, position, scaled if reader in carried or reader in convolutions else unscaled()
+                )
         for point in points.all.values():
             if point.ceiling and (activation := point.value.producer()):
                 editor.replace(activation, required(activation, 0), keep_names=True)
 
-    def _points(self, model: ir.Model, layers: Collection[str]) -> Points:
+    def _points(self, model: ir.Model, layers: Collection[str], known: Container[Named] | None) -> Points:
         convolutions, products = ({x for x in model.graph if name_of(x) in own} for own in (layers, self._products))
-        return Points(model.graph, convolutions, products)
+        return Points(model.graph, convolutions, products, known)
 
 
 def _carried(points: Points, quantisers: Mapping[ir.Value, Quantiser]) -> dict[ir.Node | None, np.ndarray | None]:
@@ -112,11 +119,13 @@ def _observe(model: ir.Model, points: Sequence[Point], samples: Samples) -> dict
     session = open_session(Model(whole, "observed"), threads=THREADS, optimized=False, spin=False) if computed else None
     observers = {point: Observer(name_of(point.value), len(samples), point.window) for point in points}
 
+    defaults = {name_of(value): recipe.evaluate() for value in model.graph.inputs if (recipe := held_by(value))}
+
     def digest(index: int) -> bytes:
         return hashlib.sha256(b"".join(np.asarray(x).tobytes() for _, x in sorted(samples[index].items()))).digest()
 
     for index in progress("Calibrating", sorted(range(len(samples)), key=digest), unit=" samples"):
-        values = {**samples[index], **(session.run(samples[index]) if session else {})}
+        values = {**defaults, **samples[index], **(session.run(samples[index]) if session else {})}
         for point, observer in observers.items():
             observer.add(values[name_of(point.value)])
     return {point.value: observers.pop(point).observed() for point in points}

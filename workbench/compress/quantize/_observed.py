@@ -14,7 +14,7 @@ from workbench.compress._samples import finite
 
 _MOST_ROWS, _MOST_BYTES, _TRIAL_ROWS = 2**14, 2**28, 2048
 _IMAGE_NUMBERS = 2**19  # that are kept of each
-_FEWEST_NONZEROS = 128
+_FEWEST_NONZEROS, _FEWEST_PIXELS = 128, 32
 
 
 class Range(NamedTuple):
@@ -39,6 +39,7 @@ class Observed:
     trial_range: Range
     hardest: dict[int, np.ndarray]  # all the rows of a few samples, by their places. The loudest is first
     is_telling: bool  # whether it was heard often enough to say what other inputs will be like
+    images: int = 0  # that it was seen in, if it is of images
 
     @classmethod
     def of(cls, name: str, arrays: Sequence[np.ndarray], as_rows: Callable[[np.ndarray], np.ndarray]) -> Observed:
@@ -109,8 +110,10 @@ class Observer:
         )
         others = np.concatenate(self._rows[::2])
         rows = np.concatenate([others, *self._rows[1::2]])
-        is_telling = bool(np.count_nonzero(rows) >= _FEWEST_NONZEROS)
-        return Observed(rows, whole, rows[: len(others)], half, {0: self._loudest[1]}, is_telling)
+        is_telling = len(rows) >= _FEWEST_PIXELS and bool(
+            np.count_nonzero(rows) >= min(_FEWEST_NONZEROS, rows.size / 8)
+        )
+        return Observed(rows, whole, rows[: len(others)], half, {0: self._loudest[1]}, is_telling, len(self._ends))
 
 
 def _unheard(name: str) -> WorkbenchError:

@@ -7,13 +7,13 @@ pools, Concats and gates. An activation function between two points is computed 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from workbench.graph._nodes import argument, constant, is_op, only_reader, rank, reads, required
+from workbench.graph._nodes import argument, constant, is_op, name_of, only_reader, rank, reads, required
 
 AVERAGES = ("AveragePool", "GlobalAveragePool", "ReduceMean")
 _POOLS = (*AVERAGES, "MaxPool")
@@ -21,6 +21,12 @@ _BETWEEN = (
     *"Add BatchNormalization Clip Div Elu Erf Gelu HardSwish LeakyRelu Mish Mul Pad PRelu Relu Resize".split(),
     *"HardSigmoid Selu Sigmoid Softplus Sub Swish Tanh".split(),
 )
+
+Named = tuple[bool, str]  # a node and a value may have one name
+
+
+def named(item: ir.Node | ir.Value) -> Named:
+    return isinstance(item, ir.Node), name_of(item)
 
 
 @dataclass(frozen=True)
@@ -42,32 +48,46 @@ class Point:
 
 
 class Points:
-    def __init__(self, graph: ir.Graph, convolutions: Container[ir.Node], products: Collection[ir.Node]) -> None:
-        """`products` are the other nodes that will be in integers, such as a classifier."""
+    def __init__(
+        self,
+        graph: ir.Graph,
+        convolutions: Container[ir.Node],
+        products: Container[ir.Node],
+        known: Container[Named] | None = None,
+    ) -> None:
+        """`products` are the other nodes that will be in integers, such as a classifier. If `known` is given, it names
+        all that may be a point or a join."""
         self.all: dict[ir.Value, Point] = {}
         self.joins: set[ir.Node] = set()
+        self._origins: dict[ir.Value, ir.Value] = {}  # the point that each value is a function of
         self.sources: dict[ir.Value, ir.Value] = {}  # for a point that is a function of another, that one
-        origins: dict[ir.Value, ir.Value] = {}  # the same for any value, and a point's own self
+        self._known = known
         to_convolutions, to_products = _leading_to(graph, convolutions), _leading_to(graph, products)
         for node in graph:
             operands = [value for value in node.inputs if value and not constant(value)]
-            sources = {origins.get(value) for value in operands}
-            wanted = node in to_convolutions or (node in to_products and not is_op(node, *_POOLS))
-            if node not in convolutions and not (wanted and None not in sources and _is_join(node, len(sources))):
-                if is_op(node, *_BETWEEN) and len(sources) == 1 and (source := sources.pop()):
-                    origins.setdefault(node.outputs[0], source)
-                continue
-            if node not in convolutions:
+            origins = {self._origins.get(value) for value in operands}
+            is_inside = node in to_convolutions or (node in to_products and not is_op(node, *_POOLS))
+            if node in convolutions:
+                self._add(node, operands)
+            elif is_inside and None not in origins and _is_join(node, len(origins)) and self._knows(node, *operands):
                 self.joins.add(node)
-            for value in operands:
-                self.all.setdefault(value, Point(value))
-                if origins.setdefault(value, value) is not value:
-                    self.sources[value] = origins[value]
-            point = _result(node)
-            # ONNX Runtime would merge our rounding with one that the model has.
-            is_rounded = any(is_op(reader, "QuantizeLinear") for reader in point.value.consumers())
-            if not point.value.is_graph_output() and not is_rounded:
-                self.all[point.value], origins[point.value] = point, point.value
+                self._add(node, operands)
+            elif is_op(node, *_BETWEEN) and len(origins) == 1 and (origin := origins.pop()):
+                self._origins[node.outputs[0]] = origin
+
+    def _add(self, node: ir.Node, operands: Sequence[ir.Value]) -> None:
+        for value in operands:
+            self.all.setdefault(value, Point(value))
+            if (origin := self._origins.setdefault(value, value)) is not value:
+                self.sources[value] = origin
+        value = (point := _result(node)).value
+        # ONNX Runtime would merge our rounding with one that the model has.
+        is_rounded = any(is_op(reader, "QuantizeLinear") for reader in value.consumers())
+        if not value.is_graph_output() and not is_rounded and self._knows(value):
+            self.all[value], self._origins[value] = point, value
+
+    def _knows(self, *items: ir.Node | ir.Value) -> bool:
+        return self._known is None or all(named(item) in self._known for item in items)
 
     def families(self) -> list[list[Point]]:
         """Points whose channels must be scaled alike, since a join passes them on from one to another."""

@@ -41,6 +41,7 @@ from workbench.runtime._feeds import Feeds
 from workbench.runtime._weights import flattened
 
 _SILENT = "its input is zero on every sample, so no static scale can be chosen"
+_UNHEARD = "the samples show too little of its input to choose a static scale"
 
 
 def quantize(
@@ -107,7 +108,7 @@ def quantize(
             if fit.weight:
                 rewriter.put_weight(fit.site, rounded[fit.site.weight_key])
             rewriter.put_activations(fit.site, fit.quantisers)
-        for node in [node for node in copy.graph if images and node.name in stayed_float]:
+        for node in list(copy.graph) if images else ():
             rewriter.shield(node)
     quantised, given = Model(copy, model._label), samples.given if samples else Sample([], 0)
     report = QuantizeReport(
@@ -149,7 +150,7 @@ def _spared(
     def others() -> list[str]:
         return [site.name for site in sites if site.name not in spared]
 
-    spared = dict.fromkeys(network.silent, _SILENT)
+    spared = dict.fromkeys(network.unheard, _UNHEARD)
     if timed and others():
         spared |= too_slow(with_integers, others(), samples.given[0])
     if freely and others():

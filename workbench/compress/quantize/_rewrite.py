@@ -13,11 +13,12 @@ from workbench.compress.quantize._convolution import Numbers
 from workbench.compress.quantize._sites import Site
 from workbench.compress.quantize._weights import Rounded
 from workbench.graph._layers import as_quantised_layer
-from workbench.graph._nodes import constant, is_op, only_reader, operand, rank, required
+from workbench.graph._nodes import attributes, constant, is_op, only_reader, operand, rank, required
 from workbench.graph._quantisation import NIBBLES, dequantising
 from workbench.passes._editor import Editor
 from workbench.passes._permuting import set_argument
 
+_VANISHING = ("Cast", "Dropout", "Expand", "Identity", "Pad")  # if they change nothing
 Quantised = tuple[ir.Value, ir.Value | None]  # the operand, and a scale that the product's result still needs
 
 
@@ -36,13 +37,13 @@ class Rewriter:
             return np.ascontiguousarray(matrix.reshape(*matrix.shape, *shape[2:]).swapaxes(0, channels))
 
         if grid.group:
-            scales, attributes = laid_out(weight.scales), {"axis": 1 - channels, "block_size": grid.group}
+            scales, given = laid_out(weight.scales), {"axis": 1 - channels, "block_size": grid.group}
         else:
-            scales, attributes = weight.scales.reshape(-1 if grid.per_channel else ()), {"axis": channels}
+            scales, given = weight.scales.reshape(-1 if grid.per_channel else ()), {"axis": channels}
         if (key := site.weight_key) not in self._weights:  # beside the weight, where all of its readers see them
             numbers = self._constant(key[0], f"{name}.quantised", laid_out(weight.numbers), grid.dtype)
             self._weights[key] = numbers, self._constant(key[0], f"{name}.scale", scales)
-        result = self._add(node, f"{name}.dequantised", "DequantizeLinear", self._weights[key], **attributes)
+        result = self._add(node, f"{name}.dequantised", "DequantizeLinear", self._weights[key], **given)
         if (grid.group and grid.dtype == ir.DataType.INT8) or not (site.scheme.has_activations or is_op(node, "Conv")):
             # Without this Reshape, ONNX Runtime's optimiser takes int8 groups for channels, and it rounds float
             # activations to int8. Either gives a wrong result.
@@ -64,30 +65,38 @@ class Rewriter:
         record_zeros(node)
 
     def put_point(
-        self, before: ir.Node, x: ir.Value, quantiser: Quantiser, carried: np.ndarray | None, only_scaled: bool
-    ) -> list[ir.Value]:
-        """`x` has the `carried` factors on. Gives it after rounding with the quantiser's, and then without any."""
-        name, factors, pixels = x.name, quantiser.factors, [1] * ((rank(x) or 2) - 2)
-
-        def times(x: ir.Value, suffix: str, by: np.ndarray) -> ir.Value:
-            constant = self._constant(before, f"{name}.{suffix}ing", np.reshape(by, (-1, *pixels)))
-            return self._add(before, f"{name}.{suffix}ed", "Mul", [x, constant])
-
+        self, before: ir.Node, x: ir.Value, quantiser: Quantiser, carried: np.ndarray | None, rank: int
+    ) -> ir.Value:
+        """`x` has the `carried` factors on, which need no Mul if they are the very ones of the quantiser."""
+        name, factors = x.name, quantiser.factors
         if factors is not carried:
-            x = times(x, "smooth", np.divide(1 if factors is None else factors, 1 if carried is None else carried))
+            missing = np.divide(1 if factors is None else factors, 1 if carried is None else carried)
+            x = self._by_channel(before, x, f"{name}.smooth", missing, rank)
         steps = [self._constant(before, f"{name}.scale", quantiser.scale)]
         if quantiser.zero:
             steps.append(self._constant(before, f"{name}.zero", quantiser.zero, quantiser.dtype))
         numbers = self._add(before, f"{name}.quantised", "QuantizeLinear", [x, *steps])
-        results = [self._add(before, f"{name}.dequantised", "DequantizeLinear", [numbers, *steps])]
-        return results if factors is None or only_scaled else [*results, times(results[0], "unsmooth", 1 / factors)]
+        return self._add(before, f"{name}.dequantised", "DequantizeLinear", [numbers, *steps])
+
+    def unscaled(self, before: ir.Node, x: ir.Value, quantiser: Quantiser, rank: int) -> ir.Value:
+        factors = quantiser.factors
+        return x if factors is None else self._by_channel(before, x, f"{x.name}.unsmooth", 1 / factors, rank)
+
+    def _by_channel(self, before: ir.Node, x: ir.Value, stem: str, factors: np.ndarray, rank: int) -> ir.Value:
+        constant = self._constant(before, f"{stem}ing", factors.reshape(-1, *[1] * (rank - 2)))
+        return self._add(before, f"{stem}ed", "Mul", [x, constant])
 
     def shield(self, node: ir.Node) -> None:
-        """ONNX Runtime rounds the weights of a float layer that reads a DequantizeLinear, with one scale for them all.
-        A Max that changes nothing hides that from it."""
-        x = required(node, 0)
-        if is_op(node, "Conv", "ConvTranspose", "Gemm") and constant(node.inputs[1]) and dequantising(x):
-            least = self._constant(node, f"{x.name}.least", np.finfo(np.float32).min)
+        """A Max that changes nothing hides a DequantizeLinear from ONNX Runtime's optimiser. That would round the
+        weights of a float layer after it with one scale for all, and its integer AveragePool lacks two options."""
+        given = attributes(node)
+        if is_op(node, "AveragePool") and set(given.get("dilations", ())) == {1}:
+            del node.attributes["dilations"]
+        overhangs = given.get("ceil_mode") and given.get("count_include_pad")
+        is_odd_pool = is_op(node, "AveragePool") and (overhangs or "dilations" in node.attributes)
+        is_float_layer = is_op(node, "Conv", "ConvTranspose", "Gemm") and constant(node.inputs[1])
+        if (is_odd_pool or is_float_layer) and dequantising(x := required(node, 0), _VANISHING):
+            least = self._constant(node, f"{x.name}.least", -np.inf, x.dtype or ir.DataType.FLOAT)
             self._editor.set_input(node, 0, self._add(node, f"{x.name}.shielded", "Max", [x, least]))
 
     def put_activations(self, site: Site, quantisers: Sequence[Quantiser]) -> None:
@@ -168,8 +177,8 @@ class Rewriter:
     ) -> ir.Value:
         return self._editor.add_constant(beside, name, ir.Tensor(np.asarray(values).astype(dtype.numpy()), dtype))
 
-    def _add(self, node: ir.Node, name: str, op_type: str, inputs: Sequence[ir.Value], **attributes: Any) -> ir.Value:
-        return self._editor.add_node(node, name, op_type, inputs, attributes)
+    def _add(self, node: ir.Node, name: str, op_type: str, inputs: Sequence[ir.Value], **given: Any) -> ir.Value:
+        return self._editor.add_node(node, name, op_type, inputs, given)
 
 
 def record_zeros(node: ir.Node) -> None:

@@ -20,7 +20,10 @@ _RUNS, _MOST_TIME = 20, 1.25  # a layer in floats also costs its neighbours a co
 
 
 def too_wrong(with_integers: WithIntegers, layers: Sequence[str], samples: Sequence[Feeds]) -> dict[str, str]:
-    """Errors add up, so only a half that moves the outputs too far can have a layer in it that does."""
+    """Errors add up, so only a half that moves the outputs too far can have a layer in it that does.
+
+    If every layer does, the outputs jump, as a sign or an index does, and say nothing of any layer.
+    """
 
     def outputs(some: Sequence[str]) -> list[dict[str, np.ndarray]]:
         session = open_session(with_integers(some), threads=THREADS, optimized=False, spin=False)
@@ -28,7 +31,7 @@ def too_wrong(with_integers: WithIntegers, layers: Sequence[str], samples: Seque
 
     def search(some: Sequence[str]) -> Iterator[tuple[str, float]]:
         compared = (pair for each in zip(outputs(some), expected, strict=True) for pair in pairs(*each))
-        drift = drift_of((got, wanted) for _, got, wanted in compared if wanted.dtype.kind == "f") or 0
+        drift = drift_of((got, wanted) for _, got, wanted in compared if _compares(got, wanted)) or 0
         if drift <= MOST_DRIFT or len(some) == 1:
             yield from ((name, drift) for name in some)
         else:
@@ -37,9 +40,13 @@ def too_wrong(with_integers: WithIntegers, layers: Sequence[str], samples: Seque
 
     expected = outputs([])
     found = progress("Measuring errors", search(layers), total=len(layers), unit=" layers")
-    return {
-        name: f"in integers, it alone moved the outputs by {drift:.0%}" for name, drift in found if drift > MOST_DRIFT
-    }
+    blamed = {name: f"in integers, it alone moved the outputs by {x:.0%}" for name, x in found if x > MOST_DRIFT}
+    return blamed if len(blamed) < len(layers) else {}
+
+
+def _compares(got: np.ndarray, wanted: np.ndarray) -> bool:
+    """Not an output that any rounding may give another size, or an infinity."""
+    return wanted.dtype.kind == "f" and got.shape == wanted.shape and bool(np.isfinite(got[np.isfinite(wanted)]).all())
 
 
 def too_slow(with_integers: WithIntegers, layers: Sequence[str], feeds: Feeds) -> dict[str, str]:

@@ -24,6 +24,8 @@ from workbench.graph._nodes import is_op, required
 _STRENGTHS = (0, 0.25, 0.5, 0.75, 1)
 _CLIPS = (2, 1.5, 1.25, 1, 0.85, 0.7, 0.55, 0.4, 0.3)  # of the range that was seen
 _QUIETEST = 1 / 8  # of the median. A channel that is silent on the samples may not always be
+# With fewer samples than the first, holding some out says little. The others are then the most and the least.
+_FEWEST_TO_TRY, _WARY_STRENGTH, _WARY_CLIP = 4, 0.25, 1.25
 _PLAIN = Quantiser(ir.DataType.UINT8)
 
 Reader = np.ndarray  # a convolution's weight, as [group, output, input, tap]
@@ -73,14 +75,19 @@ class Steps:
         shares_a_ceiling = len(family) > 1 and any((point.ceiling or math.inf) < math.inf for point in family)
         scalable = scalable and len({each.rows.shape[1] for each in seen}) == 1 and not shares_a_ceiling
 
+        is_wary = min(each.images for each in seen) < _FEWEST_TO_TRY
+
         def noise(point: Point, strength: float, clip: float) -> float:
             factors = _factors([each.trial_range for each in seen], strength)
             return self._trials[point.value].noise(_spanning(point, self._seen[point.value].trial_range, factors, clip))
 
-        strength = min(_STRENGTHS if scalable else [0], key=lambda each: sum(noise(point, each, 1) for point in family))
+        strength = min(
+            [x for x in _STRENGTHS if x <= scalable * (_WARY_STRENGTH if is_wary else 1)],
+            key=lambda each: sum(noise(point, each, 1) for point in family),
+        )
         factors = _factors([each.range for each in seen], strength)
         for point, own in zip(family, seen, strict=True):
-            clip = min(_CLIPS, key=functools.partial(noise, point, strength))
+            clip = min([x for x in _CLIPS if x >= is_wary * _WARY_CLIP], key=functools.partial(noise, point, strength))
             self.quantisers[point.value] = _spanning(point, own.range, factors, clip)
 
 

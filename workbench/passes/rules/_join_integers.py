@@ -6,13 +6,13 @@ import onnx_ir as ir
 
 from workbench.graph._deciding import joined_steps
 from workbench.graph._nodes import attributes, constant, is_op, only_reader, required
-from workbench.graph._quantisation import has_one_scale
+from workbench.graph._quantisation import BYTES, has_one_scale
 from workbench.passes._driver import Outcome, Pass, Rewritten
 from workbench.passes._editor import Editor
 
 
 def join_integers(node: ir.Node, editor: Editor) -> Outcome:
-    """Make a Concat join integers: quantise its operands in place of its result, or dequantise its result in place of
+    """Make a Concat join bytes: quantise its operands in place of its result, or dequantise its result in place of
     operands that have the same scale."""
     if is_op(node, "QuantizeLinear") and (concat := required(node, 0).producer()) and is_op(concat, "Concat"):
         return _quantise_first(node, concat, editor)
@@ -21,7 +21,12 @@ def join_integers(node: ir.Node, editor: Editor) -> Outcome:
 
 def _quantise_first(node: ir.Node, concat: ir.Node, editor: Editor) -> Outcome:
     steps, dtype = node.inputs[1:], node.outputs[0].dtype
-    if not only_reader(concat.outputs[0]) or not has_one_scale(node) or not all(constant(x) for x in steps if x):
+    if (
+        dtype not in BYTES
+        or not only_reader(concat.outputs[0])
+        or not has_one_scale(node)
+        or not all(constant(x) for x in steps if x)
+    ):
         return None
     parts = [_added(editor, node, node, [x, *steps], x, dtype) for x in filter(None, concat.inputs)]
     editor.replace(node, _added(editor, node, concat, parts, concat.outputs[0], dtype), keep_names=True)
@@ -35,7 +40,11 @@ def _dequantise_last(concat: ir.Node, editor: Editor) -> Outcome:
         return required(source, 0).dtype, *(x.evaluate().item() if x and x.is_at_hand else source for x in recipes)
 
     first, *_ = sources = [source for value in concat.inputs if value and (source := value.producer())]
-    if not all(map(has_one_scale, sources)) or len(set(map(steps, sources))) > 1:
+    if (
+        required(first, 0).dtype not in BYTES
+        or not all(map(has_one_scale, sources))
+        or len(set(map(steps, sources))) > 1
+    ):
         return None
     numbers, result = [required(source, 0) for source in sources], concat.outputs[0]
     joined = _added(editor, concat, concat, numbers, result, numbers[0].dtype)
