@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from workbench._arithmetic import even_piece
+from workbench._arithmetic import round_up
 from workbench.backends._schedule import Schedule
 from workbench.backends._stage import LayoutChoice
 from workbench.backends.cpu._bands import Bands, is_block
@@ -37,7 +37,9 @@ def images_in_a_turn(program: Program) -> int:
     if batch == 1 or one is None or not all(map(_suits_turns, one.groups)):
         return batch
     largest = max(x.nbytes for group in one.groups for x in group.places if isinstance(x, Buffer) and x.is_cut)
-    return even_piece(batch, max(1, _TURN_BYTES // largest))
+    most = min(max(1, _TURN_BYTES // largest), batch)
+    # The last turn overlaps the one before it, so a count that leaves a remainder repeats work.
+    return min(range(most, most // 2, -1), key=lambda images: round_up(batch, images))
 
 
 def _suits_turns(group: Group) -> bool:
