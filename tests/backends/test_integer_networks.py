@@ -66,6 +66,22 @@ def test_taps_in_the_padding_are_skipped_only_where_it_holds_zeros(isa, zero, im
     assert "taps = table" in fn.kernels["c"].loops
 
 
+@pytest.mark.parametrize(("inputs", "taps"), [(8, 3), (40, 3), (12, 2), (36, 4), (712, 3)])
+def test_a_window_is_exact_on_each_side_of_the_bound_on_four_weights(isa, inputs, taps):
+    """A tap may have an odd number of words, and the last layer has several chunks."""
+    x = np.full((1, inputs, 6, 7), 255, np.uint8)
+    x[..., 3:] = numbers(np.uint8, 1, inputs, 6, 4)
+    for four, words in [((32, 32, 32, 32), 2), ((33, 32, 32, 32), 1), ((-64, 9, -65, 0), 1), ((127, -128, 1, 0), 2)]:
+        w = numbers(np.int8, 17, inputs, taps, taps) // 4
+        w[16, [2, 3, 6, 7], 1, 0] = four
+        fn, y = run("y = ConvInteger<pads=[1,1,1,1]>(x, w)", {"x": x}, w=w)
+        np.testing.assert_array_equal(y, convolved(wide(x), wide(w), [1, 1], [1] * 4, [1, 1], 1), strict=True)
+        if isa.is_x86 and not isa.vnni and isa.isa != "baseline":
+            (raw,) = (raw.view(np.int32) for packing, raw in fn._instance.constants.items() if packing.name == "w")
+            assert raw[-1] == words
+            assert inputs == 36 or "vpaddw" in fn.kernels["y"].assembly
+
+
 class Writer:
     """Of a network in Q/DQ. Every value that it gives is dequantised, with steps of a sixteenth or near that."""
 

@@ -40,7 +40,8 @@ class _Loop(Unit):
                     if length:
                         total.add((own + start + stream * length).load(lanes))
                     elif self.in_bytes:  # with a fixed operand, its products would be made only once
-                        total.add_product(x.bits("uint8"), total.get().bits("int8"), bounded=True)
+                        y = total.get()
+                        total.add_two_dots((x.bits("uint8"), y.bits("int8")), (y.bits("uint8"), x.bits("int8")))
                     else:
                         total.set(total.get().times_plus(x, x))
         for chain, total in enumerate(sums):
@@ -50,7 +51,7 @@ class _Loop(Unit):
 
 def peak_multiply_adds(threads: int, isa: str | None = None, in_bytes: bool = False) -> float:
     loop = _Loop(target := host_target(isa), _TURNS, in_bytes=in_bytes)
-    return threads * _TURNS * _CHAINS * target.lanes * (4 if in_bytes else 1) / _best_time(loop, threads, 50)
+    return threads * _TURNS * _CHAINS * target.lanes * (8 if in_bytes else 1) / _best_time(loop, threads, 50)
 
 
 def peak_bytes(size: int, threads: int, isa: str | None = None) -> float:

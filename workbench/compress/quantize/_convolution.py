@@ -51,7 +51,7 @@ class Convolution:
         """`after` are the factors of its result, and `rows` are samples of its input's pixels, which rounding will
         move by a mean `offset`."""
         assert before.scale is not None
-        (outputs, inputs, _), ones = self.weight.shape, np.ones(rows.shape[1], np.float32)
+        (outputs, inputs, taps), ones = self.weight.shape, np.ones(rows.shape[1], np.float32)
         after = np.ones(outputs, np.float32) if after is None else after
         factors = after[:, None, None] / self._for_each(ones if before.factors is None else before.factors)
         matrix = (self.weight * factors).swapaxes(1, 2).reshape(outputs, -1)  # a word is of neighbouring channels
@@ -60,7 +60,8 @@ class Convolution:
         in_pairs, any_pairs = self.site.kind != "depthwise", inputs % 2 or inputs <= WORD
         least = np.abs(self._bias * after) / (float(before.scale) * _LARGEST_BIAS)
         least = np.maximum(least, np.abs(matrix).max(1) / 64 * (in_pairs and any_pairs))
-        grid = Grid(ir.DataType.INT8, None, self.site.scheme.scales == "channel", in_pairs)
+        in_fours = taps > 1 and inputs % (2 * WORD) == 0 and not self._layer.output_axis
+        grid = Grid(ir.DataType.INT8, None, self.site.scheme.scales == "channel", in_pairs, in_fours)
         weight = rounded(matrix, grid, self._moments(before, rows), least)
         numbers = weight.numbers.reshape(outputs, -1, inputs).swapaxes(1, 2)
         stored = numbers * weight.scales[..., None]
@@ -83,9 +84,8 @@ class Convolution:
         if self._groups == 1:
             steps = before.smoothed(rows - rows.mean(0)) / before.scale
             seen = steps.T @ steps / len(steps)
-            doubt = (
-                (seen.diagonal() + seen.diagonal().mean()) * inputs / len(steps) / 2
-            )  # few rows show chance likenesses
+            # Few rows show chance likenesses.
+            doubt = (seen.diagonal() + seen.diagonal().mean()) * inputs / len(steps) / 2
             channels = seen + np.diag(doubt + 1 / 12)
         places = np.indices(self._layer.weight.shape[2:]).reshape(-1, taps)
         return np.kron(_LIKENESS ** np.linalg.norm(places[:, :, None] - places[:, None], axis=0), channels)

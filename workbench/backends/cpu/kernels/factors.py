@@ -26,7 +26,8 @@ from workbench.lower._formula import COLUMN
 from workbench.lower._program import Access, Contraction, Group
 from workbench.lower._view import View
 
-Words = Callable[[Value], list[Value]]  # from a place on the inner axis: a vector for each line or column of a tile
+# From a place on the inner axis, and some words further in the same run: a vector for each line or column of a tile.
+Words = Callable[[Value, int], list[Value]]
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,22 @@ class Factors:
         gains = self.target.is_x86 and self.target.isa != "baseline" and not self.target.vnni
         return gains and self.in_bytes and self.anchor.weight.constant and self.right.dtype not in NIBBLES
 
-    def ways(self, b: Builder, verdict: Pointer) -> Iterator[bool]:
-        """A branch for each way to multiply, and whether the pairs are bounded in it."""
-        if not self.checks_pairs:
-            yield self.right.dtype in NIBBLES
+    @property
+    def most_words(self) -> int:
+        """Whose products may be widened together. Two cost registers, which only a window's long sums pay for."""
+        is_window = len(self.left.view.axes[2]) > 1 and run_of(self.left.view) % 8 == 0
+        return 1 + (is_window and self.checks_pairs and not self.anchor.weight.group)
+
+    def ways(self, b: Builder, verdict: Pointer, most: int = 1) -> Iterator[int]:
+        """A branch for each number of words, up to `most`, whose products `pmaddubsw` can add up in 16 bits."""
+        if not self.checks_pairs or not most:
+            yield int(self.right.dtype in NIBBLES)
             return
-        for bounded, branch in zip((True, False), b.either(verdict.integer() > 0), strict=True):
-            with branch:
-                yield bounded
+        enough, fewer = b.either(verdict.integer() >= most)
+        with enough:
+            yield most
+        with fewer:
+            yield from self.ways(b, verdict, most - 1)
 
     def is_asymmetric(self, call: Call, batch: Index) -> Value:
         """Whether row sums are needed after all. Most weights that have a zero point have zeros there."""
@@ -176,17 +185,17 @@ class Left:
         """A word of each of the tile's rows, in every lane."""
         factors, call, lanes = self._factors, self._call, self._factors.panels.lanes
         if self._pitch and not factors.in_bytes:
-            return lambda word: [(self._staged(tile, line) + word).splat(lanes) for line in range(self._lines)]
+            return lambda word, _: [(self._staged(tile, line) + word).splat(lanes) for line in range(self._lines)]
         starts = call.rows(source := factors.anchor.source, self._batch, self.first_row(tile), self._lines)
         if self._order is not None:
             starts = [call.address(source, (self._batch, self.row(tile, line), 0)) for line in range(self._lines)]
         if not factors.in_bytes:
-            return lambda word: [(start + word * factors.left.view.step(2)).splat(lanes) for start in starts]
+            return lambda word, _: [(start + word * factors.left.view.step(2)).splat(lanes) for start in starts]
         table = call.b.table(factors.offsets, "offsets") if len(factors.left.view.axes[2]) > 1 else None
 
-        def words(word: Value) -> list[Value]:
+        def words(word: Value, further: int) -> list[Value]:
             offset = word * 4 if table is None else (table + word).integer()
-            found = ((start + offset).as_pointer_to("int32").splat(lanes).bits("uint8") for start in starts)
+            found = (((start + offset).as_pointer_to("int32") + further).splat(lanes).bits("uint8") for start in starts)
             return [each ^ factors.lift if factors.lift else each for each in found]
 
         return words
@@ -214,7 +223,7 @@ class Left:
             count, *totals = (b.variable(b.zeros(panels.lanes, "int32")) for _ in range(1 + self._lines))
             for word in b.range(first, b.min(first + self._span, panels.words), name="k"):
                 real = self._factors.real(b, word)
-                for total, x in zip((count, *totals), (real.bits("uint8"), *words(word)), strict=True):
+                for total, x in zip((count, *totals), (real.bits("uint8"), *words(word, 0)), strict=True):
                     total.add_product(x, real.bits("int8"), bounded=True)
             for line, total in enumerate(totals):
                 self.row_sum(tile, line, first).store((total.get() - count.get() * self.zero(tile, line)).lane(0))
@@ -246,7 +255,7 @@ class Right:
 
     @property
     def verdict(self) -> Pointer:
-        """On its pairs, which follows the last panel."""
+        """Its `bounded_words`, which follows the last panel."""
         words = self._factors.right.view.shape[0] * self._panels.count * self._panels.words
         return self._call.operands[self._weight.numbers].as_pointer_to("uint8") + words * self._factors.packed_bytes
 
@@ -262,8 +271,12 @@ class Right:
                     less = self._taken(zero, first * panels.per_word, vector)
                     for word in b.range(first, b.min(first + span, stop), name="k"):
                         (words + (word * panels.width + vector * panels.lanes)).store(self._word(word, vector, less))
-        places = range(0, panels.width, panels.lanes)
-        return lambda word: [(words + word * panels.width + x).load(panels.lanes).bits(self._element) for x in places]
+
+        def vectors(word: Value, further: int) -> list[Value]:
+            row = words + word * panels.width + further * panels.width
+            return [(row + x).load(panels.lanes).bits(self._element) for x in range(0, panels.width, panels.lanes)]
+
+        return vectors
 
     def _taken(self, zero: int | None, row: Value, vector: Value) -> Value | None:
         """From each number, if anything."""

@@ -97,7 +97,7 @@ class DenseWeight(Packing):
 
 
 class CheckedWeight(DenseWeight):
-    """Bytes, and then a word that is 1 if their pairs are bounded. So the code serves for any weights."""
+    """Bytes, and then their `bounded_words`. So the code serves for any weights."""
 
     @property
     def nbytes(self) -> int:
@@ -106,16 +106,24 @@ class CheckedWeight(DenseWeight):
     def pack(self, read: Read) -> np.ndarray:
         raw = super().pack(read)
         signed = raw if self.slot.dtype.is_signed() else raw ^ 128
-        return np.append(raw, np.array([pairs_are_bounded(signed)], np.int32).view(np.uint8))
+        verdict = bounded_words(signed.view(np.int8).reshape(-1, self.panels.words, 4 * self.panels.width))
+        return np.append(raw, np.array([verdict], np.int32).view(np.uint8))
 
     def unpack(self, raw: np.ndarray) -> np.ndarray:
         return super().unpack(raw[:-4])
 
 
-def pairs_are_bounded(words: np.ndarray) -> bool:
-    """Whether no unsigned bytes can take the sum of their products with two neighbours past int16."""
-    pairs = words.view(np.int8).reshape(-1, 2)
-    return bool(np.abs(np.add(pairs[:, 0], pairs[:, 1], dtype=np.int16)).max(initial=0) <= 128)
+def bounded_words(panels: np.ndarray) -> int:
+    """Of int8, as [panel, word, byte]. Each two neighbours' products with unsigned bytes are added in int16: for how
+    many words at once, up to two, can that not overflow?"""
+    most = 2 - panels.shape[1] % 2
+    for side in (np.maximum(panels, 0).view(np.uint8), np.negative(np.minimum(panels, 0)).view(np.uint8)):
+        pairs = np.add(side[..., ::2], side[..., 1::2], dtype=np.uint16)
+        if pairs.max(initial=0) > 128:
+            return 0
+        if most == 2 and (pairs[:, ::2] + pairs[:, 1::2]).max(initial=0) > 128:
+            most = 1
+    return most
 
 
 def seen(array: np.ndarray, view: View) -> np.ndarray:

@@ -56,13 +56,17 @@ def add_products(
     stop: Index,
     left: Words,
     right: Words,
-    bounded: bool = False,
+    bounded: int = 0,
 ) -> None:
-    for word in b.range(first, stop, name="k"):
-        vectors = right(word)
-        for line, x in zip(totals, left(word), strict=True):
-            for total, y in zip(line, vectors, strict=True):
-                total.add_product(x, y, bounded)
+    """`bounded` is how many words' products add up within int16."""
+    for word in b.range(first, stop, step := max(bounded, 1), "k"):
+        vectors, lines = ([side(word, at) for at in range(step)] for side in (right, left))
+        for line, *xs in zip(totals, *lines, strict=True):
+            for total, *ys in zip(line, *vectors, strict=True):
+                if bounded == 2:
+                    total.add_two_dots(*zip(xs, ys, strict=True))
+                else:
+                    total.add_product(xs[0], ys[0], bounded > 0)
 
 
 def _divisor(count: int, most: int) -> int:
@@ -107,7 +111,8 @@ class Product(Kernel):
         narrow = turns_tiles(self.group)
         if dtype != DataType.FLOAT and not target.vnni:
             narrow |= target.registers <= 16 and ceil_div(columns, self.lanes) != 3
-            target = replace(target, registers=target.registers - 2)
+            for_second_word = (Factors.of(self.group, target, 1).most_words - 1) * (6 if target.registers > 16 else 4)
+            target = replace(target, registers=target.registers - 2 - for_second_word)
         if len(source.axes[ROW]) < 2:
             return proposed_tile(rows, columns, target, narrow)
         # Windows. A tile within a row of the image has one address, and any other needs a register for each line.
@@ -153,9 +158,14 @@ class Product(Kernel):
             chunk = tap * even_piece(self.panels.words // tap, most // tap) if tap <= most else _divisor(tap, most)
             return chunk, chunk
         if not self.weight.group:
-            return (chunk := even_piece(self.panels.words, most)), chunk
+            return (chunk := round_up(even_piece(self.panels.words, most), self.factors.most_words)), chunk
         span = _divisor(self.weight.group // self.panels.per_word, most)
         return min(most // span * span, self.panels.words), span
+
+    @property
+    def words_at_once(self) -> int:
+        """If the weights allow. Every stretch of the inner axis must divide into them."""
+        return math.gcd(self.factors.most_words, *self.spans, self.margins.words if self.margins else 0)
 
     @property
     def scratch(self) -> int:
@@ -234,13 +244,16 @@ class _Task:
                 for line, earlier in zip(totals, self._load(place, lines), strict=True):
                     for total, each in zip(line, earlier, strict=True):
                         total.set(total.get() + each if self.factors.in_bytes else each)
-            for first, end in self._needed(tile, start, stop):
-                self._add_products(totals, first, end, left, right)
+            for bounded in self.factors.ways(b, self.right.verdict, self.kernel.words_at_once):
+                for first, end in self._needed(tile, start, stop):
+                    add_products(b, totals, first, end, left, right, bounded)
             return [[total.get() for total in line] for line in totals]
         with b.when(start.equals(0)):
             self._store(place, [[b.zeros(self.panels.lanes)] * self.panels.vectors] * lines)
         for first in b.range(start, stop, span, "span"):
-            self._add_products(totals := self._initial(tile, start, first), first, first + span, left, right)
+            totals = self._initial(tile, start, first)
+            for bounded in self.factors.ways(b, self.right.verdict):
+                add_products(b, totals, first, first + span, left, right, bounded)
             for vector in range(self.panels.vectors):
                 scales = self.right.across(scale, first * self.panels.per_word, vector)
                 for row, own in enumerate(totals):
@@ -260,10 +273,6 @@ class _Task:
         for first in b.range(start, stop, step, "tap"):
             with b.when((mask >> first // margins.words & 1) > 0):
                 yield first, first + step
-
-    def _add_products(self, totals: Totals, first: Value, stop: Value, left: Words, right: Words) -> None:
-        for bounded in self.factors.ways(self.b, self.right.verdict):
-            add_products(self.b, totals, first, stop, left, right, bounded)
 
     def _initial(self, tile: Value, start: Value, first: Value) -> Totals:
         """For the span from the word `first`: the bias of floats, or what the zero points of bytes take away."""
@@ -296,7 +305,7 @@ class _Task:
         ones = [b.constant(1, "uint8", 4 * lanes)]
         for first in b.range(start, stop, span, "span") if self.kernel.weight.group else [start]:
             totals = [b.variable(b.zeros(lanes, "int32")) for _ in range(self.panels.vectors)]
-            add_products(b, [totals], first, b.min(first + span, stop), lambda _: ones, right, bounded=True)
+            add_products(b, [totals], first, b.min(first + span, stop), lambda *_: ones, right, bounded=1)
             self._store(self._of_span(start, first), [[total.get() * factor for total in totals]])
 
     def _of_span(self, start: Value, first: Value) -> Pointer:
@@ -311,9 +320,10 @@ class _Task:
         step = ceil_div(size, kernel.tiles // kernel.blocks)
         ahead = self.right.packed(start + chunk) + (turn * chunk - start) * step
 
-        def words(word: Value) -> list[Value]:
-            (ahead + word * step).prefetch(2)
-            return left(word)
+        def words(word: Value, further: int) -> list[Value]:
+            if not further or 2 * step > 4 * LINE:
+                (ahead + (word + further) * step).prefetch(2)
+            return left(word, further)
 
         return words
 

@@ -20,7 +20,7 @@ from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.call import Call, Scope, unsaturated
 from workbench.backends.cpu.kernels.factors import Factors, run_of
 from workbench.backends.cpu.kernels.kernel import Kernel, Tile, source_of
-from workbench.backends.cpu.kernels.panels import pairs_are_bounded, seen
+from workbench.backends.cpu.kernels.panels import bounded_words, seen
 from workbench.backends.cpu.kernels.product import PRODUCT
 from workbench.graph._quantisation import BYTES
 from workbench.loops._builder import saturated, transposed
@@ -33,7 +33,7 @@ from workbench.lower._view import View
 
 @dataclass(frozen=True)
 class SparseWords(Packing):
-    """In int32: whether its pairs are bounded; where each column's entries start, and the last's end; each column's
+    """In int32: its `bounded_words`; where each column's entries start, and the last's end; each column's
     sum; and then the entries, each a word's place on the inner axis and that word."""
 
     view: View  # of the constant, as [1, inner, column]
@@ -50,7 +50,12 @@ class SparseWords(Packing):
         words = rows.view(np.int32)
         starts = np.cumsum([0, *np.count_nonzero(words, axis=1)])
         entries = np.column_stack([np.nonzero(words)[1], words[words != 0]])
-        parts = [pairs_are_bounded(words)], starts, rows.view(np.int8).sum(1, dtype=np.int32), entries.ravel()
+        parts = (
+            [bounded_words(words.view(np.int8).reshape(1, 1, -1))],
+            starts,
+            rows.view(np.int8).sum(1, dtype=np.int32),
+            entries.ravel(),
+        )
         return np.concatenate(parts, dtype=np.int32).view(np.uint8)
 
     def unpack(self, raw: np.ndarray) -> np.ndarray:
@@ -213,7 +218,7 @@ class _Tile:
                 for entry in b.range((starts + channel).integer(), (starts + channel + 1).integer(), name="entry"):
                     word, weights = (entries + 2 * entry).integer(), (entries + 2 * entry + 1).splat(lanes).bits("int8")
                     for v, total in enumerate(totals):
-                        total.add_product(self._staged(word, v).load(lanes).bits("uint8"), weights, bounded)
+                        total.add_product(self._staged(word, v).load(lanes).bits("uint8"), weights, bounded > 0)
             if (own := self.kernel.weight.zero) is not None:
                 with b.either(self._asymmetric, rarely=True)[0]:
                     for v, total in enumerate(totals):

@@ -209,11 +209,11 @@ class Winograd(Windowed):
                 starts = [self._transformed_input(call, tile * lines + i, place) + start for i in range(lines)]
                 ahead = following + (place * tiles + tile) * (self.chunk * share)
 
-                def right(k: Value, place: Value = place, ahead: Pointer = ahead) -> list[Value]:
+                def right(k: Value, _: int, place: Value = place, ahead: Pointer = ahead) -> list[Value]:
                     (ahead + k * share).prefetch(2)
                     return [(self._transformed_weight(call, place, k) + v * lanes).load(lanes) for v in range(vectors)]
 
-                add_products(b, totals, 0, count, lambda k: [(x + k).splat(lanes) for x in starts], right)  # noqa: B023
+                add_products(b, totals, 0, count, lambda k, _: [(x + k).splat(lanes) for x in starts], right)  # noqa: B023
                 for total, waiting in pairs:
                     waiting.store(total.get())
 
