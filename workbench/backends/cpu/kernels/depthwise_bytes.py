@@ -58,9 +58,10 @@ class DepthwiseBytes(Windowed):
 
     @functools.cached_property
     def height(self) -> int:
+        """Without VNNI a word has two taps, and a second row's weights would not stay in registers."""
         down = self.down
         fits = down.dilation == 1 and ceil_div(down.taps + down.stride, 4) == ceil_div(down.taps, 4)
-        return 2 if fits and down.outputs > 1 else 1
+        return 2 if fits and self.target.vnni and down.outputs > 1 else 1
 
     def proposal(self) -> Tile:
         """Four vectors are narrowed together."""
@@ -221,9 +222,10 @@ class _Block:
             loaded = [
                 (row + at * kernel.source.pixel_step).load(self.scope.lanes).resized(kernel.lanes) for row in rows
             ]
-            word = interleaved((loaded * 4)[: self.per_word])
+            alone = len(loaded) == 1  # it is widened as it is loaded, with no shuffle
+            word = loaded[0] if alone else interleaved((loaded * 4)[: self.per_word])
             word = word ^ kernel.factors.lift if kernel.factors.lift else word
-            words.append(word if self.per_word == 4 else word.to("int16"))
+            words.append(word.to("int32").bits(self.padding.element) if alone else word.to(self.padding.element))
         return words
 
     def _taps(self, weights: Pointer) -> Iterator[Value]:
