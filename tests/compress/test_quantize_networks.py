@@ -59,7 +59,7 @@ def whole():
 def test_every_layer_is_in_integers_and_every_buffer_in_bytes(whole):
     assert 0.001 < checked(whole, network(), FEEDS) < 0.02
     assert ([each.name for each in whole.report.layers], whole.report.stayed_float) == ([*CONVOLUTIONS, "y"], {})
-    assert all(0.001 < each.error < 0.05 for each in whole.report.layers)
+    assert all(0.001 < each.error < 0.03 for each in whole.report.layers)
     assert {"Clip", "Relu"}.isdisjoint(op_types(whole.model))
     (stage,) = wb.compile(whole.model)._code.stages
     stored = {group.places[at] for group in stage.program.groups for at in group.stored}
@@ -128,6 +128,18 @@ def test_no_pair_of_weights_can_saturate(whole):
             assert 100 < np.abs(sums).max() <= 128, name
 
 
+@pytest.mark.parametrize("scales", ["channel", "tensor"])
+def test_no_four_weights_of_a_window_can_saturate(scales):
+    """Its inputs are nearly alike, so that making up for rounding moves weights far."""
+    text = "g (float[N,3,24,24] x) => (float[N,64,20,20] y) { a = Conv(x, u)  y = Conv(a, v) }"
+    proto = parse(text, u=weight(1, 3, 3, 3) + weight(16, 3, 3, 3) / 50, v=weight(64, 16, 3, 3))
+    result = quantised(proto, scales=scales, layers="all")
+    eights = np.moveaxis(weights_of(result.model)["v.quantised"], 1, -1).reshape(-1, 8).astype(int)
+    fours = np.concatenate([eights[:, [0, 1, 4, 5]], eights[:, [2, 3, 6, 7]]])
+    assert 120 < max(fours.clip(min=0).sum(1).max(), -fours.clip(max=0).sum(1).min()) <= 128
+    assert checked(result, proto, FEEDS) < 0.03
+
+
 def fragile():
     """Its second layer takes the difference of two large channels that are nearly the same."""
     u = weight(16, 3, 3, 3)
@@ -190,7 +202,7 @@ def test_random_networks(seed):
     body = "first = Conv<pads=[1,1,1,1]>(x, own) " + body.replace("(x,", "(first,").replace("(x)", "(first)")
     proto = graph(body, feeds, own=weight(*[feeds["x"].shape[1]] * 2, 3, 3), **more)
     samples = [feeds, *({"x": noise(*feeds["x"].shape, seed=seed)} for seed in range(1, 6))]
-    result = wb.quantize(wb.load(proto), calibration=samples, layers="all")
+    result = wb.quantize(wb.load(proto), calibration=samples, layers="all", dynamic=False)
     expected, got = reference(proto, feeds), reference(result.model, feeds)
     error = drift(got, expected)
     assert error < 0.1 or "QuantizeLinear" in body

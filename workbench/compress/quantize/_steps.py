@@ -7,7 +7,6 @@ but by their measured ranges. The weights on both sides take the factors in.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -87,8 +86,12 @@ class Steps:
         )
         factors = _factors([each.range for each in seen], strength)
         for point, own in zip(family, seen, strict=True):
-            clip = min([x for x in _CLIPS if x >= is_wary * _WARY_CLIP], key=functools.partial(noise, point, strength))
-            self.quantisers[point.value] = _spanning(point, own.range, factors, clip)
+            tried = {clip: noise(point, strength, clip) for clip in _CLIPS if clip >= is_wary * _WARY_CLIP}
+            # The rows that were held out may be quiet by chance, so the others can still ask for a wider range.
+            best = min(tried, key=tried.__getitem__)
+            wider = {x: _spanning(point, own.range, factors, x) for x in tried if best <= x <= max(best, 1)}
+            totals = {x: tried[x] + self._trials[point.value].noise(each, own.rows) for x, each in wider.items()}
+            self.quantisers[point.value] = wider[min(totals, key=totals.__getitem__)]
 
 
 def _factors(ranges: Sequence[Range], strength: float) -> np.ndarray | None:
@@ -132,8 +135,9 @@ class _Trials:
             self.gains += gains / signal
             self._readers.append((np.abs(weight).max(3), weight.shape[3] / signal))
 
-    def noise(self, quantiser: Quantiser) -> float:
-        missed = quantiser.received(self._rows) - self._rows
+    def noise(self, quantiser: Quantiser, rows: np.ndarray | None = None) -> float:
+        rows = self._rows if rows is None else rows
+        missed = quantiser.received(rows) - rows
         total = (np.einsum("ij,ij->j", missed, missed) / len(missed) * (self.gains if self.gains.any() else 1)).sum()
         for largest, price in self._readers:  # the weights are rounded too, and have the factors' inverses
             factors = np.ones(len(self._energy)) if quantiser.factors is None else quantiser.factors
