@@ -38,17 +38,17 @@ def roofline(record: Record) -> Figure:
         for name, bandwidth, style in (("Cache", near, "-"), ("Beyond the cache", far, "--")):
             label = f"{name}: {bandwidth:.0f} GB/s"
             axes.plot(x, np.minimum(peak, bandwidth * x), style, color=INK, linewidth=1, label=label)
-        roofs = {peak: f"Peak in integers: {peak:.0f} GOP/s", floats: f"Peak: {floats:.0f} GFLOP/s"}
-        for height, words in roofs.items():
-            axes.hlines(height, height / near, x[-1], color=INK, linewidth=1)
-            end, side = (x[-1], "right") if height == peak else (height / near, "left")  # clear of the integer layers
-            axes.annotate(words, (end, height), (0, 4 if height == peak else -12), textcoords="offset points", ha=side)
+        words = f"Peak: {floats:.0f} GFLOP/s"
+        if peak != floats:  # the lower roof runs among the layers, so the legend names it
+            axes.hlines(floats, floats / near, x[-1], INK, ":", words, linewidth=1)
+            words = f"Peak in integers: {peak:.0f} GOP/s"
+        axes.annotate(words, (x[-1], peak), (0, 4), textcoords="offset points", ha="right")
         axes.vlines(intensity, low, high, color=GREY, linewidth=0.7)
         for kernel, (colour, marker) in zip(dict.fromkeys(kernels), itertools.cycle(SERIES[1:])):
             own = kernels == kernel
             areas = 12 + 250 * share[own] / share.max()
             axes.scatter(intensity[own], speed[own], areas, colour, marker=marker, alpha=0.7, linewidths=0)
-            axes.plot([], [], marker, color=colour, label=shortened(kernel))
+            axes.plot([], [], marker, color=colour, label=shortened(kernel, 32))
         for side in "xy":
             log_scale(axes, side)
         axes.set(xlabel="FLOP for each byte (log scale)", ylabel="GFLOP/s (log scale)", ylim=(None, 1.6 * peak))
