@@ -40,7 +40,7 @@ def roofline(record: Record) -> Figure:
             axes.plot(x, np.minimum(peak, bandwidth * x), style, color=INK, linewidth=1, label=label)
         words = f"Peak: {floats:.0f} GFLOP/s"
         if peak != floats:  # the lower roof runs among the layers, so the legend names it
-            axes.hlines(floats, floats / near, x[-1], INK, ":", words, linewidth=1)
+            axes.hlines(floats, floats / near, x[-1], color=INK, linestyle=":", linewidth=1, label=words)
             words = f"Peak in integers: {peak:.0f} GOP/s"
         axes.annotate(words, (x[-1], peak), (0, 4), textcoords="offset points", ha="right")
         axes.vlines(intensity, low, high, color=GREY, linewidth=0.7)
