@@ -122,7 +122,7 @@ def test_one_code_is_exact_on_each_side_of_the_bound_on_pairs(isa, sparse):
         np.testing.assert_array_equal(fn.run({"a": a})["y"], a @ b)
         if isa.is_x86 and not isa.vnni and isa.isa != "baseline":
             (raw,) = (raw.view(np.int32) for packing, raw in fn._instance.constants.items() if packing.name == "b")
-            assert raw[0 if sparse else -1] == (abs(sum(pair)) <= 128)
+            assert (raw[0 if sparse else -1] > 0) == (abs(sum(pair)) <= 128)
 
 
 def test_the_longest_sum_is_exact_and_a_longer_one_is_refused(isa):

@@ -109,5 +109,6 @@ def test_mobilenets_arena_is_within_a_tenth_of_its_live_bytes(imagenet, threads)
     peak = max(sum(n for name, n in size.items() if born[name] <= step <= last[name]) for step in convolutions)
     with mock.patch("workbench.backends.cpu._steps.is_block", return_value=False):
         assert peak <= wb.compile_without_constants(wb.load(proto), threads=threads).bundle.arena_bytes <= 1.1 * peak
-    in_bands = wb.compile_without_constants(wb.load(proto), threads=threads).bundle
+    isa = dataclasses.replace(wb.kernels.target(), l2=2**20)  # bands that fit in less would repeat too much work
+    in_bands = wb.compile_without_constants(wb.load(proto), threads=threads, isa=isa).bundle
     assert in_bands.arena_bytes <= min(1.1 * in_bands.peak_live_bytes, 0.6 * peak)
