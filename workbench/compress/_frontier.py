@@ -21,6 +21,18 @@ Values = Mapping[str, Any]
 _KEPT_BYTES = 3 * 2**29  # of activations
 
 
+def watching(model: ir.Model, values: Sequence[ir.Value]) -> Callable[[Values], Values]:
+    """A function from feeds to these inner values, with the inputs."""
+    computed = list(dict.fromkeys(value for value in values if value.producer()))
+    whole = cut_out(model, list(model.graph), list(model.graph.inputs), computed)
+    for value in whole.graph.inputs:
+        if value.const_value is not None:
+            whole.graph.register_initializer(value)
+    session = open_session(Model(whole, "watched"), threads=THREADS, optimized=False, spin=False) if computed else None
+    defaults = {name_of(value): recipe.evaluate() for value in model.graph.inputs if (recipe := held_by(value))}
+    return lambda feeds: {**defaults, **feeds, **(session.run(feeds) if session else {})}
+
+
 class Pieces:
     """A position is the number of nodes that have run. A piece keeps the weights that it was first run with."""
 

@@ -25,7 +25,7 @@ from workbench.compress._augment import AUGMENTATIONS
 from workbench.compress._moved import MOST_SAMPLES
 from workbench.compress.distil._checkpoint import CachedCheckpoint, Checkpoint
 from workbench.compress.prune._patterns import UNSTRUCTURED, Pattern, as_rows
-from workbench.compress.prune._pruning import SCOPES, Pruning, check_float32, prepared
+from workbench.compress.prune._pruning import SCOPES, Pruning, check_float32, prepared, put_bias
 from workbench.compress.prune._report import PruneReport
 from workbench.graph._model import Model, Result, check_model
 from workbench.graph._nodes import attributes, held_by, name_of, static_shape
@@ -182,4 +182,4 @@ def _take_weights(network: Network, pruning: Pruning) -> None:
     for value, array in learned.items():
         pruning.editor.swap_constant(value, list(value.uses()), ir.Tensor(array))
     for node, bias in biases.items():
-        pruning.put_bias(node, bias)
+        put_bias(pruning.editor, node, bias)

@@ -103,12 +103,6 @@ class Pruning:
         for reader in target.readers:
             reader.record_zeros(zeros / target.size, self.pattern.block)
 
-    def put_bias(self, node: ir.Node, bias: np.ndarray) -> None:
-        if old := operand(node, 2):
-            self.editor.swap_constant(old, [(node, 2)], ir.Tensor(bias))
-        else:
-            self.editor.set_input(node, 2, self.editor.add_constant(node, f"{node.name}.bias", ir.Tensor(bias)))
-
     def result(self, method: str, feeds: Sequence[Feeds] = (), **findings: Any) -> Result[PruneReport]:
         zeros = sum(self._pruned[target][0].zeros for target in self.targets)
         layers = tuple(each for target in self.targets for each in self._pruned[target])
@@ -120,6 +114,13 @@ class Pruning:
         return Result(
             pruned, PruneReport(share, method, self.scope, self.pattern.name, layers, self._passes, **findings)
         )
+
+
+def put_bias(editor: Editor, node: ir.Node, bias: np.ndarray) -> None:
+    if old := operand(node, 2):
+        editor.swap_constant(old, [(node, 2)], ir.Tensor(bias))
+    else:
+        editor.set_input(node, 2, editor.add_constant(node, f"{node.name}.bias", ir.Tensor(bias)))
 
 
 def prepared(model: Model, passes: Sequence[Pass]) -> tuple[Model, Sequence[PassSummary]]:

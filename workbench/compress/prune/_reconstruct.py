@@ -12,7 +12,7 @@ from workbench._progress import progress
 from workbench.compress._frontier import Frontier, Pieces, Values
 from workbench.compress._samples import Samples
 from workbench.compress.prune._patterns import Pattern
-from workbench.compress.prune._pruning import SCOPES, Pruning, Target, check_float32, magnitudes, prepared
+from workbench.compress.prune._pruning import SCOPES, Pruning, Target, check_float32, magnitudes, prepared, put_bias
 from workbench.compress.prune._regression import gather, own_bias
 from workbench.compress.prune._report import PruneReport
 from workbench.compress.prune._sensitivity import Sensitivity, measure
@@ -96,4 +96,4 @@ def _fit(pruning: Pruning, target: Target, share: float, found: Sensitivity, pai
     weight, bias, error = solve(gather(layer, rows, pairs), rows.reshape(groups, -1, rows[0].size), has_bias, zeros)
     pruning.put(target, weight.reshape(rows.shape), error=error, sensitivity=found.curve(pruning.pattern))
     if has_bias:
-        pruning.put_bias(layer.node, bias.astype(np.float32))
+        put_bias(pruning.editor, layer.node, bias.astype(np.float32))

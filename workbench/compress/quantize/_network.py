@@ -12,9 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._progress import progress
-from workbench.backends._partition import cut_out
-from workbench.compress._frontier import Pieces
-from workbench.compress._samples import THREADS, Samples
+from workbench.compress._frontier import Pieces, watching
+from workbench.compress._samples import Samples
 from workbench.compress.quantize._activations import Quantiser
 from workbench.compress.quantize._convolution import Convolution, Numbers
 from workbench.compress.quantize._fit import relative_error
@@ -24,9 +23,7 @@ from workbench.compress.quantize._report import QuantizedLayer
 from workbench.compress.quantize._rewrite import Rewriter
 from workbench.compress.quantize._sites import Site
 from workbench.compress.quantize._steps import Steps
-from workbench.graph._model import Model
-from workbench.graph._nodes import held_by, is_op, name_of, required
-from workbench.graph._session import open_session
+from workbench.graph._nodes import is_op, name_of, required
 from workbench.passes._editor import Editor
 
 
@@ -111,21 +108,14 @@ def _carried(points: Points, quantisers: Mapping[ir.Value, Quantiser]) -> dict[i
 
 def _observe(model: ir.Model, points: Sequence[Point], samples: Samples) -> dict[ir.Value, Observed]:
     """One sample at a time, in an order that does not depend on theirs."""
-    computed = [point.value for point in points if point.value.producer()]
-    whole = cut_out(model, list(model.graph), list(model.graph.inputs), computed)
-    for value in whole.graph.inputs:
-        if value.const_value is not None:
-            whole.graph.register_initializer(value)
-    session = open_session(Model(whole, "observed"), threads=THREADS, optimized=False, spin=False) if computed else None
+    run = watching(model, [point.value for point in points])
     observers = {point: Observer(name_of(point.value), len(samples), point.window) for point in points}
-
-    defaults = {name_of(value): recipe.evaluate() for value in model.graph.inputs if (recipe := held_by(value))}
 
     def digest(index: int) -> bytes:
         return hashlib.sha256(b"".join(np.asarray(x).tobytes() for _, x in sorted(samples[index].items()))).digest()
 
     for index in progress("Calibrating", sorted(range(len(samples)), key=digest), unit=" samples"):
-        values = {**defaults, **samples[index], **(session.run(samples[index]) if session else {})}
+        values = run(samples[index])
         for point, observer in observers.items():
             observer.add(values[name_of(point.value)])
     return {point.value: observers.pop(point).observed() for point in points}
