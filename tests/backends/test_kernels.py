@@ -229,6 +229,19 @@ def test_resize(x, factors, coordinates, mode, epilogue, options):
     check(layer, x, options, epilogue, interpret=False, scales=np.float32([1, 1, *factors]))
 
 
+@given(
+    st.tuples(st.integers(1, 2), st.sampled_from([1, 3, 4, 9]), st.integers(30, 70), st.integers(30, 70)),
+    st.tuples(st.integers(24, 80), st.integers(24, 80)),
+    st.sampled_from(["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"]),
+    st.sampled_from(EPILOGUES),
+    options,
+)
+@settings(max_examples=portion(30))
+def test_resize_to_any_size(x, size, coordinates, epilogue, options):
+    layer = f'Resize<mode="linear", coordinate_transformation_mode="{coordinates}">(x, , , size)'
+    check(layer, x, options, epilogue, interpret=False, size=[*x[:2], *size])
+
+
 @given(st.tuples(st.integers(1, 3), st.integers(1, 37), sides, sides), st.integers(1, 37), options)
 @settings(max_examples=portion(60))
 def test_concat(x, channels, options):

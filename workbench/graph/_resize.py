@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,8 +29,6 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 @dataclass(frozen=True)
 class Sampling:
-    """Of a Resize that enlarges by a whole factor. With other factors, runtimes round positions differently."""
-
     positions: str
     rounding: str | None  # None for linear interpolation
 
@@ -47,6 +46,15 @@ class Sampling:
     @property
     def taps(self) -> int:
         return 1 if self.rounding else 2
+
+    def outputs(self, inputs: int, scale: float | None) -> int:
+        """0 where runtimes differ: in how they round positions, or in whether those follow the scale or the size."""
+        if not scale or scale < 0 or not math.isfinite(scale):
+            return 0
+        if scale % 1 == 0:
+            return inputs * int(scale)
+        size = int(inputs * scale + 1e-9)
+        return size if size > 1 and not self.rounding and math.isclose(size, inputs * scale, rel_tol=2e-7) else 0
 
     def sources(self, inputs: int, outputs: int) -> tuple[np.ndarray, np.ndarray]:
         """For each output and tap, the input that it reads, and with what weight."""

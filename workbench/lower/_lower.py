@@ -19,7 +19,15 @@ from workbench.lower._operands import Computed, Elements, Operand, UnsupportedEr
 from workbench.lower._places import Buffer, Slot
 from workbench.lower._program import Group, Opaque, Program
 from workbench.lower._view import View
-from workbench.lower.operators import _convolutions, _elementwise, _moving, _products, _reductions, _windows  # noqa: F401
+from workbench.lower.operators import (  # noqa: F401
+    _convolutions,
+    _elementwise,
+    _moving,
+    _products,
+    _reductions,
+    _resizing,
+    _windows,
+)
 from workbench.lower.operators._table import CASTS, OPERATORS, declared_shape
 
 OwnCode = Callable[[ir.Node], Any]  # a backend's own code for a node, or None

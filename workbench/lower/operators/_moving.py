@@ -11,17 +11,15 @@ from onnx_ir import DataType
 
 from workbench.graph._nodes import required, static_shape
 from workbench.graph._permutations import Perm, inverse, perm_of, permute
-from workbench.graph._resize import Sampling, scales_of
-from workbench.lower._formula import Expr
 from workbench.lower._fusion import Fusion, memory_order
 from workbench.lower._operands import Elements, Operand, common_shape, require
 from workbench.lower._places import Place
 from workbench.lower._program import IndexCheck
 from workbench.lower._view import Mode, View
-from workbench.lower.operators._table import MOST_OPERANDS, axis_of, declared_shape, floats, known, lowers
+from workbench.lower.operators._table import MOST_OPERANDS, axis_of, declared_shape, known, lowers
 
 RESHAPING_OPS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-_PICKS = "picks its elements from memory"
+PICKS = "picks its elements from memory"
 
 
 @lowers(*RESHAPING_OPS)
@@ -139,13 +137,13 @@ def _gather(f: Fusion, node: ir.Node, data: Operand, indices: Elements) -> Opera
         parts = [f.reshape(f.slice(indices, -1, range(at, at + 1)), indices.shape[:-1]) for at in places]
     assert isinstance(indices.source, Place)
     f.checks.append(IndexCheck(f.node, f.original(indices.source), data.shape[axis : axis + len(parts)]))
-    return data.each(lambda part: _gathered(f, f.stored(part, _PICKS), axis, parts))
+    return data.each(lambda part: _gathered(f, f.stored(part, PICKS), axis, parts))
 
 
 def _gathered(f: Fusion, table: Elements, axis: int, indices: Sequence[Elements]) -> Elements:
     """With indices for each of a run of axes from this one on."""
     picked = slice(axis, axis + len(indices))
-    table = table if all(len(modes) <= 1 for modes in table.view.axes[picked]) else f.copied(table, _PICKS)
+    table = table if all(len(modes) <= 1 for modes in table.view.axes[picked]) else f.copied(table, PICKS)
     before, after, count = table.view.axes[:axis], table.view.axes[picked.stop :], indices[0].shape
     shape = *table.shape[:axis], *count, *table.shape[picked.stop :]
     first = table.seen(View((*before, *[()] * len(count), *after), table.view.offset).broadcast(shape))
@@ -155,41 +153,6 @@ def _gathered(f: Fusion, table: Elements, axis: int, indices: Sequence[Elements]
     group = f.start(shape)
     offsets = []
     for own, size, stride in moving:
-        at = f.load(group, f.broadcast(f.reshape(own, (*count, *[1] * len(after))), shape), _PICKS)
+        at = f.load(group, f.broadcast(f.reshape(own, (*count, *[1] * len(after))), shape), PICKS)
         offsets.append((at + size).where(at < 0, at).clamp(0, size - 1) * stride)  # another thread may change them
-    return Elements.of(group, f.load(group, first, _PICKS, sum(offsets[1:], offsets[0])), table.dtype)
-
-
-@lowers("Resize")
-def _resize(f: Fusion, node: ir.Node, x: Operand, *_: Operand | None) -> Elements:
-    """Each pixel of the result is one of the source, or a blend of four. Tables say which."""
-    floats(x)
-    scales, sampling = scales_of(node) or [], Sampling.of(node)
-    kept = [axis for axis, scale in enumerate(scales) if scale == 1]
-    whole = all(scale and scale >= 1 and scale % 1 == 0 for scale in scales) and len(kept) >= 2
-    require(len(x.shape) == len(scales) == 4 and whole, "the kernel for Resize enlarges an image by whole factors")
-    batch, channel = kept[0], 1 if 1 in kept[1:] else kept[-1]  # a pass may have moved a Transpose across it
-    order = batch, *(axis for axis in range(4) if axis not in (batch, channel)), channel
-    require(math.prod(x.shape) // x.shape[batch] < 2**31, "its image has 2^31 elements or more")
-    require(sampling, "the kernel for Resize takes the nearest pixel or interpolates linearly")
-    assert sampling is not None
-    image = f.as_matrix(f.transpose(f.plain(x), order), _PICKS)
-    image = image if image.view.is_strided and image.view.is_dense_along(-1) else f.copied(image, _PICKS)
-    (images, *sides, channels), steps = image.shape, [image.view.step(axis) for axis in (1, 2)]
-    shape = images, *(x.shape[axis] * int(scales[axis] or 0) for axis in order[1:3]), channels
-    first = image.seen(View((image.view.axes[0], (), (), image.view.axes[3]), image.view.offset).broadcast(shape))
-    group = f.start(shape)
-
-    def taps(axis: int) -> Iterator[list[Expr]]:
-        """Each one's offset and its weight."""
-        inputs, weights = sampling.sources(sides[axis], shape[1 + axis])
-        for tap in zip(inputs.T * steps[axis], weights.T, strict=True):
-            tables = (Elements.table(f.node, each.reshape(-1, *[1] * (2 - axis))) for each in tap)
-            yield [f.load(group, f.broadcast(table, shape), "") for table in tables]
-
-    corners = itertools.product(taps(0), taps(1))
-    (total, weight), *others = ((f.load(group, first, "", y[0] + x[0]), y[1] * x[1]) for y, x in corners)
-    total = total * weight if others else total
-    for pixel, weight in others:
-        total = pixel.times_plus(weight, total)
-    return f.transpose(Elements.of(group, total, x.dtype), inverse(order))
+    return Elements.of(group, f.load(group, first, PICKS, sum(offsets[1:], offsets[0])), table.dtype)
