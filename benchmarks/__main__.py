@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import (
+    accelerating,
     compiling,
     conformance,
     cuda,
@@ -34,6 +35,7 @@ ON_MOBILENET = (
     "defaults",
     "explorer",
     "compiling",
+    "accelerating",
 )
 OTHERS = ("cuda", "folding", "exports", "conformance")
 
@@ -43,10 +45,11 @@ def main():
         "python start.py bench", description=__doc__, epilog="Other options go to `workbench bench`."
     )
     parser.add_argument("--only", choices=[*ON_MOBILENET, *OTHERS])
-    parser.add_argument("--match", default="", help="only the integers, exports or conformance cases so named")
+    parser.add_argument("--match", default="", help="only the models or cases so named")
     parser.add_argument("--model", type=Path, help="by default $WORKBENCH_TEST_DATA/imagenet/mobilenetv2.onnx")
     parser.add_argument("--fashion", type=Path, default=FASHION, help="the folder with Fashion-MNIST's .gz files")
     parser.add_argument("--folder", type=Path, help="where up to 9 GB of temporary files go")
+    parser.add_argument("--minutes", type=float, default=20, help="for accelerating each model")
     parser.add_argument("--peers", action="store_true", help="also fold with every pipeline and installed optimiser")
     arguments, options = parser.parse_known_args()
     model = arguments.model or ((shared := shared_data("imagenet")) and shared / "mobilenetv2.onnx")
@@ -56,6 +59,7 @@ def main():
         "speed": lambda: speed.main(model, options),
         "networks": lambda: networks.main(model.with_name("labels.csv")),
         "integers": lambda: integers.main(model.parent, arguments.match),
+        "accelerating": lambda: accelerating.main(model.parent, arguments.match, arguments.minutes),
         "layouts": lambda: layouts.main(model),
         "sparse": lambda: sparse.main(model),
         "pruning": lambda: pruning.main(model, arguments.fashion),

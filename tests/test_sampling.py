@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.helpers import noise, parse
 from workbench._sampling import MOST_STREAMED, sample, so_many_of, spread
-from workbench.compress import _budget, _samples
+from workbench.compress import _pool, _samples
 from workbench.measure import _grid, _inputs
 from workbench.publish._subjects import Subject
 
@@ -110,7 +110,7 @@ def test_validation_from_a_generator_is_copied_and_must_end():
             array[:] = number
             yield {"x": array}
 
-    assert numbers(_budget._listed(refilled(np.zeros(1)))) == [0, 1, 2]
+    assert numbers(_pool._listed(refilled(np.zeros(1)), "validation")) == [0, 1, 2]
     feeds = {"x": noise(1, 4)}
     with pytest.raises(wb.WorkbenchError, match="has not ended"):
         wb.prune_within(always_the_first_class(), [feeds], itertools.repeat(feeds), agreement=0.9)

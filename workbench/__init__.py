@@ -3,10 +3,11 @@
 from workbench import kernels, measure, passes, plots, runtime, sparse, widgets, zoo
 from workbench._errors import WorkbenchError
 from workbench._load import load
-from workbench.compress._budget import prune_within
+from workbench.compress._prune import prune
 from workbench.compress.distil._retrain import retrain
-from workbench.compress.prune._prune import prune
 from workbench.compress.quantize._quantize import quantize
+from workbench.compress.search._accelerate import accelerate
+from workbench.compress.search._budget import prune_within
 from workbench.constants._constant import Constant, lazy
 from workbench.constants._stickified import stickify, unstickify
 from workbench.graph._model import Model
@@ -20,6 +21,7 @@ __all__ = [
     "Constant",
     "Model",
     "WorkbenchError",
+    "accelerate",
     "compile",
     "compile_without_constants",
     "diff",

@@ -53,6 +53,12 @@ def check_bytes(name: str, value: object) -> int:
     return int(float(value))
 
 
+def check_positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise WorkbenchError(f"{name} must be a positive number, not {value!r}.")
+    return float(value)
+
+
 def is_share(value: object) -> TypeGuard[float]:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) <= 1
 

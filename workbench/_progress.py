@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,13 +16,21 @@ from tqdm import tqdm
 
 Watcher = Callable[[str, float | None], None]  # of what is being done, and the share that is done if that is known
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+_deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
 
 
 class Cancelled(BaseException):
     """Like KeyboardInterrupt, it passes through code that handles errors."""
 
 
+class OutOfTime(BaseException):
+    """So does this."""
+
+
 def progress(description: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm[Any]:
+    if items is not None and (deadline := _deadline.get()) is not None:
+        options.setdefault("total", len(items) if isinstance(items, Sized) else None)
+        items = _before(deadline, items)
     if watcher := _watcher.get():
         return _Watched(watcher, description, items, options.get("total"))
     stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr  # a notebook paints stderr like an error
@@ -41,6 +50,23 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
         yield
     finally:
         _watcher.reset(token)
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """After so long, the next step of any work that shows its progress raises `OutOfTime`."""
+    token = _deadline.set(time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def _before(deadline: float, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        if time.monotonic() > deadline:
+            raise OutOfTime
+        yield item
 
 
 class _Watched(tqdm):

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
-from workbench._errors import WorkbenchError
 from workbench._progress import progress
 
 _TURN = 0.03  # seconds that a function is timed for before the next one has its turn
@@ -44,12 +41,6 @@ def latency(rounds: list[np.ndarray], peer: list[np.ndarray] | None) -> dict[str
         ratios = [np.median(theirs) / np.median(ours) for ours, theirs in zip(rounds, peer, strict=True)]
         row |= zip(("speedup_q1", "speedup", "speedup_q3"), np.percentile(ratios, [25, 50, 75]).tolist(), strict=True)
     return row | {"runs": len(times)}
-
-
-def check_seconds(seconds: float) -> float:
-    if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
-        raise WorkbenchError(f"seconds must be a positive number, not {seconds!r}.")
-    return float(seconds)
 
 
 def _repeat(call: Callable[[], object], seconds: float, fewest: int) -> np.ndarray:

@@ -144,32 +144,6 @@ def test_nan_weights_and_nothing_to_prune():
             wb.prune(model, 0.5, layers="all", calibration=[{"x": noise(2, 2)}])
 
 
-@pytest.mark.parametrize(("budget", "fastest", "chosen"), [(0, 2, 2), (0, 1, 1), (0, 0, 0), (1, 2, 0)])
-def test_the_budget_takes_the_fastest_within_it(monkeypatch, budget, fastest, chosen):
-    from workbench.compress import _budget
-
-    monkeypatch.setattr(_budget, "interleave", lambda calls, _: {i: [np.array([1 + abs(i - fastest)])] for i in calls})
-    model = wb.load(parse("g (float[600,32] x) => (y) { y = MatMul(x, w) }", w=noise(32, 9)))
-    samples = [{"x": noise(600, 32, seed=seed)} for seed in range(3)]
-    report = wb.prune_within(model, samples[:2], samples[2:], agreement=budget, layers="all", tries=2).report
-    assert report.sparsity == report.candidates[chosen].sparsity
-    assert [each.within for each in report.candidates] == [True, not budget, not budget]
-    assert report.candidates[0].agreement == 1 > report.candidates[1].agreement > report.candidates[2].agreement
-
-
-@pytest.mark.slow
-def test_a_budget_of_accuracy(fashion):
-    calibration, validation = wb.zoo.dataset("fashion-mnist", "calibration")[:8], wb.zoo.dataset("fashion-mnist")[:100]
-    result = wb.prune_within(fashion, calibration, validation, accuracy_loss=0.2, layers=["head"], tries=1)
-    dense, tried = result.report.candidates
-    assert tried.within == (tried.accuracy >= dense.accuracy - 0.2)
-    assert dense.accuracy > 0.9
-    assert "chosen" in str(result.report)
-    for options, cause in [({}, "Give a budget"), ({"accuracy_loss": 0.1}, "labelled"), ({"agreement": 2}, "0 to 1")]:
-        with pytest.raises(wb.WorkbenchError, match=cause):
-            wb.prune_within(fashion, calibration, list(validation[:2]), **options)
-
-
 def test_zeros_that_it_had_stay():
     pruned = wb.prune(wb.load(small_network()), 0.9).model
     after = weights_of(wb.prune(pruned, 0.5, calibration=[{"x": X}]).model)
@@ -180,9 +154,3 @@ def test_an_empty_sample_and_a_residual_that_broadcasts():
     proto = parse("g (float[N,8] x, float[M,8] r) => (y) { a = Gemm(x, w)  y = Add(a, r) }", w=noise(8, 8))
     samples = [{"x": noise(rows, 8), "r": noise(others, 8)} for rows, others in ((40, 1), (0, 1), (1, 5))]
     assert wb.prune(wb.load(proto), 0.5, layers="all", calibration=samples).report.layers[0].error < 0.5
-
-
-def test_a_budget_needs_answers_to_compare():
-    model, samples = wb.load(parse("g (float[9,8] x) => (y) { y = MatMul(x, w) }", w=noise(8, 1))), [{"x": noise(9, 8)}]
-    with pytest.raises(wb.WorkbenchError, match="no two scores"):
-        wb.prune_within(model, samples, samples, agreement=0.9, layers="all")

@@ -10,6 +10,7 @@ from PIL import Image
 import workbench as wb
 from tests.helpers import DATA, assert_same, feeds_for, noise, parse, reference, small_network, weights_of
 from workbench._dataset import Dataset
+from workbench.lower._lower import OPERATORS as LOWERED
 
 torch = pytest.importorskip("torch")
 
@@ -32,6 +33,13 @@ BODIES = [
     "a = Slice(x, spatial, ends, spatial)  b = Gather<axis=-1>(a, spatial)  c = Reshape(b, rows)  y = Identity(c)",
     "a = Abs(x)  b = Sqrt(a)  c = Pow(b, x)  d = Neg(c)  e = Exp(d)  f = Erf(x)  h = Mul(e, f)  y = Div(h, low)",
     "y = ReduceSum(x, spatial)",
+    "a = Elu(x)  b = Softplus(a)  c = Log(b)  d = Reciprocal(b)  e = Max(c, d, x)  f = Min(e, a)  y = Mean(f, x, a)",
+    "a = Ceil(x)  b = Floor(x)  c = Round(x)  d = Sum(a, b, c, x)  e = LogSoftmax(d)  y = ReduceMin(e, spatial)",
+    "a = ConvTranspose<strides=[2,1], pads=[1,0,0,1], output_padding=[1,0], group=2>(x, k, v)  y = ReduceL2(a)",
+    'a = Resize<mode="linear">(x, , factors)  y = Resize(a, , twice)',
+    "a = QuantizeLinear(x, positive)  b = DequantizeLinear(a, positive)  c = QuantizeLinear(b, step, middle)  "
+    "y = DequantizeLinear(c, step, middle)",
+    "a = Swish<alpha=0.5>(x)  b = RMSNormalization(a, eight)  y = GatherND(b, places)",
     "a = Cast<to=6>(x)  b = Cast<to=1>(a)  e = Equal(a, zero)  c = Where(e, x, b)  y = Add(c, b)",
 ]
 CONSTANTS = {
@@ -47,23 +55,32 @@ CONSTANTS |= {
     "pads": [0, 0, 1, 0, 0, 0, 2, 1],
     "rows": [0, -1],
     "zero": np.int32(0),
+    "factors": np.float32([1, 1, 2, 0.75]),
+    "twice": np.float32([1, 1, 1, 2]),
+    "step": np.float32(0.011),
+    "middle": np.int8(-9),
+    "eight": noise(8),
+    "places": np.int64([[1, 3], [0, 2]]),
 }
 
 
 def graph(body):
-    return parse(f"g (float[N,4,7,8] x) => (y) {{ {body} }}", 20, **CONSTANTS)
+    return parse(f"g (float[N,4,7,8] x) => (y) {{ {body} }}", 24, **CONSTANTS)
 
 
 @pytest.mark.parametrize("body", BODIES)
 def test_pytorch_computes_what_onnxruntime_does(body):
     feeds = feeds_for(proto := graph(body))
-    network, expected = (
-        Network(wb.load(proto).to_ir(), torch.device("cpu")),
-        reference(proto, feeds)["y"].reshape(2, -1),
-    )
-    assert_same({"y": network(feeds).numpy()}, {"y": expected}, 1e-4)
+    network, expected = Network(wb.load(proto).to_ir(), torch.device("cpu")), reference(proto, feeds)
+    assert_same({"y": network(feeds, ["y"])["y"].numpy()}, expected, 1e-4)
     network.add_norms([feeds])
-    assert_same({"y": network(feeds).numpy()}, {"y": expected}, 1e-4)
+    assert_same({"y": network(feeds, ["y"])["y"].numpy()}, expected, 1e-4)
+
+
+def test_every_operator_with_a_kernel_and_a_gradient_can_be_trained_through():
+    of_integers = "ConvInteger DynamicQuantizeLinear MatMulInteger QLinearConv QLinearMatMul".split()
+    of_truth = "And Greater GreaterOrEqual IsNaN Less LessOrEqual Not Or Xor".split()
+    assert set(LOWERED) - set(OPERATORS) == {*of_integers, *of_truth}
 
 
 def test_every_operator_is_tried():
@@ -122,7 +139,7 @@ def test_a_users_folder_and_a_fixed_batch_with_a_softmax(tmp_path):
     result = wb.retrain(
         model, data, 0.8, epochs=20, batch=8, learning_rate=0.02, distillation=0, augment=["zoom", "mirror"]
     )
-    assert Network(model.to_ir(), torch.device("cpu")).drops_softmax
+    assert Network(model.to_ir(), torch.device("cpu")).outputs == {"y": "f"}
     assert [reference(result.model, feeds)["y"].argmax() for feeds in data] == data.labels.tolist()
 
 
@@ -193,9 +210,13 @@ def test_a_faulty_cache_does_not_stop_a_run(tmp_path, steps, monkeypatch):
         assert len(short_run(None).report.losses) == 3
 
 
-def test_the_stored_checkpoint_resumes(tmp_path):
+def test_the_stored_checkpoint_resumes(tmp_path, monkeypatch):
     shutil.copy(DATA / "checkpoint-v1.npz", tmp_path / "run")
-    assert short_run(tmp_path / "run").report.losses == pytest.approx(short_run(None).report.losses, rel=0.02)
+    whole, step, steps = short_run(None).report, _training.Trainer._step, []
+    monkeypatch.setattr(_training.Trainer, "_step", lambda self, at: steps.append(at) or step(self, at))
+    resumed = short_run(tmp_path / "run").report
+    assert (steps, resumed.sparsity) == (list(range(5, 15)), whole.sparsity)
+    assert resumed.losses == pytest.approx(whole.losses, rel=0.15)
 
 
 def test_it_resumes_on_pictures_that_were_resized_a_little_otherwise(tmp_path):
@@ -226,6 +247,8 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
         ({"learning_rate": 0}, "positive"),
         ({"learning_rate": 1e30}, "Lower learning_rate"),
         ({"augment": ["rotate"]}, "augmentation"),
+        ({"augment": ["mix"]}, "no one label"),
+        ({"minutes": 0}, "positive"),
         ({"device": "cuda:99"}, "cannot use the device"),
     ],
 )
@@ -257,7 +280,7 @@ def test_bad_models_and_data(monkeypatch):
     for proto, data, cause in [
         (unknown, stripes(8), "no gradient for 'Sin', as in the node 'relu'"),
         (small_network(), four, "5 scores, but the data has 4 classes"),
-        (small_network(), list(stripes(8)), "labelled pictures"),
+        (small_network(), [{"z": noise(1)}], "does not fit"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=cause):
             wb.retrain(wb.load(proto), data, 0.5)

@@ -60,7 +60,7 @@ def test_a_model_of_ones_own_with_its_pictures(own, tmp_path):
         return lambda *given, **options: call(*given, **options | dict.fromkeys(options.keys() & {"repeats"}, 1))
 
     with (
-        mock.patch("workbench.measure._benchmark.check_seconds", return_value=0.01),
+        mock.patch("workbench.measure._benchmark.check_positive", return_value=0.01),
         mock.patch.multiple(
             wb.measure,
             **{name: briefly(getattr(wb.measure, name)) for name in ("compare_pipelines", "compare_compiling")},

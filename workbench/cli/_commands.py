@@ -27,9 +27,8 @@ def optimize(arguments: argparse.Namespace) -> None:
 
 def prune(arguments: argparse.Namespace) -> None:
     model = wb.load(arguments.model)
-    options = {name: getattr(arguments, name) for name in ("pattern", "scope", "layers", "rescale_rows")} | _passes(
-        arguments
-    )
+    names = ("speedup", "pattern", "scope", "layers", "rescale_rows")
+    options = {name: getattr(arguments, name) for name in names} | _passes(arguments)
     _finish(wb.prune(model, arguments.sparsity, calibration=_pictures(model, arguments), **options), arguments)
 
 
@@ -38,6 +37,17 @@ def quantize(arguments: argparse.Namespace) -> None:
     names = ("weights", "activations", "scales", "group_size", "dynamic", "smooth", "timed", "layers")
     options = {name: getattr(arguments, name) for name in names} | _passes(arguments)
     _finish(wb.quantize(model, calibration=_pictures(model, arguments), **options), arguments)
+
+
+def accelerate(arguments: argparse.Namespace) -> None:
+    model = wb.load(arguments.model)
+    if (calibration := _pictures(model, arguments)) is None:
+        raise wb.WorkbenchError("accelerate needs --calibration, a folder of pictures.")
+    others = argparse.Namespace(**vars(arguments) | {"calibration": arguments.validation, "split": None})
+    validation = _pictures(model, others, "--validation") if arguments.validation else None
+    names = ("agreement", "accuracy_loss", "minutes", "threads", "ways", "compare")
+    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    _finish(wb.accelerate(model, calibration, validation, **options), arguments)
 
 
 def _passes(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import workbench as wb
 from workbench.cli import _commands
+from workbench.compress.search._search import WAYS
 from workbench.publish._figures import FIGURES
 
 
@@ -82,8 +83,9 @@ def build_parser() -> argparse.ArgumentParser:
         "prune", _commands.prune, "set weights to zero, by magnitude or by reconstruction", writes_model=True
     )
     prune.add_argument("--sparsity", type=float, help="the share of zeros, from 0 to 1")
+    prune.add_argument("--speedup", type=float, help="in place of that, how much faster it is to run here, as 1.3")
     prune.add_argument(
-        "--pattern", default="unstructured", help="unstructured, 2x1, 4x1, 1x4 or int8, or N:M such as 2:4"
+        "--pattern", default="unstructured", help="unstructured, 2x1, 4x1, 1x4 or int8, N:M such as 2:4, or channels"
     )
     prune.add_argument("--scope", help="layer, size, global or speed")
     _add_picture_options(prune, "to refit each layer on")
@@ -110,6 +112,18 @@ def build_parser() -> argparse.ArgumentParser:
     quantize.add_argument("--timed", action="store_true", help="leave convolutions that are faster in floats here")
     _add_picture_options(quantize, "to choose scales and rounding on")
     add_pass_options(quantize, "to run first")
+
+    accelerate = command(
+        "accelerate", _commands.accelerate, "find the fastest form of a model within a budget", writes_model=True
+    )
+    accelerate.add_argument("--agreement", type=float, help="the least share of the original's top answers, as 0.95")
+    accelerate.add_argument("--accuracy-loss", type=float, help="the most top-1 accuracy to lose, as 0.02 for 2 points")
+    accelerate.add_argument("--minutes", type=float, default=10, help="Ctrl-C ends it sooner, with the best so far")
+    accelerate.add_argument("--threads", type=int, default=1, help="that the result is to run on")
+    accelerate.add_argument("--ways", **names, help=f"of: {', '.join(WAYS)}")
+    accelerate.add_argument("--compare", help="top, cosine or equal; by default the graph tells")
+    accelerate.add_argument("--validation", metavar="PICTURES", help="to judge on; by default some are held out")
+    _add_picture_options(accelerate, "to learn from; they need no labels")
 
     diff = command(
         "diff", _commands.diff, "compare two models' nodes and results; fail if the results differ", writes_model=False

@@ -18,7 +18,7 @@ from workbench.graph._nodes import held_by, is_op, name_of, reads, required
 from workbench.graph._session import open_session
 
 Values = Mapping[str, Any]
-_KEPT_BYTES = 3 * 2**29  # of activations
+_KEPT_BYTES = 2**30  # of activations
 
 
 def watching(model: ir.Model, values: Sequence[ir.Value]) -> Callable[[Values], Values]:

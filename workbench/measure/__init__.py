@@ -4,6 +4,7 @@ from workbench.measure._benchmark import benchmark, sweep_sparsity
 from workbench.measure._compiling import compare_compiling
 from workbench.measure._density import sweep_density
 from workbench.measure._fault import find_fault
+from workbench.measure._frontier import frontier
 from workbench.measure._grid import sweep_grid
 from workbench.measure._layouts import trace_layouts
 from workbench.measure._pipelines import compare_pipelines
@@ -21,6 +22,7 @@ __all__ = [
     "compare_pipelines",
     "example_feeds",
     "find_fault",
+    "frontier",
     "predict_memory",
     "stickification",
     "sweep_density",

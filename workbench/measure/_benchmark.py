@@ -12,12 +12,12 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from workbench._dataset import Dataset, labels_of
-from workbench._errors import WorkbenchError, check_choices, check_count, listed
+from workbench._errors import WorkbenchError, check_choices, check_count, check_positive, listed
 from workbench._progress import progress
-from workbench._timing import check_seconds, interleave, latency
+from workbench._timing import interleave, latency
 from workbench.backends._stage import Timing
+from workbench.compress._prune import prune
 from workbench.compress.prune._patterns import check_sparsity
-from workbench.compress.prune._prune import prune
 from workbench.graph._model import Model, check_model, weight_bytes
 from workbench.graph._session import open_session
 from workbench.measure._engines import ENGINES, INT8, OURS, PEER, PEERS, Engine, has_openvino, open_engine
@@ -157,7 +157,7 @@ class Bench:
             "shapes": shapes_of(self.feeds),
             "threads": check_count("threads", threads, MOST_THREADS),
             "isa": host_target(isa).isa,
-            "seconds": check_seconds(seconds),
+            "seconds": check_positive("seconds", seconds),
             "pictures": None if data is None else len(data),
         }
         self._original = original

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from workbench._errors import WorkbenchError, check_choice, check_count
+from workbench.compress._prune import prune
 from workbench.compress.prune._patterns import UNSTRUCTURED, Pattern, check_sparsity
-from workbench.compress.prune._prune import prune
 from workbench.compress.prune._pruning import SCOPES
 from workbench.compress.quantize._quantize import quantize
 from workbench.constants._pool import PIPELINES

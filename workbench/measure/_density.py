@@ -10,8 +10,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from workbench import sparse
-from workbench._errors import WorkbenchError, check_count, is_share
-from workbench._timing import check_seconds, interleave, latency
+from workbench._errors import WorkbenchError, check_count, check_positive, is_share
+from workbench._timing import interleave, latency
 from workbench.measure._machine import describe_machine
 from workbench.measure._quality import compare
 from workbench.measure._record import Record
@@ -38,7 +38,7 @@ def sweep_density(
     shares = list(densities) if np.iterable(densities) else []
     if not shares or not all(is_share(share) and share > 0 for share in shares):
         raise WorkbenchError(f"densities is a list of shares above 0 and up to 1, not {densities!r}.")
-    (m, k, n), rng, seconds = sizes, np.random.default_rng(0), check_seconds(seconds)
+    (m, k, n), rng, seconds = sizes, np.random.default_rng(0), check_positive("seconds", seconds)
     x, full = rng.standard_normal((k, n), np.float32), rng.standard_normal((m, k), np.float32)
     rows: list[dict[str, Any]] = []
     calls: dict[int, Callable[[], np.ndarray]] = {}

@@ -9,10 +9,9 @@ from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 from workbench._dataset import Dataset
-from workbench._errors import WorkbenchError
+from workbench._errors import WorkbenchError, check_positive
 from workbench._files import StrPath
 from workbench._progress import progress
-from workbench._timing import check_seconds
 from workbench.compress._samples import listed_samples
 from workbench.graph._model import Model, check_model
 from workbench.measure._cluster import on_cluster, worker_states
@@ -54,7 +53,10 @@ def sweep_grid(
     """
     check_model(model)
     settings, inputs = _settings(grid), Inputs.of(model, shapes, data, feeds)
-    timed, study = inputs.timed(model), Study(model, inputs, listed_samples(calibration), check_seconds(seconds))
+    timed, study = (
+        inputs.timed(model),
+        Study(model, inputs, listed_samples(calibration), check_positive("seconds", seconds)),
+    )
     store = Store(cache, study, None if client is None else worker_states(client))
     rows, waiting = dict[int, Row](), dict[int, Configuration]()
     for index, own in enumerate(settings):

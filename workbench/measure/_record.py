@@ -61,7 +61,7 @@ class Record(Displayed):
         try:
             record = cls(**{each.name: data[each.name] for each in fields(cls)})
             str(record)  # reads every field that its kind must have
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise WorkbenchError(f"The measurement '{path}' is damaged: {error} is missing or wrong.") from error
         return record
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from workbench._display import Table, counted, in_bytes
 from workbench._sampling import so_many_of
-from workbench.measure._engines import ENGINES
+from workbench.measure._engines import ENGINES, OURS
 
 Row = Mapping[str, Any]
 Column = tuple[str, str, Callable[[Row], str]]  # the field that must have a value, the heading, and the cell
@@ -114,6 +114,15 @@ _COLUMNS: dict[str, list[Column]] = {
         ("accuracy_low", "95% interval", lambda r: f"{r['accuracy_low']:.1%} - {r['accuracy_high']:.1%}"),
         ("fallback_nodes", "Fallbacks", lambda r: str(r["fallback_nodes"])),
     ],
+    "points": [
+        ("engine", "Engine", lambda r: ENGINES.get(r["engine"], r["engine"])),
+        ("what", "Model", lambda r: r["what"] + " (chosen)" * (r["role"] == "chosen")),
+        *_TIME_COLUMNS[:3],
+        ("agreement", "Agreement", lambda r: f"{r['agreement']:.1%}"),
+        ("accuracy", "Accuracy", lambda r: f"{r['accuracy']:.1%}"),
+        ("accuracy_low", "90% interval", lambda r: f"{r['accuracy_low']:.1%} - {r['accuracy_high']:.1%}"),
+        ("keeps_budget", "Within the budget", lambda r: "yes" if r["keeps_budget"] else "no"),
+    ],
     "formats": [
         ("density", "Density", lambda r: f"{r['density']:.1%}"),
         ("format", "Format", lambda r: FORMATS.get(r["format"], r["format"])),
@@ -159,6 +168,23 @@ def headline(kind: str, machine: Row, settings: Row) -> str:
     return f"{kind.capitalize()} of {settings['model']}: {conditions(kind, machine, settings)}"
 
 
+def winner(points: Sequence[Row]) -> str:
+    """Of a frontier. A peer wins if it is faster, and within the budget or as good as ours."""
+    (ours,), quality = (row for row in points if row["role"] == "chosen"), quality_of(points)
+    peers = [row for row in points if row["engine"] != OURS]
+    good = [row for row in peers if row["keeps_budget"] or row[quality] >= ours[quality]]
+    best = max(good or peers[:1], key=lambda row: row["speedup"])
+    name, ratio = f"{ENGINES.get(best['engine'], best['engine'])}, on {best['what']}", best["speedup"] / ours["speedup"]
+    if ratio > 1:
+        return f"A peer wins: {name}, is {ratio:.2f}x as fast as ours"
+    missed = ", but on these samples it is outside the budget" * (not ours["keeps_budget"])
+    return f"Ours is {1 / ratio:.2f}x as fast as the best peer that keeps the budget ({name}){missed}"
+
+
+def quality_of(points: Sequence[Row]) -> str:
+    return "accuracy" if "accuracy" in points[0] else "agreement"
+
+
 def conditions(kind: str, machine: Row, settings: Row) -> str:
     if kind in ("pipelines", "prediction"):
         weights = f"{in_bytes(settings['model_bytes'])} of weights{', stickified' * settings['stickify']}"
@@ -184,6 +210,8 @@ def conditions(kind: str, machine: Row, settings: Row) -> str:
 
 def tables(settings: Row, data: Mapping[str, Sequence[Row]]) -> list[Table]:
     titles = {"engines": "Latency", "skipped": "Not measured"}
+    if "points" in data:
+        titles["points"] = winner(data["points"])
     if "peak_gflops" in settings:
         titles["layers"] = f"Layers, against a measured peak of {peaks(settings)}"
     result = []
@@ -192,9 +220,8 @@ def tables(settings: Row, data: Mapping[str, Sequence[Row]]) -> list[Table]:
             continue
         columns = [c for c in _COLUMNS.get(name, ()) if any(row.get(c[0]) is not None for row in rows)]
         cells = [["-" if row.get(key) is None else cell(row) for key, _, cell in columns] for row in rows]
-        result.append(
-            Table(titles.get(name, name.capitalize()), [title for _, title, _ in columns], cells, len(rows) > 12)
-        )
+        is_long = len(rows) > 12 and name != "points"
+        result.append(Table(titles.get(name, name.capitalize()), [title for _, title, _ in columns], cells, is_long))
     return result
 
 

@@ -26,6 +26,7 @@ _SOURCES = {
     "prediction": "wb.measure.predict_memory",
     "layouts": "wb.measure.trace_layouts",
     "tradeoff": "wb.measure.compare_models",
+    "frontier": "wb.measure.frontier",
     "grid": "wb.measure.sweep_grid",
     "density": "wb.measure.sweep_density",
     "plan": "memory-plan.json",

@@ -10,7 +10,7 @@ from workbench import measure
 from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
 from workbench._load import load
-from workbench.compress.prune._prune import prune
+from workbench.compress._prune import prune
 from workbench.compress.quantize._quantize import quantize
 from workbench.constants._sticks import PAGE_BYTES, Geometry
 from workbench.graph._model import Model

@@ -11,7 +11,7 @@ from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError
 from workbench._load import load
 from workbench._sampling import spread
-from workbench.compress.prune._prune import prune
+from workbench.compress._prune import prune
 from workbench.graph._model import Model
 from workbench.passes._pipeline import optimize
 from workbench.runtime._feeds import Shapes

@@ -5,8 +5,8 @@ from typing import Any
 import ipywidgets
 
 from workbench import measure, plots
+from workbench.compress._prune import prune
 from workbench.compress.prune._patterns import check_sparsity
-from workbench.compress.prune._prune import prune
 from workbench.graph._model import Model, Result
 from workbench.runtime._feeds import Shapes
 from workbench.widgets._panel import Panel, image

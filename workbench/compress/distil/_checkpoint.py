@@ -34,6 +34,9 @@ class Checkpoint:
         self.path, self._settings = path, settings
         self._accepted = {key: [value, *(same_data if key == "data" else ())] for key, value in settings.items()}
 
+    def is_begun(self) -> bool:
+        return self.read({}) is not None
+
     def read(self, like: Arrays) -> tuple[int, Arrays] | None:
         return read_checkpoint(self.path, self._accepted, like) if self.path.exists() else None
 
@@ -83,11 +86,21 @@ def read_checkpoint(path: Path, accepted: Accepted, like: Arrays) -> tuple[int, 
         with zipfile.ZipFile(path) as archive:
             header = json.loads(_member(archive, "header", _MOST_HEADER_BYTES).tobytes())
             _check_header(path, header, accepted)
-            arrays = {n: _member(archive, str(i), like[n].nbytes) for i, n in enumerate(header["arrays"])}
+            arrays = {n: _member(archive, str(i), like[n].nbytes) for i, n in enumerate(header["arrays"]) if like}
         if any((arrays[name].shape, arrays[name].dtype) != (each.shape, each.dtype) for name, each in like.items()):
             raise ValueError("an array has the wrong shape or type")
         return max(int(header["step"]), 0), arrays
-    except (OSError, ValueError, KeyError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        EOFError,
+        MemoryError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         raise WorkbenchError(f"'{path}' is not a checkpoint, or is damaged ({error}). Give another path.") from error
 
 
@@ -97,7 +110,7 @@ def _check_header(path: Path, header: Any, accepted: Accepted) -> None:
     if header["version"] != VERSION:
         raise WorkbenchError(f"'{path}' has format version {header['version']}. Upgrade onnx-workbench.")
     for key, values in accepted.items():
-        if (saved := header["settings"][key]) not in values:
+        if (saved := header["settings"].get(key)) not in values:
             other = {"model": "another model", "data": "other data"}.get(key, f"{key}={saved!r}, not {values[0]!r}")
             raise WorkbenchError(f"'{path}' is of a run with {other}. Repeat that run's call, or give another path.")
 

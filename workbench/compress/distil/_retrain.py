@@ -2,56 +2,67 @@
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import importlib.util
-import itertools
 import math
 import numbers
-import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 
-import numpy as np
-import onnx_ir as ir
-
-from workbench._dataset import Dataset, check_scores, labels_of
-from workbench._errors import WorkbenchError, check_choice, check_choices, check_count, is_share, missing_extra
+from workbench._dataset import Dataset
+from workbench._errors import (
+    WorkbenchError,
+    check_choice,
+    check_choices,
+    check_count,
+    check_positive,
+    is_share,
+    missing_extra,
+)
 from workbench._files import StrPath, as_path, check_destination
-from workbench._progress import progress
-from workbench._sampling import spread
+from workbench._progress import OutOfTime, time_limit
 from workbench.compress._augment import AUGMENTATIONS
-from workbench.compress._moved import MOST_SAMPLES
-from workbench.compress.distil._checkpoint import CachedCheckpoint, Checkpoint
-from workbench.compress.prune._patterns import UNSTRUCTURED, Pattern, as_rows
+from workbench.compress._moved import MOST_SAMPLES, moved
+from workbench.compress._pool import Pool
+from workbench.compress._samples import Samples
+from workbench.compress.distil._identity import checkpoint_for
+from workbench.compress.distil._schedule import GPU_BATCH, UNLABELLED_BATCH, UNLABELLED_RATE, UNLABELLED_WAYS, Schedule
+from workbench.compress.prune._channels import Channels
+from workbench.compress.prune._patterns import CHANNELS, UNSTRUCTURED, Pattern
+from workbench.compress.prune._prunable import listed_layers
 from workbench.compress.prune._pruning import SCOPES, Pruning, check_float32, prepared, put_bias
+from workbench.compress.prune._reconstruct import Reconstruction
+from workbench.compress.prune._regression import own_bias
 from workbench.compress.prune._report import PruneReport
+from workbench.compress.quantize._quantize import quantize
 from workbench.graph._model import Model, Result, check_model
-from workbench.graph._nodes import attributes, held_by, name_of, static_shape
-from workbench.graph._session import open_session
+from workbench.graph._nodes import operand
+from workbench.passes._editor import Editor
 from workbench.passes._purposes import REFITTING
 from workbench.passes._registry import Options
+from workbench.runtime._feeds import Feeds
 
-if TYPE_CHECKING:
-    import torch
-
-    from workbench.compress.distil._network import Network
+_FIRST_DENSITY = 1.1  # that reconstruction leaves, over the last. Training takes the rest
+_STARTING, _ROUNDING, _MOST_ROUNDING = 0.5, 0.05, 60  # shares of the time, and seconds
+_CALIBRATED = 200
 
 
 def retrain(
     model: Model,
-    data: Dataset,
+    data: Iterable[Feeds],
     sparsity: float | None = None,
     *,
     pattern: str = UNSTRUCTURED,
-    scope: str = "size",
+    scope: str | None = None,
     layers: Iterable[str] | None = None,
-    epochs: int = 10,
-    batch: int = 64,
-    learning_rate: float = 1e-3,
+    minutes: float | None = None,
+    epochs: int | None = None,
+    int8: bool = False,
+    batch: int | None = None,
+    learning_rate: float | None = None,
     distillation: float = 0.5,
-    augment: Iterable[str] = ("shift",),
+    augment: Iterable[str] | None = None,
     checkpoint: StrPath | None = None,
     device: str | None = None,
     seed: int = 0,
@@ -59,127 +70,110 @@ def retrain(
     disable: Iterable[str] | None = None,
     options: Options | None = None,
 ) -> Result[PruneReport]:
-    """Prune a classifier gradually while it trains on labelled pictures, in PyTorch. The result is optimised too.
+    """Prune a model gradually while it learns from its own dense self, in PyTorch. The result is optimised too.
 
+    data:         feeds, or a dataset. Labels are not needed. Where it has them, they are learned too.
     sparsity, pattern, scope, layers: as for `prune`.
-    passes, disable, options: the passes to run first, as for `optimize`.
-    distillation: the share of the loss that comes from matching the dense model's scores, and not the labels.
-    augment:      any of "shift", "mirror" and "zoom".
+    minutes, epochs: it ends at whichever comes first. With neither, after 10 epochs.
+    int8:         quantise the result, and take the last steps through its roundings.
+    batch, learning_rate: by default 64 and 1e-3 with labels, and lower without.
+    distillation: with labels, the share of the loss that comes from the dense model's scores.
+    augment:      any of "shift", "mirror", "zoom" and "mix". By default the first with labels, and else the others.
     checkpoint:   a file that is written every minute, from which the same call resumes. By default it is in the
                   cache folder, until the run is done.
     device:       a PyTorch device. By default "cuda" if there is a GPU, and otherwise "cpu".
+    passes, disable, options: the passes to run first, as for `optimize`.
     """
+    began, shape, layers = time.monotonic(), Pattern.named(pattern), listed_layers(layers)
     check_model(model)
-    check_choice("scope", scope, SCOPES)
-    labels_of(data)
-    shape = Pattern.named(pattern)
-    share, ways = shape.share(sparsity), check_choices("augmentation", augment, AUGMENTATIONS)
-    epochs, batch = check_count("epochs", epochs, 10**5), min(check_count("batch", batch), len(data))
-    if batch < 2:
-        raise WorkbenchError("Retraining needs batches of at least two pictures.")
-    if not isinstance(learning_rate, numbers.Real) or not 0 < learning_rate < math.inf:
-        raise WorkbenchError(f"learning_rate must be a positive number, not {learning_rate!r}.")
-    if not is_share(distillation):
-        raise WorkbenchError(f"distillation is a share from 0 to 1, not {distillation!r}.")
+    labelled = data if isinstance(data, Dataset) and data.labels is not None else None
+    scope = ("global" if labelled is None else "size") if scope is None else scope
+    check_choice("scope", scope, (*SCOPES, "speed") if labelled is None else SCOPES)
+    schedule = _schedule(labelled, shape.share(sparsity), minutes, epochs, batch, learning_rate, distillation, augment)
     if not isinstance(seed, numbers.Integral) or seed < 0:
         raise WorkbenchError(f"seed must be a whole number from 0 up, not {seed!r}.")
+    schedule = replace(schedule, seed=int(seed))
     if path := None if checkpoint is None else as_path(checkpoint):
         check_destination(path)
     if importlib.util.find_spec("torch") is None:
         raise missing_extra("PyTorch", "train")
-    from workbench.compress.distil._training import Schedule, Trainer
+    from workbench.compress.distil._distil import Teacher, fixed_batch
 
-    pruning = Pruning(*prepared(model, REFITTING.choose(passes, disable, options)), layers, scope, shape)
-    check_float32(pruning)
-    schedule = Schedule(share, epochs, batch, float(learning_rate), float(distillation), ways, int(seed))
-    trainer = Trainer(pruning, data, schedule, _device(device))
-    _check_translation(model, pruning.copy, trainer.teacher, data)
-    same_data = _data_checksums(data)
-    settings = {"model": _model_checksum(pruning.copy.graph), "data": same_data[0]}
-    run = settings | {"layers": [target.layer.name for target in pruning.targets], "pattern": pattern, "scope": scope}
-    run |= asdict(schedule)
-    kept = Checkpoint(path, run, same_data) if path else CachedCheckpoint(_run_digest(run, data), run)
-    losses = trainer.run(kept)
-    _take_weights(trainer.student, pruning)
-    feeds = [data._batch([int(index)] * _batch_size(pruning.copy)) for index in spread(len(data))[:MOST_SAMPLES]]
-    result = pruning.result("retraining", feeds, samples=len(data), offered=len(data), losses=tuple(losses))
+    dense, ran = prepared(model, REFITTING.choose(passes, disable, options))
+    seconds = 60 * (schedule.minutes or math.inf)
+    pool = Pool(dense._ir.graph, data if labelled is None else _filled(labelled, fixed_batch(dense._ir)), "data")
+    pruning, start, shown = None, None, pool if labelled is None else labelled
+    if shape.name == CHANNELS:
+        channels = Channels(dense, ran, Samples(dense._ir, pool[: 2 * _CALIBRATED]), layers)
+        narrowed = channels.result(channels.settings_for(schedule.sparsity, scope), scope)
+        editor, taught = Editor(narrowed.model.to_ir()), channels.whole
+    else:
+        check_float32(pruning := Pruning(dense, ran, layers, scope, shape))
+        editor, taught = pruning.editor, pruning.copy.clone()
+    teacher = Teacher(taught, shown, device)
+    if batch is None and labelled is None and teacher.is_on_gpu:
+        schedule = replace(schedule, batch=GPU_BATCH)
+    names = [target.layer.name for target in pruning.targets] if pruning else layers
+    kept = checkpoint_for(
+        path, taught.graph, shown, {"layers": names, "pattern": pattern, "scope": scope, **asdict(schedule)}
+    )
+    if pruning and labelled is None:
+        _give_biases(pruning)
+        if schedule.sparsity and not kept.is_begun():
+            first = schedule.sparsity if shape.among else max(1 - (1 - schedule.sparsity) * _FIRST_DENSITY, 0)
+            with contextlib.suppress(OutOfTime), time_limit(_STARTING * seconds):
+                start = Reconstruction(dense, ran, pool[: 2 * _CALIBRATED], layers, scope, shape).prune(first).model
+    rounding = min(_ROUNDING * seconds, _MOST_ROUNDING) if int8 else 0
+    trained = teacher.train(editor, schedule, began + seconds - 2 * rounding, pruning, start, kept)
+    feeds = list(pool[:MOST_SAMPLES])
+    result = (
+        pruning.result("retraining", feeds) if pruning else Result(Model(editor.model, model._label), narrowed.report)
+    )
+    final, views = result.model, trained.views
+    if int8:
+        rounding = min(rounding, _ROUNDING * (time.monotonic() - began)) if math.isinf(seconds) else rounding
+        final, more = teacher.with_rounding(quantize(final, calibration=pool[:_CALIBRATED]).model, schedule, rounding)
+        views += more.views
+    report = replace(result.report, method="retraining", samples=len(shown), offered=len(shown))
+    report = replace(
+        report, losses=trained.losses, views=views, **moved(dense, final, feeds) if int8 or not pruning else {}
+    )
     kept.finish()
-    return result
+    return Result(final, report)
 
 
-def _device(name: str | None) -> torch.device:
-    import torch
-
-    try:
-        return torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise WorkbenchError(f"PyTorch cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
-
-
-def _batch_size(model: ir.Model) -> int:
-    """To run one picture, a fixed batch is filled with copies."""
-    return (static_shape(model.graph.inputs[0]) or [1])[0]
-
-
-def _check_translation(model: Model, graph: ir.Model, network: Network, data: Dataset) -> None:
-    """A graph that PyTorch took for something else would train well, and then answer wrongly."""
-    session, output = open_session(model, optimized=False), graph.graph.outputs[0]
-    count = _batch_size(graph)
-    expected = [session.run(data._batch([index] * count))[name_of(output)] for index in (0, 1)]
-    check_scores(name_of(output), np.size(expected[0]) // count, data)
-    scores = network(data._batch([0, 1]))
-    got = (scores.softmax(1) if network.drops_softmax else scores).cpu().numpy()
-    wanted = np.stack([each.reshape(count, -1)[0] for each in expected])
-    if not np.isfinite(wanted).all():
-        raise WorkbenchError(f"The model's '{output.name}' holds NaN or infinity on the first pictures.")
-    if got.shape != wanted.shape or not np.abs(got - wanted).max() <= 0.02 * np.abs(wanted).max():
-        raise WorkbenchError(
-            f"PyTorch and ONNX Runtime disagree on '{output.name}' for a batch of two, so it cannot be retrained. "
-            "Export the model with a symbolic batch, or use wb.prune with calibration=."
-        )
+def _schedule(
+    labelled: Dataset | None,
+    share: float,
+    minutes: float | None,
+    epochs: int | None,
+    batch: int | None,
+    rate: float | None,
+    distillation: float,
+    augment: Iterable[str] | None,
+) -> Schedule:
+    usual = (UNLABELLED_BATCH, UNLABELLED_RATE, UNLABELLED_WAYS) if labelled is None else (64, 1e-3, ["shift"])
+    minutes = None if minutes is None else check_positive("minutes", minutes)
+    epochs = (None if minutes else 10) if epochs is None else check_count("epochs", epochs, 10**5)
+    batch = usual[0] if batch is None else check_count("batch", batch)
+    ways = check_choices("augmentation", usual[2] if augment is None else augment, AUGMENTATIONS)
+    if not is_share(distillation):
+        raise WorkbenchError(f"distillation is a share from 0 to 1, not {distillation!r}.")
+    if labelled is not None and (batch := min(batch, len(labelled))) < 2:
+        raise WorkbenchError("Retraining with labels needs batches of at least two pictures.")
+    if labelled is not None and "mix" in ways:
+        raise WorkbenchError("A mixed picture has no one label, so 'mix' is for data without labels.")
+    rate = usual[1] if rate is None else check_positive("learning_rate", rate)
+    return Schedule(share, epochs, batch, rate, float(distillation), ways, 0, minutes)
 
 
-def _model_checksum(graph: ir.Graph) -> int:
-    wiring = [(node.op_type, [v and v.name for v in node.inputs], sorted(attributes(node).items())) for node in graph]
-    constants = (recipe.evaluate() for node in graph for value in node.inputs if value and (recipe := held_by(value)))
-    return _checksum(itertools.chain([np.frombuffer(repr(wiring).encode(), np.uint8)], constants))
+def _filled(data: Dataset, batch: int) -> Dataset:
+    """With copies of each picture, for a model that has a fixed batch."""
+    return Dataset(data.pictures, None, (), lambda pictures: data._to_feed(pictures.repeat(batch, 0)))
 
 
-def _data_checksums(data: Dataset) -> list[int]:
-    """Of the labels, and the rounded sums of a few pictures. Another machine or release may resize a little
-    otherwise, so after that of these very sums come those of the sums nearby."""
-    pictures = data._batch(np.linspace(0, len(data) - 1, 4).astype(int)).values()
-    totals = [total for batch in pictures for total in np.abs(batch).reshape(4, -1).sum(1, np.float64)]
-    near = [dict.fromkeys(f"{total * (1 + off / 1000):.3g}" for off in (0, -1, 1, -2, 2)) for total in totals]
-    labels = _checksum([labels_of(data).astype(np.int64)])
-    return [zlib.crc32(" ".join(sizes).encode(), labels) for sizes in itertools.product(*near)]
-
-
-def _run_digest(settings: Mapping[str, Any], data: Dataset) -> str:
-    """Nobody asked for this run to be resumed, so it has to be the same in every picture."""
-    digest = hashlib.sha256(repr(settings).encode())
-    for batch in data._batch(np.linspace(0, len(data) - 1, 16).astype(int)).values():  # for the preprocessing
-        digest.update(batch.tobytes())
-    for picture in progress("Checking pictures", data.pictures):
-        try:
-            digest.update(picture.read_bytes() if isinstance(picture, Path) else np.asarray(picture).tobytes())
-        except OSError as error:
-            raise WorkbenchError(f"Cannot read the picture '{picture}': {error.strerror}.") from error
-    return digest.hexdigest()[:32]
-
-
-def _checksum(arrays: Iterable[np.ndarray]) -> int:
-    total = 0
-    for array in arrays:
-        total = zlib.crc32(np.ascontiguousarray(array).tobytes(), total)
-    return total
-
-
-def _take_weights(network: Network, pruning: Pruning) -> None:
-    learned, biases = network.folded()
-    for target in pruning.targets:
-        pruning.put(target, as_rows(learned.pop(target.value), target.layer.output_axis))
-    for value, array in learned.items():
-        pruning.editor.swap_constant(value, list(value.uses()), ir.Tensor(array))
-    for node, bias in biases.items():
-        put_bias(pruning.editor, node, bias)
+def _give_biases(pruning: Pruning) -> None:
+    """Reconstruction fits one wherever it can."""
+    for layer in (target.layer for target in pruning.targets):
+        if operand(layer.node, 2) is None and (zeros := own_bias(layer)) is not None:
+            put_bias(pruning.editor, layer.node, zeros)

@@ -11,24 +11,28 @@ import onnx_ir as ir
 from workbench._drift import drift_of, pairs
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
+from workbench._sampling import Sample
 from workbench.backends._partition import can_pass
-from workbench.compress._frontier import watching
+from workbench.compress._frontier import Values, watching
+from workbench.compress._moved import moved
 from workbench.compress._samples import THREADS, Samples
 from workbench.compress.prune._cutting import cut_units, put_constant
 from workbench.compress.prune._links import Group, Links
-from workbench.compress.prune._patterns import as_rows, from_rows
+from workbench.compress.prune._patterns import CHANNELS, as_rows, from_rows
 from workbench.compress.prune._prunable import expose_weights, prunable_layers
 from workbench.compress.prune._pruning import put_bias
 from workbench.compress.prune._ranking import Reading, rank
 from workbench.compress.prune._regression import own_bias
-from workbench.compress.prune._shares import Costs, Dial, Settings
+from workbench.compress.prune._report import PrunedLayer, PruneReport
+from workbench.compress.prune._shares import Costs, Dial, Settings, cheaper_and_cheaper, first_within
 from workbench.graph._layers import as_layer, layers_of
-from workbench.graph._model import Model
+from workbench.graph._model import Model, Result
 from workbench.graph._nodes import constant, is_op, name_of, required
 from workbench.graph._session import open_session
 from workbench.graph._shapes import inferred_shapes
 from workbench.graph.io._side_files import seal_sources
 from workbench.passes._editor import Editor
+from workbench.passes._report import PassSummary
 from workbench.runtime._examples import example_feeds
 
 _MOST_SAMPLES, _PROBE_SAMPLES = 400, 24
@@ -39,15 +43,18 @@ _LEAST_KEPT = 1 / 8
 class Channels:
     """It ranks each group's units once, for any number of widths. A *setting* is a place in a group's `widths`."""
 
-    def __init__(self, model: Model, samples: Samples | None, layers: Iterable[str] | None) -> None:
+    def __init__(
+        self, model: Model, passes: Sequence[PassSummary], samples: Samples | None, layers: Iterable[str] | None
+    ) -> None:
+        """`passes` are those that the model has been through."""
         seal_sources(model._ir)
-        self._ir, self._label = model.to_ir(), model._label
-        self.exposed = expose_weights(self._ir)
-        chosen = {each.name for each in prunable_layers(self._ir, "all" if layers is None else layers)}
-        with inferred_shapes(self._ir):
-            self._layers = {name_of(node): layer for node in self._ir.graph if (layer := as_layer(node))}
-        self._shapes = _shapes(self._ir, samples[0] if samples else example_feeds(model))
-        self._links = Links(self._ir, self._shapes)
+        self.whole, self._label, self._given = model.to_ir(), model._label, samples.given if samples else Sample([], 0)
+        self._passes = (*passes, expose_weights(self.whole))
+        chosen = {each.name for each in prunable_layers(self.whole, "all" if layers is None else layers)}
+        with inferred_shapes(self.whole):
+            self._layers = {name_of(node): layer for node in self.whole.graph if (layer := as_layer(node))}
+        self._shapes = _shapes(self.whole, samples[0] if samples else example_feeds(model))
+        self._links = Links(self.whole, self._shapes)
         self.groups = [group for group in self._links.groups if chosen.issuperset(group.writers)]
         if not self.groups:
             raise WorkbenchError(_nothing_to_narrow(bool(self._links.groups), bool(self._layers)))
@@ -57,21 +64,44 @@ class Channels:
         self._rankings = [rank(own) for own in progress("Ranking channels", self._readings, unit=" groups")]
         self._gains = self._measure_gains(samples) if samples else [1.0] * len(self.groups)
 
+    def settings_for(self, share: float, scope: str) -> Settings:
+        """With which this share of the weights goes, or as many as can."""
+        dials, weights = self.dials(), self._weights()
+        if scope in ("global", "speed"):
+            path = list(cheaper_and_cheaper(dials, self._weights(per_pixel=scope == "speed")))
+        else:
+            kept = np.linspace(1, 0, 257)
+            path = [tuple(int(np.abs(own / own[0] - each).argmin()) for own in self.widths) for each in kept]
+        return first_within(path, dials, weights, 1 - share)
+
+    def result(self, settings: Settings, scope: str) -> Result[PruneReport]:
+        model, layers, given = self.narrowed(settings), [], self._given
+        after = {layer.name: layer for layer in layers_of(model._ir)}
+        for name, size in self._weights().items():
+            old, new = self._layers[name], after[name]
+            gone = int(size) - math.prod(new.weight.shape)
+            layers.append(PrunedLayer(name, old.kind, int(size), gone, channels=(old.channels, new.channels)))
+        share = sum(each.zeros for each in layers) / sum(each.weights for each in layers)
+        found = share, "reconstruction" if given else "magnitude", scope, CHANNELS, tuple(layers), self._passes
+        drift = moved(Model(self.whole, self._label), model, given)
+        return Result(model, PruneReport(*found, **drift, samples=len(given), offered=given.offered))
+
     def narrowed(self, settings: Settings) -> Model:
         return self._without([own[0] - own[at] for own, at in zip(self.widths, settings, strict=True)])
 
     def dials(self) -> list[Dial]:
-        """By which a layer's cost goes with its number of weights."""
+        """By which a layer's cost goes with its number of weights, and another node's with its channels."""
         dials = []
         for group, widths, ranking, gain in zip(self.groups, self.widths, self._rankings, self._gains, strict=True):
             left: dict[str, np.ndarray] = {}
             for cut in self._links.cuts:
                 if (cut.what, cut.position) == ("constant", 1) and (each := np.mean(cut.numbers == group.units[0])):
                     left[cut.node] = left.get(cut.node, 1) * (1 - each * (widths[0] - widths))
-            dials.append(Dial(gain * ranking.errors[widths[0] - widths], left))
+            others = dict.fromkeys(sorted(group.nodes), widths / widths[0])
+            dials.append(Dial(gain * ranking.errors[widths[0] - widths], others | left))
         return dials
 
-    def weights(self, per_pixel: bool = False) -> Costs:
+    def _weights(self, per_pixel: bool = False) -> Costs:
         """Of the layers that can be narrowed. Or their multiply-adds."""
         touched = {name for group in self.groups for name in group.nodes}
         return {
@@ -82,7 +112,7 @@ class Channels:
         }
 
     def _without(self, counts: Sequence[int]) -> Model:
-        editor = Editor(copy := self._ir.clone())
+        editor = Editor(copy := self.whole.clone())
         gone = [ranking.order[:count] for ranking, count in zip(self._rankings, counts, strict=True)]
         for layer in layers_of(copy):
             own = [(x, units) for xs, units in zip(self._readings, gone, strict=True) for x in xs if len(units)]
@@ -102,7 +132,7 @@ class Channels:
 
     def _observe(self, samples: Samples) -> None:
         readings = [(x, required(x.layer.node, 0)) for own in self._readings for x in own]
-        run, rng = watching(self._ir, [value for _, value in readings]), np.random.default_rng(0)
+        run, rng = watching(self.whole, [value for _, value in readings]), np.random.default_rng(0)
         for index in progress("Calibrating", range(min(len(samples), _MOST_SAMPLES)), unit=" samples"):
             values = run(samples[index])
             for reading, value in readings:
@@ -139,7 +169,7 @@ class Channels:
         return gains
 
 
-def _shapes(model: ir.Model, feeds: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+def _shapes(model: ir.Model, feeds: Values) -> dict[str, tuple[int, ...]]:
     values = [x for node in model.graph if not is_op(node, "Constant") for x in node.outputs if x.name]
     arrays = watching(model, [x for x in values if not constant(x) and (x.type is None or can_pass(x))])(feeds)
     return {name: array.shape for name, array in arrays.items() if isinstance(array, np.ndarray)}

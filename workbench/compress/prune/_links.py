@@ -19,6 +19,7 @@ from workbench.graph._nodes import (
     BROADCASTING_OPS,
     UNARY_OPS,
     argument,
+    attributes,
     constant,
     is_op,
     name_of,
@@ -154,7 +155,7 @@ class Links:
         if layer.kind == "depthwise" and source and source.axis == 1:
             self._cuts.append(Cut(layer.name, "group", 0, 0, source.numbers))
             return self._write(layer, source.numbers.repeat(layer.channels // len(source.numbers)))
-        if node.attributes.get_int("group", 1) != 1 or node.attributes.get_int("transA", 0):
+        if attributes(node).get("group", 1) != 1 or attributes(node).get("transA"):
             return False
         if source and source.axis == (1 if is_op(node, "Conv") else len(self._shape(required(node, 0))) - 1):
             self._cut(node, 1, 1 - layer.output_axis, source.numbers)

@@ -12,8 +12,8 @@ import numpy as np
 from workbench._errors import WorkbenchError, is_share
 from workbench.graph._layers import WORD
 
-UNSTRUCTURED = "unstructured"
-_BLOCKS = {UNSTRUCTURED: (1, 1), "2x1": (2, 1), "4x1": (4, 1), "1x4": (1, WORD)}
+UNSTRUCTURED, CHANNELS = "unstructured", "channels"
+_BLOCKS = {UNSTRUCTURED: (1, 1), "2x1": (2, 1), "4x1": (4, 1), "1x4": (1, WORD), CHANNELS: (1, 1)}
 _FOR_INT8 = "1x4"
 
 
@@ -33,7 +33,7 @@ class Pattern:
         if not match or not 0 < int(match[1]) < int(match[2]):
             raise WorkbenchError(
                 f"Unknown pattern {name!r}. Choose 'unstructured', '2x1' or '4x1' for blocks of output channels, "
-                "'1x4' or 'int8' for runs of input channels, or N:M with N below M, such as '2:4'."
+                "'1x4' or 'int8' for runs of input channels, N:M with N below M, such as '2:4', or whole 'channels'."
             )
         return cls(name, kept=int(match[1]), among=int(match[2]))
 

@@ -42,6 +42,11 @@ def prunable_layers(model: ir.Model, wanted: Iterable[str] | None) -> list[Layer
     return chosen
 
 
+def listed_layers(wanted: Iterable[str] | None) -> Iterable[str] | None:
+    """To be read more than once."""
+    return list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else wanted
+
+
 def expose_weights(model: ir.Model) -> PassSummary:
     """So that each layer has a name, and a constant for its second operand. Reports show it as a required pass."""
     start, rewrites = time.perf_counter(), 0

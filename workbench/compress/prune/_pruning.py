@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
+from workbench._progress import progress
 from workbench.compress._moved import moved
 from workbench.compress.prune._patterns import Pattern, as_rows, from_rows
 from workbench.compress.prune._prunable import expose_weights, prunable_layers
@@ -29,6 +30,7 @@ from workbench.passes._report import PassSummary
 from workbench.runtime._feeds import Feeds
 
 SCOPES = ("layer", "size", "global")
+Share = float | Mapping[str, float]  # of zeros: over all the layers, or for each by its name
 
 
 @dataclass(eq=False)
@@ -76,12 +78,14 @@ class Pruning:
             target.readers = self._in_floats[-1].layers
         self._pruned: dict[Target, list[PrunedLayer]] = {}
 
-    def shares(self, share: float) -> list[float]:
+    def shares(self, share: Share) -> list[float]:
         """Each target's share of zeros, for the scopes that go by shapes alone.
 
         By "size", the density follows the square root of Erdős-Rényi scaling (Mocanu et al., 2018). The small early
         layers then keep more, but not so much that they take most of the time.
         """
+        if isinstance(share, Mapping):
+            return [share.get(target.layer.name, 0) for target in self.targets]
         if self.scope != "size" or self.pattern.among or share == 0:
             return [share] * len(self.targets)
         sizes = np.array([target.size for target in self.targets])
@@ -103,14 +107,16 @@ class Pruning:
         for reader in target.readers:
             reader.record_zeros(zeros / target.size, self.pattern.block)
 
+    def finished(self) -> Model:
+        for each in self._in_floats:
+            each.put_back()
+        return Model(self.copy, self._dense._label)
+
     def result(self, method: str, feeds: Sequence[Feeds] = (), **findings: Any) -> Result[PruneReport]:
         zeros = sum(self._pruned[target][0].zeros for target in self.targets)
         layers = tuple(each for target in self.targets for each in self._pruned[target])
         share = zeros / sum(target.size for target in self.targets)
-        for each in self._in_floats:
-            each.put_back()
-        pruned = Model(self.copy, self._dense._label)
-        findings |= moved(self._dense, pruned, feeds)
+        findings |= moved(self._dense, pruned := self.finished(), feeds)
         return Result(
             pruned, PruneReport(share, method, self.scope, self.pattern.name, layers, self._passes, **findings)
         )
@@ -137,6 +143,16 @@ def check_float32(pruning: Pruning) -> None:
         target.rows()  # refuses NaN
         if target.layer.weight.dtype != ir.DataType.FLOAT:
             raise WorkbenchError(f"'{target.layer.name}' is not float32, so it can be pruned by magnitude only.")
+
+
+def by_magnitude(pruning: Pruning, share: Share, rescale: bool) -> None:
+    shares = pruning.shares(share)
+    if pruning.scope == "global" and not isinstance(share, Mapping):
+        shares = pruning.pattern.global_shares([magnitudes(each.rows(), rescale) for each in pruning.targets], share)
+    for target, own in progress("Pruning", list(zip(pruning.targets, shares, strict=True)), unit=" layers"):
+        rows = target.rows()
+        rows[pruning.pattern.zeros(magnitudes(rows, rescale), own)] = 0
+        pruning.put(target, rows)
 
 
 def magnitudes(rows: np.ndarray, rescale: bool) -> np.ndarray:

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from workbench._errors import check_choice
 from workbench._progress import progress
 from workbench.compress._frontier import Frontier, Pieces, Values
 from workbench.compress._samples import Samples
 from workbench.compress.prune._patterns import Pattern
-from workbench.compress.prune._pruning import SCOPES, Pruning, Target, check_float32, magnitudes, prepared, put_bias
+from workbench.compress.prune._prunable import listed_layers
+from workbench.compress.prune._pruning import (
+    Pruning,
+    Share,
+    Target,
+    check_float32,
+    magnitudes,
+    put_bias,
+)
 from workbench.compress.prune._regression import gather, own_bias
 from workbench.compress.prune._report import PruneReport
 from workbench.compress.prune._sensitivity import Sensitivity, measure
@@ -20,7 +27,7 @@ from workbench.compress.prune._solver import solve
 from workbench.graph._model import Model, Result
 from workbench.graph._nodes import constant, count_uses, required
 from workbench.graph._shapes import infer_shapes, inferred_shapes
-from workbench.passes._driver import Pass
+from workbench.passes._report import PassSummary
 from workbench.runtime._feeds import Feeds
 
 # The layers after one make up for some of its error, as they are refitted. So much of the first one's is left.
@@ -36,22 +43,30 @@ class Reconstruction:
     def __init__(
         self,
         model: Model,
-        passes: Sequence[Pass],
+        passes: Sequence[PassSummary],
         calibration: Iterable[Feeds],
         layers: Iterable[str] | None,
         scope: str,
         pattern: Pattern,
     ) -> None:
-        check_choice("scope", scope, (*SCOPES, "speed"))
-        wanted = list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else layers
-        self._start = functools.partial(Pruning, *prepared(model, passes), wanted, scope, pattern)
+        """`passes` are those that the model has been through."""
+        self._start = functools.partial(Pruning, model, passes, listed_layers(layers), scope, pattern)
         check_float32(dense := self._start())
         infer_shapes(dense.copy)
         self._samples, self._dense = Samples(dense.copy, calibration), Pieces(dense.copy)
         fitted = [target.layer for target in dense.targets if _can_fit(target, self._dense)]
         self._found = dict(zip((x.name for x in fitted), measure(self._dense, fitted, self._samples), strict=True))
+        self._pattern = pattern
 
-    def prune(self, share: float) -> Result[PruneReport]:
+    def harms(self, shares: Sequence[float]) -> dict[str, np.ndarray]:
+        """By layer, the square of the outputs' drift at each share, up to a factor that is the same for all."""
+        depths, densities = np.linspace(1, 0, len(self._found)), 1 - np.array(shares)
+        return {
+            name: (found.drifts(self._pattern, shares) * _UNMENDED**depth) ** 2 / densities
+            for (name, found), depth in zip(self._found.items(), depths, strict=True)
+        }
+
+    def prune(self, share: Share) -> Result[PruneReport]:
         pruning = self._start()
         with inferred_shapes(pruning.copy):
             pruned, shares = Pieces(pruning.copy), self._shares(pruning, share)
@@ -63,13 +78,13 @@ class Reconstruction:
         given = self._samples.given
         return pruning.result("reconstruction", given, samples=len(given), offered=given.offered)
 
-    def _shares(self, pruning: Pruning, share: float) -> dict[Target, float]:
+    def _shares(self, pruning: Pruning, share: Share) -> dict[Target, float]:
         """Of the layers to fit. The others are pruned here and now, by magnitude."""
         shares = dict(zip(pruning.targets, pruning.shares(share), strict=True))
         for target in [each for each in shares if each.layer.name not in self._found or not share]:
             rows = target.rows()
             pruning.put(target, np.where(pruning.pattern.zeros(magnitudes(rows, True), shares.pop(target)), 0, rows))
-        if pruning.scope not in ("global", "speed") or not shares:
+        if pruning.scope not in ("global", "speed") or isinstance(share, Mapping) or not shares:
             return shares
         scores = []
         for found, depth in zip(self._found.values(), np.linspace(1, 0, len(shares)), strict=True):
@@ -90,7 +105,7 @@ def _fit(pruning: Pruning, target: Target, share: float, found: Sensitivity, pai
     groups, has_bias = layer.node.attributes.get_int("group", 1), own_bias(layer) is not None
 
     def zeros(scores: np.ndarray, ramp: float) -> np.ndarray:
-        scores = np.where(rows == 0, 0, scores.reshape(rows.shape))  # zeros that it had stay
+        scores = np.where(rows == 0, 0, scores.reshape(rows.shape) * found.importance)  # zeros that it had stay
         return (pruning.pattern.zeros(scores, ramp * share) | (rows == 0)).reshape(groups, -1, rows[0].size)
 
     weight, bias, error = solve(gather(layer, rows, pairs), rows.reshape(groups, -1, rows[0].size), has_bias, zeros)

@@ -19,7 +19,7 @@ from workbench.graph._window import window_axes
 
 _MOST_BYTES = 2**29
 _FEWEST_ROWS, _ROWS_AN_INPUT = 10_000, 80
-_UNSEEN = 4.0
+_UNSEEN = 6.0
 _OPEN = -math.inf, math.inf
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from workbench._display import Displayed, Table, counted
 from workbench.compress._moved import in_words
 from workbench.compress._samples import samples_used
+from workbench.compress.prune._patterns import CHANNELS
 from workbench.passes._report import PassSummary, table_of
 
 
@@ -15,10 +16,11 @@ class PrunedLayer:
     name: str
     kind: str
     weights: int
-    zeros: int
+    zeros: int  # or the weights that went with their channels
     # With calibration:
     error: float | None = None  # of its result on the samples, relative to the dense network's
     sensitivity: tuple[tuple[float, float], ...] = ()  # a share of zeros, and the outputs' drift if it alone had it
+    channels: tuple[int, int] | None = None  # that it gave before and gives now, if whole ones were pruned
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,20 @@ class PruneReport(Displayed):
     drift_note: str
     samples: int = 0  # that it calibrated or trained on
     offered: int = 0  # that those were chosen from
-    losses: tuple[float, ...] = ()  # the mean of each epoch of retraining
+    losses: tuple[float, ...] = ()  # the mean of each epoch of retraining, or with `minutes` of each tenth
+    views: int = 0  # that retraining saw
+    speedup: float | None = None  # as measured, if one was asked for
     candidates: tuple[Candidate, ...] = ()
 
     def _headline(self) -> str:
         samples = f" on {samples_used(self.samples, self.offered)}" * bool(self.samples)
+        samples += f", in {counted(self.views, 'view')}" * bool(self.views)
         return (
             f"{in_words(self.drift, self.drift_note)} "
-            f"{self.sparsity:.1%} zeros over {counted(len(self.layers), 'layer')}, by {self.method}{samples} "
+            f"{self.sparsity:.1%} {'fewer weights' if self.pattern == CHANNELS else 'zeros'} "
+            f"over {counted(len(self.layers), 'layer')}, by {self.method}{samples} "
             f"(scope: {self.scope}, pattern: {self.pattern})"
+            + (f". It runs {self.speedup:.2f}x as fast here" if self.speedup else "")
         )
 
     def _tables(self) -> list[Table]:
@@ -60,8 +67,10 @@ class PruneReport(Displayed):
         rows = [
             [each.name, each.kind, f"{each.weights:,}", f"{each.zeros / each.weights:.1%}"]
             + ["-" if each.error is None else f"{each.error:.1%}"] * fitted
+            + (["{} to {}".format(*each.channels)] if each.channels else [])
             for each in self.layers
         ]
+        gone = ["Removed", "Channels"] if self.pattern == CHANNELS else ["Zeros", *["Error"] * fitted]
         epochs = [(number, f"{loss:.4f}") for number, loss in enumerate(self.losses, 1)]
         tried = [
             (
@@ -75,7 +84,7 @@ class PruneReport(Displayed):
         ]
         return [
             Table("Tried", ["Zeros", "Median ms", "Agreement", "Accuracy", "Within the budget"], tried),
-            Table("Layers", ["Layer", "Kind", "Weights", "Zeros", *["Error"] * fitted], rows, folded=True),
-            Table("Epochs", ["Epoch", "Loss"], epochs, folded=True),
+            Table("Layers", ["Layer", "Kind", "Weights", *gone], rows, folded=True),
+            Table("Training", ["Part", "Loss"], epochs, folded=True),
             table_of(self.passes),
         ]

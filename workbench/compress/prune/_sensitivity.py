@@ -11,6 +11,7 @@ from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.compress._frontier import Pieces, Values
 from workbench.compress._samples import Samples, finite
+from workbench.compress.prune._importance import importances
 from workbench.compress.prune._patterns import Pattern, as_rows, from_rows
 from workbench.compress.prune._regression import expected_spread, own_bias, patches
 from workbench.graph._layers import Layer
@@ -25,12 +26,16 @@ _SHARES = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9)
 class Sensitivity:
     scores: np.ndarray  # for each weight, how far the outputs would drift without it. Their squares add up
     pixels: float  # multiply-adds for each weight
+    importance: np.ndarray  # of each output channel beside the others, as [channel, 1, 1]. It is in the scores
+
+    def drifts(self, pattern: Pattern, shares: Sequence[float]) -> np.ndarray:
+        """At these shares of zeros, before any refitting."""
+        units = np.sort(pattern.units(self.scores), None).astype(np.float64)
+        drifts = np.sqrt(np.cumsum(np.append(0, units**2)) * pattern.block * pattern.run)
+        return drifts[[round(share * len(units)) for share in shares]]
 
     def curve(self, pattern: Pattern) -> tuple[tuple[float, float], ...]:
-        """The drift at some shares of zeros, before any refitting."""
-        units = np.sort(pattern.units(self.scores), None).astype(np.float64)
-        drifts = np.sqrt(np.cumsum(np.append(0, units**2)) * pattern.block)
-        points = ((share, float(drifts[round(share * len(units))])) for share in _SHARES)
+        points = zip(_SHARES, self.drifts(pattern, _SHARES).tolist(), strict=True)
         return tuple((share, drift) for share, drift in points if np.isfinite(drift))
 
 
@@ -39,17 +44,21 @@ def measure(network: Pieces, layers: Sequence[Layer], samples: Samples) -> list[
     count = max(1, _KEPT_BYTES // max(1, sum(array.nbytes for array in samples[0].values())))
     states, at = [samples[index] for index in range(min(_SAMPLES, count, len(samples)))], 0
     outputs, found = [network.run(feeds, 0, len(network.nodes)) for feeds in states], []
+    minded = importances(network.model, states)
     for layer in progress("Measuring sensitivity", layers, unit=" layers"):
         states, at = (
             [network.run(values, at, network.places[layer.node]) for values in states],
             network.places[layer.node],
         )
-        found.append(_probe(network, layer, states, outputs))
+        importance = minded.get(layer.name, np.ones(layer.channels, np.float32))[:, None, None]
+        found.append(_probe(network, layer, importance, states, outputs))
     return found
 
 
 @np.errstate(all="ignore")  # it checks for NaN and infinity itself
-def _probe(network: Pieces, layer: Layer, states: list[Values], outputs: list[Values]) -> Sensitivity:
+def _probe(
+    network: Pieces, layer: Layer, importance: np.ndarray, states: list[Values], outputs: list[Values]
+) -> Sensitivity:
     source, result, rng = name_of(required(layer.node, 0)), name_of(layer.node.outputs[0]), np.random.default_rng(0)
     x = np.concatenate([patches(layer, finite(values[source]), rng, _ROWS)[0] for values in states])
     weight, at = as_rows(layer.weight.evaluate(), layer.output_axis), network.places[layer.node]
@@ -61,6 +70,7 @@ def _probe(network: Pieces, layer: Layer, states: list[Values], outputs: list[Va
         np.repeat(each.reshape(groups, *weight.shape[1:]), layer.channels // groups, 0)
         for each in (mean, expected_spread(x - mean))
     )
+    spread = spread * importance
     local = np.abs(weight) * spread
     change = np.where(local <= np.quantile(local[local > 0], _PROBED) if local.any() else False, _NUDGE * weight, 0)
     nudged = network.with_weight(layer.node, from_rows(weight - change, layer.weight.shape, layer.output_axis))
@@ -80,4 +90,4 @@ def _probe(network: Pieces, layer: Layer, states: list[Values], outputs: list[Va
     gain = (
         np.sqrt(moved / total) / (np.linalg.norm(change * spread) or 1) if total else 1 / (np.linalg.norm(local) or 1)
     )
-    return Sensitivity(local * np.float32(gain), pixels)
+    return Sensitivity(local * np.float32(gain), pixels, importance)

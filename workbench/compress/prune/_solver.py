@@ -8,11 +8,11 @@ import numpy as np
 
 from workbench.compress.prune._regression import Regression, expected_spread
 
-_PULL = 0.01  # toward the original weights, for inputs that are divided by their spread
+_PULL = 0.02  # toward the original weights, for inputs that are divided by their spread
 # Each is for a round of steps. A low one lets the mask change, and a high one settles it.
 _PENALTIES = (0.1, 0.15, 0.3, 0.6)
 _STEPS, _REFITS = 9, 3
-_RESTORED = 0.75  # the power of a channel's lost spread that is given back
+_RESTORED = 0.65  # the power of a channel's lost spread that is given back
 _MOST_GAIN = 1.5  # a channel that lost more than this is mostly noise, which is not worth scaling up
 
 Zeros = Callable[[np.ndarray, float], np.ndarray]  # from scores and the share of the way, the weights that go

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import onnx_ir as ir
 
 from workbench._progress import progress
 from workbench.compress._frontier import Pieces, watching
+from workbench.compress._pool import digest
 from workbench.compress._samples import Samples
 from workbench.compress.quantize._activations import Quantiser
 from workbench.compress.quantize._convolution import Convolution, Numbers
@@ -111,10 +111,9 @@ def _observe(model: ir.Model, points: Sequence[Point], samples: Samples) -> dict
     run = watching(model, [point.value for point in points])
     observers = {point: Observer(name_of(point.value), len(samples), point.window) for point in points}
 
-    def digest(index: int) -> bytes:
-        return hashlib.sha256(b"".join(np.asarray(x).tobytes() for _, x in sorted(samples[index].items()))).digest()
-
-    for index in progress("Calibrating", sorted(range(len(samples)), key=digest), unit=" samples"):
+    for index in progress(
+        "Calibrating", sorted(range(len(samples)), key=lambda at: digest(samples[at])), unit=" samples"
+    ):
         values = run(samples[index])
         for point, observer in observers.items():
             observer.add(values[name_of(point.value)])

@@ -1,0 +1,1 @@
+"""Searching for the fastest model within a budget."""
