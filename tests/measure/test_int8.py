@@ -8,7 +8,7 @@ from PIL import Image
 
 import workbench as wb
 from tests.compress.peer import quantised_by_the_peer
-from tests.helpers import noise, parse, reference, small_network
+from tests.helpers import assert_same, noise, parse, reference, small_network
 from workbench.measure import _int8
 from workbench.measure._engines import has_openvino
 
@@ -88,6 +88,16 @@ def test_onnx_runtimes_is_what_its_quantiser_makes_of_these_samples(tmp_path):
         theirs = wb.load(quantised_by_the_peer(path, "static", samples, all_operators=True))
         expected = _int8.open_engine("onnxruntime", theirs, {}, 1, None).run(SAMPLES[0])
         np.testing.assert_array_equal(engine.run(SAMPLES[0])["y"], expected["y"])
+
+
+@pytest.mark.slow
+def test_an_old_transformer_is_quantised_as_one():
+    text = """g (float[1,5,8] x) => (float[1,5,8] y) { q = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(x)
+        s = MatMul(q, k)  p = Softmax<axis=2>(s)  y = MatMul(p, x) }"""
+    proto, feeds = parse(text, 11, w=noise(8, 8) / 8), {"x": noise(1, 5, 8)}
+    peers = _int8.PeersInt8(wb.load(proto), [feeds])
+    assert b"DynamicQuantizeLinear" in peers.quantise("onnxruntime-int8")[".onnx"]
+    assert_same(peers.open("onnxruntime-int8", {}, 1).run(feeds), reference(proto, feeds), 0.05)
 
 
 @pytest.mark.slow

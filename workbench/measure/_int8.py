@@ -18,6 +18,7 @@ from workbench._staging import scratch_folder
 from workbench.compress._samples import Samples
 from workbench.graph._model import Model
 from workbench.graph._nodes import is_op
+from workbench.graph._opset import with_opset
 from workbench.graph._session import refuse_sticks
 from workbench.graph.io._load import load_proto
 from workbench.graph.io._save import save
@@ -65,9 +66,10 @@ class PeersInt8:
             raise missing_extra("OpenVINO and NNCF", "openvino")
         try:
             with scratch_folder() as folder:
-                save(self._original, folder / "float.onnx")
+                # A scale for each channel needs opset 13.
+                save(Model(with_opset(self._original.to_ir(), 13), self._original._label), folder / "float.onnx")
                 (folder / "feeds.pickle").write_bytes(pickle.dumps(self._samples))
-                if status := _run(INT8[name], folder):
+                if status := _run(INT8[name], _kind_of(self._original), folder):
                     said = folder / "error.txt"
                     why = said.read_text("utf-8") if said.exists() else f"its process {how_it_ended(status)}."
                     raise WorkbenchError(f"'{name}' cannot quantise the model: {in_short(impersonal(why))}")
@@ -76,11 +78,18 @@ class PeersInt8:
             raise WorkbenchError(f"'{name}' cannot use temporary files: {error.strerror}.") from error
 
 
-def _run(peer: str, folder: Path) -> int:
+def _kind_of(model: Model) -> str:
+    """Both peers treat a transformer differently. With their defaults, MiniLM's outputs are noise."""
+    nodes = list(model._ir.graph.all_nodes())
+    attends = any(is_op(node, "Softmax") and node.outputs[0].consumers() for node in nodes)
+    return "transformer" if attends and any(is_op(node, "MatMul") for node in nodes) else "other"
+
+
+def _run(peer: str, kind: str, folder: Path) -> int:
     """However this call ends, the process has ended too."""
     tell("Quantising")
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with start(python(_quantisers.__file__, peer), cwd=folder, **quiet) as child:
+    with start(python(_quantisers.__file__, peer, kind), cwd=folder, **quiet) as child:
         try:
             return child.wait()
         finally:

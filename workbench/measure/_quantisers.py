@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 
-def _onnxruntime(samples: list[Any]) -> None:
-    """As its manual advises for x86-64."""
+def _onnxruntime(samples: list[Any], is_transformer: bool) -> None:
+    """As its manual advises for x86-64, and for each kind of model."""
     from onnxruntime import quantization as q
 
     class Reader(q.CalibrationDataReader):
@@ -26,15 +26,19 @@ def _onnxruntime(samples: list[Any]) -> None:
         q.quant_pre_process("float.onnx", "prepared.onnx")
     except Exception:  # symbolic inference needs SymPy and gives up on some graphs. ONNX's own inference still runs
         q.quant_pre_process("float.onnx", "prepared.onnx", skip_symbolic_shape=True)
+    if is_transformer:
+        q.quantize_dynamic("prepared.onnx", "int8.onnx", ["MatMul", "Gemm"], per_channel=True)
+        return
     options = {"quant_format": q.QuantFormat.QDQ, "per_channel": True, "activation_type": q.QuantType.QUInt8}
     q.quantize_static("prepared.onnx", "int8.onnx", Reader(), **options)
 
 
-def _openvino(samples: list[Any]) -> None:
+def _openvino(samples: list[Any], is_transformer: bool) -> None:
     import nncf
     import openvino
 
-    model = nncf.quantize(openvino.Core().read_model("float.onnx"), nncf.Dataset(samples))
+    kind = nncf.ModelType.TRANSFORMER if is_transformer else None
+    model = nncf.quantize(openvino.Core().read_model("float.onnx"), nncf.Dataset(samples), model_type=kind)
     openvino.save_model(model, "int8.xml", compress_to_fp16=False)
 
 
@@ -43,16 +47,17 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _main(peer: str) -> None:
+def _main(peer: str, kind: str) -> None:
     # Both packages do without the reporter and the converter that calls it. PyTorch would only be slow to import.
     sys.modules.update(dict.fromkeys(("openvino_telemetry", "openvino.tools.ovc", "torch")))  # type: ignore[arg-type]
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        {"onnxruntime": _onnxruntime, "openvino": _openvino}[peer](pickle.loads(Path("feeds.pickle").read_bytes()))
+        samples = pickle.loads(Path("feeds.pickle").read_bytes())
+        {"onnxruntime": _onnxruntime, "openvino": _openvino}[peer](samples, kind == "transformer")
     except Exception as error:
         Path("error.txt").write_text(f"{type(error).__name__}: {error}", "utf-8", "replace")
         sys.exit(1)
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1])
+    _main(*sys.argv[1:])

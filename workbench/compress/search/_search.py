@@ -34,6 +34,7 @@ _MOST_HARM, _DEAREST = 2.0, 2.5  # budgets that distilling could mend; and a way
 _ROUNDS, _ONE_ROUND = ((0.3, 0.72), (0.55, 0.9), (1, 0.97)), ((1, 0.85),)
 _TRIES, _TRIES_BEFORE = 6, 2  # on the ladder, and where distilling follows
 _SHORT, _LEAST, _RESERVED = 30, 6, 3.5  # times one trial: for several rounds, for one, and for after the last
+_FOR_ZEROS = 20  # likewise
 _LEAST_ROOM, _MOST_STRAIN = 0.08, 1.2  # that is worth trimming for, and that more training may mend
 
 
@@ -77,6 +78,8 @@ class Search:
                 self._admit(trims, "channels", Narrowing(Channels(state.model, (), samples, None), self._timer), state)
         if "zeros" in self._ways:
             with self._trying("zeros"):
+                if trims and "zeros" not in self._prices and self._is_short(_FOR_ZEROS):
+                    raise WorkbenchError("Too little of the time was left to refit the layers.")
                 thinning = Thinning(state.model, (), self._pool[:_REFITTED_FROM], None, pattern, self._timer)
                 self._admit(trims, "zeros", thinning, state)
         harm, share = self._sizes[form.picture]
@@ -93,6 +96,9 @@ class Search:
 
         ladder.climb(attempt, state.tried.verdict.strain, _TRIES_BEFORE if "distillation" in self._ways else _TRIES)
         return within[-1]
+
+    def _is_short(self, trials: float) -> bool:
+        return self._until - time.monotonic() < trials * max(self._trial_seconds, 1)
 
     @contextlib.contextmanager
     def _trying(self, way: str) -> Iterator[None]:
@@ -154,9 +160,8 @@ class Search:
 
         teacher, safe, boldness = Teacher(self._original.to_ir(), self._pool, None), state, 1.0
         batch = GPU_BATCH if teacher.is_on_gpu else UNLABELLED_BATCH
-        is_short = self._until - time.monotonic() < _SHORT * max(self._trial_seconds, 1)
-        for number, (share, left) in enumerate(_ONE_ROUND if is_short else _ROUNDS):
-            if self._until - time.monotonic() < _LEAST * self._trial_seconds:
+        for number, (share, left) in enumerate(_ONE_ROUND if self._is_short(_SHORT) else _ROUNDS):
+            if self._is_short(_LEAST):
                 raise WorkbenchError("Too little of the time was left for it.")
             model, size, before = state.model, state.tried.form.picture, state.tried.verdict
             floor = self._base.tried.verdict.strain  # int8 and the sampling error, which no training mends
