@@ -37,12 +37,28 @@ def test_patterns_show_the_mask():
     assert [bar.get_height() for bar in figure.axes[-1].patches] == [75, 75]
 
 
+def test_the_frontier_marks_what_was_chosen_and_says_when_a_peer_wins():
+    record = stored("frontier")
+    ours, peer = (next(x for x in record.tables["points"] if x["role"] == role) for role in ("chosen", "smaller"))
+    figure = wb.plots.frontier(record)
+    (star,) = (line for line in figure.axes[0].lines if line.get_marker() == "*")
+    assert star.get_xydata().tolist() == [[ours["median_ms"], 100 * ours["accuracy"]]]
+    assert figure.get_suptitle().startswith("Ours is 2.22x")
+    peer["speedup"] = 2 * ours["speedup"]
+    assert wb.plots.frontier(record).get_suptitle().startswith("Ours is 2.22x")  # since it loses too much
+    peer["keeps_budget"] = True
+    assert wb.plots.frontier(record).get_suptitle().startswith("A peer wins: ONNX Runtime, its int8, on a 60x60")
+
+
 def test_names_are_drawn_as_text():
-    record, proto = stored("benchmark"), small_network()
+    record, found, proto = stored("benchmark"), stored("frontier"), small_network()
+    for row in found.tables["points"]:
+        row["what"] = HOSTILE
     record.settings["model"] = proto.graph.node[1].name = HOSTILE
     for row in record.tables["layers"]:
         row["name"] = HOSTILE
-    for figure in (wb.plots.layers(record), wb.plots.latency(record), wb.plots.sparsity_patterns(wb.load(proto))):
+    figures = wb.plots.layers(record), wb.plots.latency(record), wb.plots.frontier(found)
+    for figure in (*figures, wb.plots.sparsity_patterns(wb.load(proto))):
         with matplotlib.rc_context({"svg.fonttype": "none"}):
             figure.savefig(svg := io.BytesIO(), format="svg")
         assert "$x^$" in "".join(ET.fromstring(svg.getvalue()).itertext())

@@ -64,7 +64,8 @@ def _draw(axes: Axes, rows: Rows, quality: str, floor: float, **style: Any) -> A
     y = 100 * spread_of(rows, f"{quality}_low", quality, f"{quality}_high")
     for ms, value in zip(x[1], y[1], strict=True):
         if value < 100 * floor:
-            axes.annotate(f"\u2193{value:.0f}", (ms, 100 * floor), (3, 4), textcoords="offset points", size=8)
+            upright: dict[str, Any] = {"textcoords": "offset points", "size": 8, "rotation": 90, "ha": "center"}
+            axes.annotate(f"\u2190{value:.0f}", (ms, 100 * floor), (0, 7), **upright)
     y, (colour, marker) = np.maximum(y, 100 * floor), ENGINE_STYLES[rows[0]["engine"]]
     whiskers = np.abs(y[::2] - y[1]), np.abs(x[::2] - x[1])
     return axes.errorbar(x[1], y[1], *whiskers, color=colour, marker=marker, elinewidth=0.5, **style)

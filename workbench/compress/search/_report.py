@@ -67,7 +67,7 @@ class AccelerateReport(Displayed):
             return f"{start}Nothing faster than the original could be shown to be within the budget on {on}."
         found = [f"{best.agreement.value:.1%} agreement (at least {best.agreement.low:.1%})"]
         if (loss := best.accuracy_loss) and self.accuracy_loss is not None:
-            found.append(f"an estimated {100 * loss.value:.1f} points lost (at most {100 * loss.high:.1f})")
+            found.append(f"an estimated {100 * loss.value:z.1f} points lost (at most {100 * loss.high:.1f})")
         if best.accuracy is not None:
             found.append(f"{best.accuracy:.1%} right against {self.candidates[0].accuracy:.1%}")
         return (
@@ -106,4 +106,4 @@ class AccelerateReport(Displayed):
 
 
 def _in_percent(x: Interval | None) -> str:
-    return "-" if x is None else f"{100 * x.value:.1f} ({100 * x.low:.1f} to {100 * x.high:.1f})"
+    return "-" if x is None else f"{100 * x.value:z.1f} ({100 * x.low:z.1f} to {100 * x.high:.1f})"
