@@ -31,8 +31,8 @@ def counted_time(monkeypatch):
         runs = (function._profile(self.feeds) for function in functions)
         return [{t.name: 1e-9 * t.multiply_adds / (1 + t.in_integers) for t in run if t.multiply_adds} for run in runs]
 
-    def race(self, *functions):
-        own, other = (1e-9 + sum(each.values()) for each in by_node(self, functions))
+    def race(self, function, against, seconds=0):
+        own, other = (1e-9 + sum(each.values()) for each in by_node(self, [function, against]))
         return {"median_ms": 1e3 * own, "speedup": other / own}
 
     monkeypatch.setattr(_timer.Timer, "by_node", by_node)

@@ -17,7 +17,7 @@ from workbench.runtime._examples import shapes_of
 from workbench.runtime._feeds import Feeds
 from workbench.runtime._function import Function
 
-_RACE_SECONDS, _PROFILE_SECONDS, _FEWEST_RUNS = 0.6, 0.3, 5
+RACE_SECONDS, _PROFILE_SECONDS, _FEWEST_RUNS = 0.6, 0.3, 5
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Timer:
         """As fast as the finished one would be, and made sooner."""
         return self.compiled(quantize(model, calibration=self.int8).model if self.int8 else model)
 
-    def race(self, function: Function, against: Function) -> dict[str, Any]:
+    def race(self, function: Function, against: Function, seconds: float = RACE_SECONDS) -> dict[str, Any]:
         calls = {own: functools.partial(each.run, self.feeds) for own, each in enumerate((function, against))}
-        return latency(*interleave(calls, _RACE_SECONDS).values())
+        return latency(*interleave(calls, seconds).values())
 
     def by_node(self, functions: Sequence[Function]) -> list[dict[str, float]]:
         """The best seconds of each node's kernels, in runs that take turns."""
