@@ -29,6 +29,7 @@ class Session:
         threads: int = 1,
         optimized: bool,
         spin: bool = True,
+        arena: bool = True,
         lent: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         """`lent` has the values of the model's external initializers. It reads them in place, but for the matrices
@@ -40,6 +41,7 @@ class Session:
         levels = ort.GraphOptimizationLevel
         options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimized else levels.ORT_DISABLE_ALL
         options.intra_op_num_threads = threads
+        options.enable_cpu_mem_arena = arena
         options.log_severity_level = 4  # its errors arrive as exceptions too
         if not spin:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")

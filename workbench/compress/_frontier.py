@@ -82,7 +82,9 @@ class Pieces:
             return None
         piece, inputs = self._cut(start, stop, results)
         optimized = not any(is_op(node, "QuantizeLinear") for node in piece.graph)  # it would round float weights
-        return open_session(Model(piece, "piece"), threads=THREADS, optimized=optimized, spin=False), inputs
+        # An arena would hold the room of all the samples' results for as long as the session or one of them lives.
+        session = open_session(Model(piece, "piece"), threads=THREADS, optimized=optimized, spin=False, arena=False)
+        return session, inputs
 
     def _cut(self, start: int, stop: int, results: Sequence[ir.Value]) -> tuple[ir.Model, list[str]]:
         nodes = self.nodes[start:stop]

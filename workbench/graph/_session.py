@@ -24,12 +24,12 @@ def refuse_sticks(nodes: Iterable[ir.Node]) -> None:
         )
 
 
-def open_session(model: Model, *, threads: int = 1, optimized: bool, spin: bool = True) -> Session:
+def open_session(model: Model, *, threads: int = 1, optimized: bool, spin: bool = True, arena: bool = True) -> Session:
     refuse_sticks(model._ir.graph)
     if weight_bytes(model._ir) <= PROTOBUF_LIMIT:
-        return Session(model.to_onnx(), threads=threads, optimized=optimized, spin=spin)
+        return Session(model.to_onnx(), threads=threads, optimized=optimized, spin=spin, arena=arena)
     with as_file(model) as path:
-        return Session(str(path), threads=threads, optimized=optimized, spin=spin)
+        return Session(str(path), threads=threads, optimized=optimized, spin=spin, arena=arena)
 
 
 @contextlib.contextmanager
