@@ -16,6 +16,8 @@ from tests.helpers import (
 )
 from workbench.compress import _frontier, _samples
 from workbench.compress.prune import _regression
+from workbench.compress.prune._patterns import Pattern
+from workbench.compress.prune._reconstruct import Reconstruction
 
 
 def drift(model, proto, feeds):
@@ -50,6 +52,19 @@ def test_weights_that_stay_take_over(body, x, axis, w):
     by_magnitude = wb.prune(wb.load(proto), 0.5, layers="all").model
     assert (result.report.sparsity, result.report.samples) == (0.5, 12)
     assert drift(result.model, proto, feeds) < 0.6 * drift(by_magnitude, proto, feeds)
+
+
+def test_of_the_layers_that_stay_dense_only_the_next_is_refitted():
+    text = "g (float[30,8] x) => (y) { a = MatMul(x, t)  b = MatMul(a, u)  c = MatMul(b, v)  y = MatMul(c, w) }"
+    given = {name: noise(8, 8, seed=seed) for seed, name in enumerate("tuvw")}
+    model, samples = wb.load(parse(text, **given)), [{"x": noise(30, 8, seed=seed)} for seed in range(8)]
+    second = wb.prune(model, 0, layers="all", passes=[]).report.layers[1].name
+    method = Reconstruction(model, (), samples, "all", "layer", Pattern.named("unstructured"))
+    pruned = method.prune({second: 0.5}).model.to_onnx()
+    stored = {each.name: onnx.numpy_helper.to_array(each) for each in pruned.graph.initializer}
+    after = [stored[node.input[1]] for node in pruned.graph.node]
+    assert list(map(np.array_equal, given.values(), after)) == [True, False, False, True]
+    assert [np.mean(each == 0) for each in after] == [0, 0.5, 0, 0]
 
 
 @pytest.fixture(scope="module")

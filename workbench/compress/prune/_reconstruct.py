@@ -81,7 +81,9 @@ class Reconstruction:
     def _shares(self, pruning: Pruning, share: Share) -> dict[Target, float]:
         """Of the layers to fit. The others are pruned here and now, by magnitude."""
         shares = dict(zip(pruning.targets, pruning.shares(share), strict=True))
-        for target in [each for each in shares if each.layer.name not in self._found or not share]:
+        # Of the layers that stay dense, only the one after a pruned one mends enough to be worth refitting.
+        idle = {x for x, before in zip(shares, [0, *shares.values()], strict=False) if not shares[x] and not before}
+        for target in [each for each in shares if each.layer.name not in self._found or each in idle]:
             rows = target.rows()
             pruning.put(target, np.where(pruning.pattern.zeros(magnitudes(rows, True), shares.pop(target)), 0, rows))
         if pruning.scope not in ("global", "speed") or isinstance(share, Mapping) or not shares:
