@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import timeit
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -70,12 +71,13 @@ class Judge:
     ) -> None:
         """It goes by as many of the samples as the original runs in so many seconds."""
         self._budget, outputs, first = budget, original(held[0]), list(held[0].values())
+        runs = min(_VIEWS, seconds / timeit.timeit(lambda: original(held[0]), number=1))  # samples come before views
         self.comparisons = _comparisons(graph, outputs, compare)
         self._scores = next((name for name, kind in self.comparisons.items() if kind == "top"), None)
         if budget.accuracy_loss is not None and self._scores is None:
             raise WorkbenchError("accuracy_loss is for a model that gives scores. For this one, give agreement=.")
         has_views = budget.accuracy_loss is not None and len(first) == 1 and is_pictures(first[0])
-        self._views = int(np.clip(_VIEWS // len(held), 1, _VIEWS_EACH)) if has_views else 1
+        self._views = int(np.clip(runs // len(held), 1, _VIEWS_EACH)) if has_views else 1
         self._labels = held.labels if self._scores else None
         if self._labels is not None and self._scores and isinstance(held.source, Dataset):
             check_scores(self._scores, np.size(outputs[self._scores]), held.source)

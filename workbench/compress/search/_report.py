@@ -25,8 +25,8 @@ class Form:
         parts = [
             "int8" * self.int8,
             "a {}x{} picture".format(*self.picture) if self.picture else "",
-            f"{self.narrowed:.0%} narrower" * bool(self.narrowed),
-            f"{self.zeros:.0%} zeros" * bool(self.zeros),
+            f"{_percent(self.narrowed)} narrower" * bool(self.narrowed),
+            f"{_percent(self.zeros)} zeros" * bool(self.zeros),
             f"distilled on {counted(self.views, 'view')}" * bool(self.views),
             "the last in int8" * self.rounded,
         ]
@@ -37,7 +37,7 @@ class Form:
 class Trial:
     form: Form
     median_ms: float
-    speedup: float  # over the original on our kernels, timed in turns with it
+    speedup: float  # over the original on our kernels, by way of the best before it, with which it is timed in turns
     agreement: Interval
     accuracy_loss: Interval | None  # estimated without labels
     accuracy: float | None  # by the labels
@@ -107,3 +107,7 @@ class AccelerateReport(Displayed):
 
 def _in_percent(x: Interval | None) -> str:
     return "-" if x is None else f"{100 * x.value:z.1f} ({100 * x.low:z.1f} to {100 * x.high:.1f})"
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share > 0.005 else "under 1%"

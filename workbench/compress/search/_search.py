@@ -127,12 +127,13 @@ class Search:
             return
         picture_in(self._timer.feeds)
         base = self._base.tried
-        finished = self._trials.model_of(base)
+        finished, too_harmful = self._trials.model_of(base), 0
         for size in progress("Shrinking", smaller_sizes(self._timer.feeds)):
             tried = self._trials.add(with_picture(finished, self._timer.feeds, size), replace(base.form, picture=size))
             if tried.speedup > base.speedup:
                 self._sizes[size] = max(tried.verdict.strain - base.verdict.strain, 0), base.speedup / tried.speedup
-            if tried.verdict.harm > _MOST_HARM / (1 if "distillation" in self._ways else 2):
+            too_harmful += tried.verdict.harm > _MOST_HARM / (1 if "distillation" in self._ways else 2)
+            if too_harmful == 2:  # a size that the strides divide can do better than the one above it
                 break
 
     def _admit(
