@@ -11,7 +11,7 @@ from workbench.measure._engines import ENGINES, OURS
 from workbench.measure._record import Record
 from workbench.measure._summary import quality_of, winner
 from workbench.plots._figure import figure
-from workbench.plots._parts import Rows, caption, check_kind, log_scale, spread_of
+from workbench.plots._parts import Rows, caption, check_kind, spread_of
 from workbench.plots._style import ENGINE_STYLES, GREY, INK, shortened
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def frontier(record: Record) -> Figure:
         least = record.settings["agreement"] if quality == "agreement" else None if loss is None else top - loss
         if least is not None and least >= floor:
             handles.append(axes.axhline(100 * least, color=GREY, linestyle="--", label="The budget"))
-        log_scale(axes, "x")
+        axes.set_xlim(left=0)
         axes.set(xlabel="Latency (ms)", ylabel="Top-1 accuracy (%)" if quality == "accuracy" else "Agreement (%)")
         axes.legend(handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0.2, fontsize=9)
         axes.grid(visible=True)
@@ -66,6 +66,6 @@ def _draw(axes: Axes, rows: Rows, quality: str, floor: float, **style: Any) -> A
         if value < 100 * floor:
             upright: dict[str, Any] = {"textcoords": "offset points", "size": 8, "rotation": 90, "ha": "center"}
             axes.annotate(f"\u2190{value:.0f}", (ms, 100 * floor), (0, 7), **upright)
-    y, (colour, marker) = np.maximum(y, 100 * floor), ENGINE_STYLES[rows[0]["engine"]]
+    y, (colour, marker) = np.where(y[1] < 100 * floor, 100 * floor, y), ENGINE_STYLES[rows[0]["engine"]]
     whiskers = np.abs(y[::2] - y[1]), np.abs(x[::2] - x[1])
     return axes.errorbar(x[1], y[1], *whiskers, color=colour, marker=marker, elinewidth=0.5, **style)
