@@ -10,6 +10,7 @@ from benchmarks import (
     conformance,
     cuda,
     defaults,
+    distilling,
     explorer,
     exports,
     folding,
@@ -36,6 +37,7 @@ ON_MOBILENET = (
     "explorer",
     "compiling",
     "accelerating",
+    "distilling",
 )
 OTHERS = ("cuda", "folding", "exports", "conformance")
 
@@ -60,6 +62,7 @@ def main():
         "networks": lambda: networks.main(model.with_name("labels.csv")),
         "integers": lambda: integers.main(model.parent, arguments.match),
         "accelerating": lambda: accelerating.main(model.parent, arguments.match, arguments.minutes),
+        "distilling": lambda: distilling.main(model.parent),
         "layouts": lambda: layouts.main(model),
         "sparse": lambda: sparse.main(model),
         "pruning": lambda: pruning.main(model, arguments.fashion),

@@ -69,7 +69,7 @@ def reconstructed(mobilenet):
     evaluation = wb.zoo.pictures(mobilenet.with_name("labels.csv"), split="evaluation", **options)
     with tempfile.TemporaryDirectory() as folder:
         from_the_command_line(mobilenet, output := Path(folder, "m.onnx"), "--split=calibration")
-        yield kept("MobileNetV2, 50% zeros", wb.load(mobilenet), wb.load(output), evaluation, 0.88)
+        yield kept("MobileNetV2, 50% zeros", wb.load(mobilenet), wb.load(output), evaluation, 0.9)
         seconds, peak = from_the_command_line(mobilenet, output)  # not scored: it has seen the evaluation pictures
     figure = f"{seconds:.0f} s, {peak / 1e9:.1f} GB"
     yield "Pruning it on 500 pictures", figure, "180 s, 4 GB", seconds < 180 and peak < 4e9

@@ -1,0 +1,22 @@
+"""How much accuracy `wb.retrain` keeps without labels, by the number of views that it is shown. Nothing is timed."""
+
+import workbench as wb
+from benchmarks.accelerating import MOBILENET, pictures
+
+SHARES, EPOCHS = (0.5, 0.7, 0.8), (2, 8)
+
+
+def main(folder):
+    dense, (unlabelled, unseen) = wb.load(MOBILENET), pictures(MOBILENET, folder)
+    print("| Zeros | Views | Top-1 | Of the dense model's |\n|---|---|---|---|")
+    for share in SHARES:
+        for epochs in (0, *EPOCHS):
+            if epochs:
+                result = wb.retrain(dense, unlabelled, share, epochs=epochs)
+            else:
+                result = wb.prune(dense, share, calibration=unlabelled[:400])  # as many as retraining starts from
+            before, after = wb.measure.compare_models({"": [dense, result.model]}, unseen, seconds=0.1).tables["models"]
+            top = f"{after['accuracy']:.1%} ({after['accuracy_low']:.1%}-{after['accuracy_high']:.1%})"
+            kept = f"{after['accuracy'] / before['accuracy']:.1%}"
+            print(f"| {share:.0%} | {result.report.views or 0:,} | {top} | {kept} |", flush=True)
+    return 0
