@@ -13,7 +13,8 @@ SAMPLES = [{"x": noise(2, 3, 12, 12, seed=seed)} for seed in range(4)]
 WAYS = {
     "quantize": wb.quantize,
     "reconstruction": functools.partial(wb.prune, sparsity=0.1, calibration=SAMPLES),
-    "budget": functools.partial(wb.prune_within, calibration=SAMPLES, validation=SAMPLES, agreement=0, tries=1),
+    # No samples can prove this budget, so the model that comes back does not depend on the clock.
+    "budget": functools.partial(wb.prune_within, calibration=SAMPLES, validation=SAMPLES, agreement=1, tries=1),
 }
 
 
