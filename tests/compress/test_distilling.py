@@ -46,8 +46,10 @@ def test_it_comes_closer_than_one_shot_does(sparsity, pattern, batch):
 
 
 def test_it_starts_from_the_reconstruction():
-    hardly = run(0.3, epochs=1, learning_rate=1e-12).model
-    assert drift(hardly) < 0.5 * drift(wb.prune(wb.load(small_network()), 0.3).model)
+    hardly = drift(run(epochs=1, learning_rate=1e-12).model)
+    refitted, plain = (drift(wb.prune(wb.load(small_network()), 0.7, calibration=x).model) for x in (DATASET, None))
+    assert hardly == pytest.approx(refitted, rel=0.1)
+    assert hardly < 0.5 * plain
 
 
 def test_weights_come_back_but_not_the_zeros_that_it_had(monkeypatch):
@@ -68,6 +70,15 @@ def test_minutes_end_it_with_all_the_zeros(monkeypatch):
     report = run(epochs=None, minutes=1).report
     assert (report.views, len(report.losses)) == (24, 3)
     assert report.sparsity == pytest.approx(0.7, abs=0.01)
+
+
+def test_training_starts_with_all_the_zeros(monkeypatch):
+    shares, step = [], _training.Trainer._step
+    monkeypatch.setattr(
+        _training.Trainer, "_step", lambda self, at: shares.append(self._masks.share_at(0)) or step(self, at)
+    )
+    run()
+    assert shares[0] == pytest.approx(0.7, abs=0.01)
 
 
 def test_with_no_time_to_reconstruct_it_starts_dense():

@@ -43,7 +43,6 @@ from workbench.passes._purposes import REFITTING
 from workbench.passes._registry import Options
 from workbench.runtime._feeds import Feeds
 
-_FIRST_DENSITY = 1.1  # that reconstruction leaves, over the last. Training takes the rest
 _STARTING, _ROUNDING, _MOST_ROUNDING = 0.5, 0.05, 60  # shares of the time, and seconds
 _CALIBRATED = 200
 
@@ -120,9 +119,10 @@ def retrain(
     if pruning and labelled is None:
         _give_biases(pruning)
         if schedule.sparsity and not kept.is_begun():
-            first = schedule.sparsity if shape.among else max(1 - (1 - schedule.sparsity) * _FIRST_DENSITY, 0)
+            # It takes every weight that is to go: a short run cannot mend what its own pruning would break.
             with contextlib.suppress(OutOfTime), time_limit(_STARTING * seconds):
-                start = Reconstruction(dense, ran, pool[: 2 * _CALIBRATED], layers, scope, shape).prune(first).model
+                some = pool[: 2 * _CALIBRATED]
+                start = Reconstruction(dense, ran, some, layers, scope, shape).prune(schedule.sparsity).model
     rounding = min(_ROUNDING * seconds, _MOST_ROUNDING) if int8 else 0
     trained = teacher.train(editor, schedule, began + seconds - 2 * rounding, pruning, start, kept)
     feeds = list(pool[:MOST_SAMPLES])
