@@ -8,6 +8,7 @@ import pytest
 import workbench as wb
 from tests.helpers import assert_same, noise, op_types, reference
 from tests.runtime.networks import block
+from workbench.compress.search._timer import Timer
 
 SAMPLES = [{"x": noise(2, 3, 12, 12, seed=seed)} for seed in range(4)]
 WAYS = {
@@ -29,6 +30,15 @@ def test_no_passes_leave_the_graph_as_it_is(way):
     assert {"Pad", "BatchNormalization"} <= set(op_types(result.model))
     assert "expand" in [layer.name for layer in result.report.layers]  # its weight was behind a Cast
     assert_same(reference(result.model, SAMPLES[0]), reference(block(0), SAMPLES[0]), 0.1)
+
+
+@pytest.mark.slow
+def test_no_passes_hold_for_a_budgets_pruned_model(monkeypatch):
+    monkeypatch.setattr(Timer, "race", lambda *_: {"speedup": 2, "median_ms": 1})  # whatever is tried wins
+    result = WAYS["budget"](wb.load(block(0)), agreement=0, passes=[])
+    assert result.report.sparsity > 0
+    assert ran(result) == {"standard-operators": True, "expose-weights": True}
+    assert {"Pad", "BatchNormalization"} <= set(op_types(result.model))
 
 
 def test_one_pass_is_off_and_a_users_is_on():
