@@ -16,7 +16,7 @@ from workbench.compress._augment import mixed
 
 torch = pytest.importorskip("torch")
 
-from workbench.compress.distil import _masks, _training  # noqa: E402
+from workbench.compress.distil import _masks, _retrain, _training  # noqa: E402
 from workbench.compress.distil._network import Network  # noqa: E402
 from workbench.compress.distil._torch_ops import OPERATORS  # noqa: E402
 
@@ -61,6 +61,16 @@ def test_weights_come_back_but_not_the_zeros_that_it_had(monkeypatch):
     after = wb.retrain(had, DATASET, 0.7, epochs=6, learning_rate=0.02).model
     assert (masks[0] & ~masks[-1]).any()
     assert not weights_of(after)["w1"][weights_of(had)["w1"] == 0].any()
+
+
+def test_large_weights_stay_though_no_sample_has_woken_their_channel(monkeypatch):
+    monkeypatch.setattr(_retrain, "_STARTING", -1)  # from the dense model, so that training chooses every zero
+    weight = noise(16, 16)
+    weight[0] = 8
+    model = parse("g (float[N,16] x) => (float[N,16] y) { y = MatMul(x, w) }", w=weight)
+    asleep = [{"x": row[None] * (np.arange(16, dtype=np.float32) > 0)} for row in noise(32, 16, seed=1)]
+    after = wb.retrain(wb.load(model), asleep, 0.5, layers=["all"], epochs=1).model
+    assert weights_of(after)["w"][0].all()
 
 
 def test_minutes_end_it_with_all_the_zeros(monkeypatch):

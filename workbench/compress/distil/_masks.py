@@ -15,6 +15,7 @@ from workbench.compress.prune._pruning import Pruning
 _PRUNED, _SETTLED = 0.5, 0.75  # shares of the run: when the last weight goes, and when none comes back any more
 _CHOICES = 100  # times that the masks are chosen until the first of those
 _FADING = 0.98  # of a weight that has gone, at each choice
+_LEAST_GRADIENT = 0.3  # of the mean in its layer
 
 
 class Masks:
@@ -62,9 +63,12 @@ class Masks:
     def _choose(self, ramp: float, squares: Sequence[Tensor]) -> None:
         """A weight counts by its size times that of its gradient, which no scaling changes."""
         targets, pattern = self._pruning.targets, self._pruning.pattern
+        gradients = (square.sqrt() + 1e-12 for square in squares)
+        if self._regrows:  # or else any newcomer would oust the weights of a channel that no view has woken yet
+            gradients = (each + _LEAST_GRADIENT * each.mean() for each in gradients)
         scores = [
-            as_rows(to_numpy(weight.abs() * (square.sqrt() + 1e-12)), target.layer.output_axis)
-            for target, weight, square in zip(targets, self.weights, squares, strict=True)
+            as_rows(to_numpy(weight.abs() * gradient), target.layer.output_axis)
+            for target, weight, gradient in zip(targets, self.weights, gradients, strict=True)
         ]
         first, sizes = self._first.numpy(), [each.size for each in targets]
         if (start := first @ sizes / sum(sizes)) > 0:  # every layer loses the same share of what it has left
