@@ -3,13 +3,14 @@
 import workbench as wb
 from benchmarks.accelerating import MOBILENET, pictures
 from workbench.compress._pool import Pool
+from workbench.compress.distil._retrain import FITTED_FROM
 
-SHARES, EPOCHS = (0.5, 0.7, 0.8), (2, 8)
+SHARES, EPOCHS = (0.5, 0.7, 0.8), (2, 12)
 
 
 def main(folder):
     dense, (unlabelled, unseen) = wb.load(MOBILENET), pictures(MOBILENET, folder)
-    first = list(Pool(dense._ir.graph, unlabelled, "data")[:400])  # those that retraining reconstructs from
+    first = list(Pool(dense._ir.graph, unlabelled, "data")[:FITTED_FROM])  # what retraining starts with
     print("| Zeros | Views | Top-1 | Of the dense model's |\n|---|---|---|---|")
     for share in SHARES:
         for epochs in (0, *EPOCHS):

@@ -44,7 +44,7 @@ from workbench.passes._registry import Options
 from workbench.runtime._feeds import Feeds
 
 _STARTING, _ROUNDING, _MOST_ROUNDING = 0.5, 0.05, 60  # shares of the time, and seconds
-_CALIBRATED = 200
+FITTED_FROM, _QUANTISED_FROM = 400, 200  # samples
 
 
 def retrain(
@@ -103,7 +103,7 @@ def retrain(
     pool = Pool(dense._ir.graph, data if labelled is None else _filled(labelled, fixed_batch(dense._ir)), "data")
     pruning, start, shown = None, None, pool if labelled is None else labelled
     if shape.name == CHANNELS:
-        channels = Channels(dense, ran, Samples(dense._ir, pool[: 2 * _CALIBRATED]), layers)
+        channels = Channels(dense, ran, Samples(dense._ir, pool[:FITTED_FROM]), layers)
         narrowed = channels.result(channels.settings_for(schedule.sparsity, scope), scope)
         editor, taught = Editor(narrowed.model.to_ir()), channels.whole
     else:
@@ -121,8 +121,8 @@ def retrain(
         if schedule.sparsity and not kept.is_begun():
             # It takes every weight that is to go: a short run cannot mend what its own pruning would break.
             with contextlib.suppress(OutOfTime), time_limit(_STARTING * seconds):
-                some = pool[: 2 * _CALIBRATED]
-                start = Reconstruction(dense, ran, some, layers, scope, shape).prune(schedule.sparsity).model
+                reconstruction = Reconstruction(dense, ran, pool[:FITTED_FROM], layers, scope, shape)
+                start = reconstruction.prune(schedule.sparsity).model
     rounding = min(_ROUNDING * seconds, _MOST_ROUNDING) if int8 else 0
     trained = teacher.train(editor, schedule, began + seconds - 2 * rounding, pruning, start, kept)
     feeds = list(pool[:MOST_SAMPLES])
@@ -132,7 +132,9 @@ def retrain(
     final, views = result.model, trained.views
     if int8:
         rounding = min(rounding, _ROUNDING * (time.monotonic() - began)) if math.isinf(seconds) else rounding
-        final, more = teacher.with_rounding(quantize(final, calibration=pool[:_CALIBRATED]).model, schedule, rounding)
+        final, more = teacher.with_rounding(
+            quantize(final, calibration=pool[:_QUANTISED_FROM]).model, schedule, rounding
+        )
         views += more.views
     report = replace(result.report, method="retraining", samples=len(shown), offered=len(shown))
     report = replace(
