@@ -30,9 +30,8 @@ class Masks:
 
     def share_at(self, done: float) -> float:
         """It rises fast at first, while there is slack."""
-        first = sum(x * each.size for x, each in zip(self._first.tolist(), self._pruning.targets, strict=True))
-        first /= sum(each.size for each in self._pruning.targets)
-        return first + (self._share - first) * _ramp(done)
+        start = self._starting_share()
+        return start + (self._share - start) * _ramp(done)
 
     @torch.no_grad()
     def update(self, step: Callable[[], object], gradients: Sequence[Tensor], before: float, after: float) -> None:
@@ -54,6 +53,10 @@ class Masks:
         state |= {f"unseen/{name}": unseen for name, unseen in zip(names, self._unseen, strict=False)}
         return state | ({"first": self._first} if self._regrows else {})
 
+    def _starting_share(self) -> float:
+        sizes = [each.size for each in self._pruning.targets]
+        return float(self._first.numpy() @ sizes / sum(sizes))
+
     def _hide(self, fading: float = 1) -> None:
         for weight, gone, unseen, had in zip(self.weights, self._gone, self._unseen, self._had, strict=False):
             torch.mul(weight.masked_fill_(had.to(weight.device), 0), gone, out=unseen).mul_(fading)
@@ -70,8 +73,8 @@ class Masks:
             as_rows(to_numpy(weight.abs() * gradient), target.layer.output_axis)
             for target, weight, gradient in zip(targets, self.weights, gradients, strict=True)
         ]
-        first, sizes = self._first.numpy(), [each.size for each in targets]
-        if (start := first @ sizes / sum(sizes)) > 0:  # every layer loses the same share of what it has left
+        if (start := self._starting_share()) > 0:  # every layer loses the same share of what it has left
+            first = self._first.numpy()
             shares = (first + ramp * (1 - first) * max(self._share - start, 0) / max(1 - start, 1e-9)).tolist()
         elif self._pruning.scope in ("global", "speed"):
             shares = pattern.global_shares(scores, ramp * self._share)
