@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench._progress import progress
 from workbench.compress._frontier import Frontier, Pieces, Values
+from workbench.compress._heap import trim_heap
 from workbench.compress._samples import Samples
 from workbench.compress.prune._patterns import Pattern
 from workbench.compress.prune._prunable import listed_layers
@@ -75,6 +76,7 @@ class Reconstruction:
             for target, own in progress("Pruning", shares.items(), unit=" layers"):
                 _fit(pruning, target, own, self._found[target.layer.name], frontier.advance(positions[target]))
                 pruned.forget()
+                trim_heap()
         given = self._samples.given
         return pruning.result("reconstruction", given, samples=len(given), offered=given.offered)
 

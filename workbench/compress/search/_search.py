@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib.util
 import math
 import time
@@ -11,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from workbench._errors import WorkbenchError, in_short, missing_extra
 from workbench._progress import progress
+from workbench.compress._heap import trim_heap
 from workbench.compress._pool import Pool
 from workbench.compress._samples import Samples
 from workbench.compress.distil._schedule import GPU_BATCH, UNLABELLED_BATCH, UNLABELLED_RATE, UNLABELLED_WAYS, Schedule
@@ -110,6 +112,8 @@ class Search:
             self.left_out[way] = in_short(error)
 
     def _tried(self, model: Model, form: Form, size: Size | None) -> State:
+        gc.collect()  # graphs are cyclic, so the models that led to this one linger
+        trim_heap()
         start, (weights, zeros) = time.monotonic(), _count_weights(model)
         form = replace(form, picture=size, narrowed=1 - weights / self._weights if weights else 0, zeros=zeros)
         finished = quantize(model, calibration=self._pool[:_QUANTISED_FROM]).model if form.int8 else model
