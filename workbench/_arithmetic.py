@@ -2,7 +2,7 @@
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -9,9 +9,10 @@ import pytest
 
 from tests.processors import ISAS, NOT_RUN
 from workbench._arithmetic import ceil_div
+from workbench.backends import _memory
 from workbench.backends.cpu import _backend
 from workbench.backends.cpu._target import host_target
-from workbench.runtime import _collector, _instance
+from workbench.runtime import _collector
 
 
 def guarded(size, at_end=True):
@@ -44,7 +45,7 @@ def hostile_memory():
         return block
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in (_collector, _instance):
+        for module in (_collector, _memory):
             patch.setattr(module, "allocate", allocate)
         yield
 

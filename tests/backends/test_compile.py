@@ -82,7 +82,7 @@ def test_epilogues_are_fused():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_other_nodes_fall_back(backend):
     text = """g (float[2,3,6,6] x) => (float[2,4,6,6] y, float[2,4,6,6] a) {
-        a = Conv(x, w)  soft = Softsign(a)  b = Conv(soft, v)  sine = Sin(a)  y = Add(b, sine) }"""
+        a = Conv(x, w)  soft = Softsign(a)  b = Conv(soft, v)  sine = Sinh(a)  y = Add(b, sine) }"""
     proto = parse(text, w=noise(4, 3, 1, 1), v=noise(4, 4, 1, 1))
     fn = wb.compile(wb.load(proto), backend=backend)
     assert fn.fallback_nodes == ["soft", "sine"]
@@ -172,7 +172,7 @@ def test_a_symbol_holds_for_all_inputs():
     model = wb.load(parse("g (float[N,L] a, float[N,L] b) => (float[N,L] y) { y = Add(a, b) }"))
     assert wb.compile(model, {"a": (3, 5)}).run({"a": noise(3, 5), "b": noise(3, 5)})["y"].shape == (3, 5)
     with pytest.raises(wb.WorkbenchError, match=r"'a' is float32\[N, L\], so its size must be given"):
-        wb.compile(model)
+        wb.compile(model, backend="interpreter")
 
 
 @pytest.mark.parametrize(

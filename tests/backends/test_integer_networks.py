@@ -252,7 +252,7 @@ def test_a_requantised_sum_saturates_however_large(isa):
 def test_a_window_whose_integers_stay_in_another_part_is_still_right():
     net = Writer(3, (1, 8, 9, 9))
     (x,) = net.shapes
-    early = net.node(f"Sin({x})")
+    early = net.node(f"Atan({x})")
     y = net.node(f"Add({net.convolution(x, 8, 3, group=8)}, {net.convolution(x, 8, 3)})")
     y = net.node(f"Add({y}, {early})")
     proto = graph(net.body, net.feeds, 21, y, **net.weights)

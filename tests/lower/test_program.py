@@ -67,7 +67,7 @@ def test_the_program_knows_no_machine():
 
 
 def test_what_falls_back_is_in_it_too():
-    fn = wb.compile(wb.load(graph("a = Relu(x)  b = Sin(a)  y = Neg(b)", {"x": noise(3)})))
+    fn = wb.compile(wb.load(graph("a = Relu(x)  b = Sinh(a)  y = Neg(b)", {"x": noise(3)})))
     assert [(group.name, group.kind) for group in fn.program.groups] == [
         ("a", "element-wise"),
         ("b", "in ONNX Runtime"),

@@ -26,7 +26,7 @@ REQUIRED = [
 
 
 def compiled(fn, resized=False):
-    code = next(iter(fn._resizer._others.values())).code if resized else fn._code
+    code = fn._resizer.general().code if resized else fn._code
     return [node.op_type for node in code.source.model.graph]
 
 
@@ -81,7 +81,7 @@ def test_shapes_are_folded_in_any_case_and_a_constant_node_is_no_step():
     text = """g (float[N,2,3] x) => (y) {
         n = Shape<end=1>(x)  rest = Constant<value_ints = [6]>()  to = Concat<axis=0>(n, rest)  r = Reshape(x, to)
         k = Constant<value_float = 2.0>()  minus = Neg(k)  y = Mul(r, minus) }"""
-    fn = wb.compile(wb.load(proto := parse(text)), passes=[])
+    fn = wb.compile(wb.load(proto := parse(text)), {"x": (1, 2, 3)}, passes=[])
     assert compiled(fn) == ["Reshape", "Neg", "Mul"]
     check(fn.run, proto)
 

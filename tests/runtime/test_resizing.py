@@ -39,7 +39,7 @@ def test_another_batch(name):
 
 
 def test_sizes_are_remembered_and_share_their_weights():
-    fn, resized = wb.compile(wb.load(positional(0)), {"x": (1, 3, 8)}), Weightless.resized
+    fn, resized = wb.compile(wb.load(positional(0)), {"x": (1, 3, 8)}, backend="interpreter"), Weightless.resized
     with (
         mock.patch.object(Weightless, "resized", autospec=True, side_effect=resized) as spy,
         ThreadPoolExecutor(3) as pool,

@@ -1,19 +1,31 @@
-"""What the stages that run a Program share: its constants, and the checks that its code leaves out."""
+"""What the stages that run a Program share: its constants, its arrays, and the checks that its code leaves out."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
 from workbench.backends._packing import Packing, Plain
 from workbench.backends._partition import Part
-from workbench.backends._stage import Memory, Stage, Values
+from workbench.backends._stage import Memory, Sizes, Stage, Values
 from workbench.graph._dim_order import declared_order, empty_in_order, in_order
-from workbench.graph._nodes import constant, name_of, static_shape
-from workbench.lower._places import Slot
-from workbench.lower._program import Program
+from workbench.graph._nodes import constant, name_of
+from workbench.graph._permutations import Perm
+from workbench.graph._sizes import is_symbolic
+from workbench.graph._sizing import OtherSizesError, Shape, Symbols, at_sizes, shape_of
+from workbench.lower._appends import ROOM_NAME
+from workbench.lower._places import Buffer, Slot
+from workbench.lower._program import IndexCheck, Program
+
+
+class _Array(NamedTuple):
+    shape: int  # which of the stage's. Many arrays have the same
+    order: Perm | None
+    dtype: Any
 
 
 class LoweredStage(Stage):
@@ -23,33 +35,92 @@ class LoweredStage(Stage):
         """It also keeps the weights that no group reads here, since code for other sizes may want them."""
         super().__init__(part)
         self.program, used = program, dict.fromkeys(packings)
-        self._arrays = {
-            name_of(value): (static_shape(value) or (), declared_order(value), value.dtype and value.dtype.numpy())
-            for value in (*part.inputs, *part.outputs)
-        }
         operands = (value for node in part.nodes for value in node.inputs if value)
         given = (Slot.of(value) for value in operands if (own := constant(value)) and not own.readable)
         held = {packing.slot for packing in used}
         indices = (check.place for check in program.checks if isinstance(check.place, Slot))
         self.packings = list(dict.fromkeys([*used, *map(Plain, [*indices, *(x for x in given if x not in held)])]))
 
-    def check_constants(self, memory: Memory) -> None:
-        for check in self.program.checks:
-            if isinstance(check.place, Slot):
-                check(check.place.from_raw(memory.constants[Plain(check.place)]))
+        shapes = dict[Shape, int]()
 
-    def checked_inputs(self, values: Values) -> dict[str, np.ndarray]:
-        """In their declared orders. An earlier stage can contradict shape inference, and no kernel would notice."""
-        inputs = {}
-        for name in self.inputs:
-            array, (shape, order, dtype) = np.asarray(values[name]), self._arrays[name]
-            if array.shape != shape or array.dtype != dtype:
-                raise WorkbenchError(f"'{name}' is {array.dtype}{array.shape}, not {dtype}{shape}.")
-            inputs[name] = in_order(array, order)
-        for check in self.program.checks:
-            if not isinstance(check.place, Slot):
-                check(inputs[check.place.name])
-        return inputs
+        def array(shape: Shape, dtype: ir.DataType | None, order: Perm | None = None) -> _Array:
+            return _Array(shapes.setdefault(shape, len(shapes)), order, dtype and dtype.numpy())
 
-    def empty_outputs(self) -> dict[str, np.ndarray]:
-        return {name: empty_in_order(*self._arrays[name]) for name in self.outputs}
+        self._arrays = {
+            name_of(value): array(shape_of(value) or (), value.dtype, declared_order(value))
+            for value in (*part.inputs, *part.outputs)
+        }
+        cached = {name for append in program.appends for name in (append.past, append.present)}
+        self._read = [buffer.name for buffer in program.inputs if buffer.name not in cached]
+        self._computed = {x.place for x in program.checks if isinstance(x.place, Buffer)} - {*program.inputs}
+        self._arrays |= {buffer.name: array(buffer.shape, buffer.dtype) for buffer in self._computed}
+        self._written = [name for name in self.outputs if name not in cached] + [x.name for x in self._computed]
+        self._shapes = list(shapes)
+        self._is_fixed = not is_symbolic(*(size for shape in shapes for size in shape))
+
+    @property
+    def array_names(self) -> list[str]:
+        """Of those that the program reads and writes, in the order in which `arrays` gives them."""
+        return [*self._read, *self._written]
+
+    def checked_constants(self, memory: Memory) -> list[tuple[IndexCheck, np.ndarray]]:
+        """Gives the indices that each call must check again, since what they pick from has a symbolic size."""
+        checks = [(check, check.place) for check in self.program.checks if isinstance(check.place, Slot)]
+        found = [(check, slot.from_raw(memory.constants[Plain(slot)])) for check, slot in checks]
+        for check, indices in found:
+            if not is_symbolic(*check.sizes):
+                check(indices, {})
+        return [(check, indices) for check, indices in found if is_symbolic(*check.sizes)]
+
+    def shapes_at(self, symbols: Symbols) -> list[Shape]:
+        if self._is_fixed:
+            return self._shapes
+        for size, most in self.program.limits.items():
+            if at_sizes(size, symbols) > most:
+                raise OtherSizesError(f"An integer sum of {size} products could overflow: the limit is {most:,}.")
+        return [tuple([at_sizes(size, symbols) for size in shape]) for shape in self._shapes]
+
+    def arrays(self, values: Values, shapes: list[Shape], symbols: Symbols) -> dict[str, np.ndarray]:
+        """Its inputs in their declared orders, and empty outputs."""
+        arrays = {name: self._checked(name, values, shapes) for name in self._read}
+        for check in self.program.checks:
+            if check.place.name in arrays and isinstance(check.place, Buffer):
+                check(arrays[check.place.name], symbols)
+        for name in self._written:
+            shape, order, dtype = self._arrays[name]
+            try:
+                arrays[name] = empty_in_order(shapes[shape], order, dtype)
+            except MemoryError as error:
+                raise WorkbenchError(f"There is no memory for '{name}', of shape {shapes[shape]}.") from error
+        return arrays
+
+    def with_rooms(self, values: Values, shapes: list[Shape], sizes: Sizes) -> Sizes:
+        """A caller who keeps no cache gets new arrays, which start with copies of the past."""
+        if sizes.rooms or not (appends := self.program.appends):
+            return sizes
+        room, rooms = max(shapes[self._arrays[each.present].shape][each.axis] for each in appends), {}
+        for past, _, axis in appends:
+            old = self._checked(past, values, shapes)
+            rooms[past] = np.empty((*old.shape[:axis], room, *old.shape[axis + 1 :]), old.dtype)
+            start_of(rooms[past], axis, old.shape[axis])[...] = old
+        return Sizes({**sizes.symbols, ROOM_NAME: room}, rooms)
+
+    def results(self, arrays: dict[str, np.ndarray], shapes: list[Shape], sizes: Sizes) -> dict[str, np.ndarray]:
+        outputs = {name: arrays[name] for name in self._written}
+        for check in self.program.checks:
+            if check.place in self._computed:
+                check(outputs.pop(check.place.name), sizes.symbols)
+        for past, present, axis in self.program.appends:
+            outputs[present] = start_of(sizes.rooms[past], axis, shapes[self._arrays[present].shape][axis])
+        return outputs
+
+    def _checked(self, name: str, values: Values, shapes: list[Shape]) -> np.ndarray:
+        """An earlier stage can contradict shape inference, and no kernel would notice."""
+        array, (shape, order, dtype) = np.asarray(values[name]), self._arrays[name]
+        if array.shape != shapes[shape] or array.dtype != dtype:
+            raise WorkbenchError(f"'{name}' is {array.dtype}{array.shape}, not {dtype}{shapes[shape]}.")
+        return in_order(array, order)
+
+
+def start_of(array: np.ndarray, axis: int, length: int) -> np.ndarray:
+    return array[(slice(None),) * axis + (slice(length),)]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from workbench._arithmetic import round_up
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
+from workbench.graph._sizes import Evaluator, is_symbolic
 
 ALIGNMENT = 64
 
@@ -22,3 +25,22 @@ def allocate(size: int) -> np.ndarray:
     except (MemoryError, ValueError, OverflowError) as error:
         raise WorkbenchError(f"There is no memory for a block of {in_bytes(size)}.") from error
     return block[-block.ctypes.data % ALIGNMENT :][:size]
+
+
+class Arena:
+    """The block that native stages take turns in. With symbolic sizes it grows to the largest call so far."""
+
+    def __init__(self, size: int) -> None:
+        self._size = Evaluator([size]) if is_symbolic(size) else None
+        self._hold(0 if self._size else size)
+
+    def address(self, symbols: Mapping[str, int]) -> int:
+        """Any earlier one is void, so only a stage that has its turn may ask."""
+        if self._size and (size := self._size(symbols).item()) > len(self._block):
+            self._hold(0)  # so as not to have both at once
+            self._hold(size)
+        return self._address
+
+    def _hold(self, size: int) -> None:
+        block = allocate(size)
+        self._block, self._address = block, block.ctypes.data

@@ -8,19 +8,29 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from workbench.backends._memory import Arena
 from workbench.backends._packing import Packing
 from workbench.backends._partition import Part
 from workbench.backends._schedule import Schedule
 from workbench.constants._storage import count_bytes
-from workbench.graph._nodes import is_op, name_of, reads, static_shape, subgraphs, with_nested
+from workbench.graph._nodes import is_op, name_of, reads, subgraphs, with_nested
+from workbench.graph._sizing import shape_of
 from workbench.lower._program import Program
 
 Values = Mapping[str, Any]
+SIZES = ""  # no value has this name, so a call's `Sizes` go by it
+
+
+class Sizes(NamedTuple):
+    """Of one call."""
+
+    symbols: Mapping[str, int] = {}
+    rooms: Mapping[str, np.ndarray] = {}  # by the name of a cache's input: a longer array that starts with it
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,7 @@ class Memory:
     """What the runtime gives a stage to run in."""
 
     constants: Mapping[Packing, np.ndarray]
-    arena: np.ndarray
+    arena: Arena
     offsets: Mapping[str, int]  # of the stage's buffers in the arena
     frugal: bool  # there is a budget, so the stage is not to keep copies of its constants
 
@@ -157,6 +167,6 @@ def _buffers(nodes: Sequence[ir.Node], leaving: Collection[ir.Value] = ()) -> li
 
 def size_of(value: ir.Value) -> int | None:
     """In bytes. None if it is unknown until the function runs."""
-    if (shape := static_shape(value)) is None or value.dtype is None or value.dtype.is_string():
+    if (shape := shape_of(value)) is None or value.dtype is None or value.dtype.is_string():
         return None
     return count_bytes(value.dtype, math.prod(shape))

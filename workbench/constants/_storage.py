@@ -22,7 +22,7 @@ WINDOW_BYTES = 2**20  # the most that is read at once, gaps included
 
 
 def count_bytes(dtype: ir.DataType, elements: int) -> int:
-    return (elements * dtype.bitwidth + 7) // 8
+    return elements * (dtype.bitwidth // 8) if dtype.bitwidth % 8 == 0 else (elements * dtype.bitwidth + 7) // 8
 
 
 class Storage(ABC):

@@ -19,11 +19,11 @@ import onnx_ir as ir
 from workbench.graph._disputes import runs_backward_to_the_start
 from workbench.graph._nodes import BROADCASTING_OPS, argument, attributes, constant, is_op, name_of, operand, subgraphs
 from workbench.graph._shapes import infer_node, is_settled, trusted_names
-from workbench.graph._sizes import Polynomial, Size, is_natural, quotient, unknown
+from workbench.graph._sizes import Polynomial, Size, Unknown, alone, is_natural, quotient
 
 Sizes = tuple[Size, ...]
 _FOLLOWED_TYPES = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
-_MOST_ELEMENTS, _END = 64, 2**31 - 1
+_MOST_ELEMENTS, END = 64, 2**31 - 1
 _INVALID = (ValueError, LookupError, TypeError, OverflowError)  # such a node teaches nothing
 _WINDOW_OPS = ("AveragePool", "Conv", "ConvTranspose", "MaxPool")
 
@@ -57,7 +57,7 @@ class Facts:
     def visit(self, node: ir.Node) -> None:
         if node.domain or not node.outputs or any(subgraphs(node)):
             return
-        if self.follow(node) is None and not all(is_settled(v, self._names) for v in node.outputs if v.name):
+        if self.follow(node) is None and not self._is_settled(node):
             with contextlib.suppress(*_INVALID):
                 own = self._shape_of(node)
                 self.shapes |= self._inferred(node) if own is None else {node.outputs[0]: tuple(own)}
@@ -71,8 +71,14 @@ class Facts:
                 return self.elements[result]
         return None
 
+    def _is_settled(self, node: ir.Node) -> bool:
+        return all(is_settled(value, self._names) for value in node.outputs if value.name)
+
+    def _is_size(self, size: Size) -> bool:
+        return is_natural(size)
+
     def _unknown(self, *key: Hashable) -> Polynomial:
-        return self._unknowns.setdefault(key, unknown(len(self._unknowns)))
+        return self._unknowns.setdefault(key, alone(Unknown(f"?{len(self._unknowns)}")))
 
     def _declared(self, value: ir.Value) -> Sizes | None:
         if value.shape is None or not isinstance(value.type, ir.TensorType | None):
@@ -121,7 +127,7 @@ class Facts:
                 return x[max(start, -len(x)) : end : step]
             case "Add" | "Sub" | "Mul":
                 result = getattr(np, {"Add": "add", "Sub": "subtract", "Mul": "multiply"}[node.op_type])(*operands)
-                may_wrap = any(isinstance(n, int) and abs(n) > _END for n in np.ravel(result))
+                may_wrap = any(isinstance(n, int) and abs(n) > END for n in np.ravel(result))
                 return None if may_wrap else self._as_type(result, node.outputs[0].dtype)
             case "Div":
                 return np.frompyfunc(self._divided, 2, 1)(*operands)
@@ -138,7 +144,7 @@ class Facts:
 
     def _wrapped(self, size: Size) -> Size:
         """In 32 bits, a size that is not known to fit may be any number, even a negative one."""
-        fits = isinstance(size, int) and abs(size) <= _END
+        fits = isinstance(size, int) and abs(size) <= END
         return size if fits else self._unknown("wrapped", size) - self._unknown("wrapped below", size)
 
     def _divided(self, size: Size, divisor: Size) -> Size:
@@ -171,14 +177,14 @@ class Facts:
         target = self.content(node.inputs[-1]) if node.inputs else None
         if is_op(node, *BROADCASTING_OPS) and self._opset >= 7:
             return self._broadcast([self.shape(value) for value in node.inputs])
-        if is_op(node, "ConstantOfShape", "Expand") and target is not None and all(map(is_natural, target)):
+        if is_op(node, "ConstantOfShape", "Expand") and target is not None and all(map(self._is_size, target)):
             return self._broadcast([source, tuple(target)]) if is_op(node, "Expand") else tuple(target)
         if is_op(node, "Reshape") and target is not None:
             return self._reshaped(node, source, list(target))
         if is_op(node, "Range"):
             start, limit, step = (None if (each := self.content(v)) is None else each.item() for v in node.inputs)
             count = None if step != 1 or start is None or limit is None else limit - start
-            return [count] if count is not None and is_natural(count) else None
+            return [count] if count is not None and self._is_size(count) else None
         if is_op(node, "Slice") and source is not None:
             return self._sliced(node, list(source))
         if is_op(node, "Concat") and source is not None and all(shapes := [self.shape(value) for value in node.inputs]):
@@ -206,7 +212,7 @@ class Facts:
         return tuple(reversed(result))
 
     def _reshaped(self, node: ir.Node, source: Sizes | None, target: list[Size]) -> list[Size] | None:
-        if not all(size == -1 or is_natural(size) for size in target):
+        if not all(size == -1 or self._is_size(size) for size in target):
             return None
         for axis, size in enumerate(target):
             if size == 0 and not node.attributes.get_int("allowzero", 0):
@@ -224,7 +230,7 @@ class Facts:
             size = shape[axis]
             if all(isinstance(each, int) for each in (size, start, end, step)):
                 shape[axis] = len(range(size)[max(start, -size) : end : step])
-            elif (start, step) != (0, 1) or not (end == size or (isinstance(end, int) and end >= _END)):
+            elif (start, step) != (0, 1) or not (end == size or (isinstance(end, int) and end >= END)):
                 shape[axis] = self._unknown("slice", size, start, end, step)
         return shape
 

@@ -64,6 +64,7 @@ class Arithmetic(ABC):
     __neg__, __abs__, sqrt = _unary("negate"), _unary("abs"), _unary("sqrt")
     exp, log, log1p = _unary("exp"), _unary("log"), _unary("log1p")
     erf, tanh, sigmoid = _unary("erf"), _unary("tanh"), _unary("sigmoid")
+    sin, cos = _unary("sin"), _unary("cos")
     floor, round = _unary("floor"), _unary("round")
 
     def clamp(self, low: Self | float, high: Self | float) -> Self:

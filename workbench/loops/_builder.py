@@ -28,6 +28,10 @@ class Builder(Code):
     def vector(self, scalars: Sequence[Value]) -> Value:
         return self.pure(Value, "vector", scalars[0].element, len(scalars), *scalars)
 
+    def counting(self, lanes: int) -> Value:
+        """Each lane has its own number."""
+        return self.vector([self.constant(lane, "int32") for lane in range(lanes)])
+
     def variable(self, initial: Value, name: str = "sum") -> Variable:
         (variable := self.add(Variable, "variable", initial.element, initial.lanes).named(name)).set(initial)
         return variable

@@ -6,19 +6,21 @@ Python runs while the code is built, and these objects stand for what happens wh
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from workbench.graph._sizes import Polynomial, Unknown
 from workbench.loops._arithmetic import COMPARISONS, Arithmetic
 
 INDEX = "int64"
 ELEMENTS = ("float32", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 EFFECTS = ("store", "set", "prefetch", "release", "exchange", "call", "for", "if", "forever", "leave unless")
 
-_OF_FLOATS = "/ abs erf exp floor log log1p multiply-add nearest negate round sigmoid sqrt tanh".split()
+_OF_FLOATS = "/ abs cos erf exp floor log log1p multiply-add nearest negate round sigmoid sin sqrt tanh".split()
 _NOT_FOR = {"float32": "// % & | ^ << >>".split(), "bool": [*_OF_FLOATS, *"+ - * // % << >>".split()]}
 _FOLDED: dict[str, Callable[[int, int], int]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod},
@@ -199,6 +201,7 @@ class Code:
         self.body = self._block = list[Statement]()
         self.known: dict[Hashable, Any] = {}  # forgotten at the end of the block that added it
         self.around: list[Statement] = []  # the loops and branches that the next statement is inside
+        self.symbols: dict[Unknown, Value] = {}  # the sizes that are its arguments
         self._constants: dict[Hashable, Value] = {}
 
     def add(self, kind: type[S], op: str, element: str, lanes: int, *operands: Statement, data: Any = None) -> S:
@@ -211,6 +214,9 @@ class Code:
         return found
 
     def constant(self, number: float, element: str = "float32", lanes: int = 0) -> Value:
+        if isinstance(number, Polynomial):
+            size = self._size(number).to(element)
+            return size.broadcast(lanes) if lanes else size
         if _known(element) != "float32" and number != int(number):
             raise TypeError(f"{number} is no {element}")
         number = float(number) if element == "float32" else int(number)
@@ -218,7 +224,16 @@ class Code:
             self._constants[key] = Value(self, "constant", element, lanes, (), number)
         return self._constants[key]
 
+    def _size(self, size: Polynomial) -> Value:
+        def factor(unknown: Unknown) -> Value:
+            operands = [self.index(each) for each in unknown.operands]  # type: ignore[arg-type]
+            return operands[0].apply(unknown.op, operands[1]) if operands else self.symbols[unknown]
+
+        return self.index(sum(math.prod(map(factor, monomial)) * times for monomial, times in size.terms))
+
     def index(self, value: Index) -> Value:
+        if isinstance(value, Polynomial):
+            return self._size(value)
         if not isinstance(value, Value):
             return self.constant(operator.index(value), INDEX)
         if value.element != INDEX or value.lanes:

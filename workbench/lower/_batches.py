@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from onnx_ir import DataType
 
+from workbench.graph._sizes import typical
 from workbench.lower._formula import BATCH, ROW
 from workbench.lower._places import Buffer, Place, element_bytes
 from workbench.lower._program import Contraction, Group, Opaque, Program
@@ -21,6 +22,8 @@ def for_images(program: Program, images: int) -> Program | None:
     batch = batch_of(program)
     if images == batch:
         return program
+    if program.appends:
+        return None
     cut = {buffer: _shorter(buffer, batch, images) for buffer in program.inputs if buffer.shape[:1] == (batch,)}
     for group in program.groups:
         for place in (group.places[operand] for operand in group.stored if not cut.keys().isdisjoint(group.places)):
@@ -33,12 +36,21 @@ def for_images(program: Program, images: int) -> Program | None:
     return replace(program, groups=found) if len(found) == len(groups) else None
 
 
+def with_fixed_sizes(group: Group) -> Group:
+    """As it typically is, to judge it by."""
+    views = {
+        at: View(tuple(tuple(Mode(*map(typical, mode)) for mode in axis) for axis in view.axes))
+        for at, (_, view) in enumerate(group.operands)
+    }
+    return group.seeing(views, frame=tuple(map(typical, group.frame)))
+
+
 def _shorter(buffer: Buffer, batch: int, images: int) -> Buffer:
     return replace(buffer, shape=(buffer.rows * images // batch, buffer.columns), is_cut=True)
 
 
 def _cut(group: Group, cut: dict[Buffer, Buffer], batch: int, images: int) -> Group | None:
-    anchor, axis = group.anchor, BATCH if group.frame[BATCH] > 1 or group.window else ROW
+    anchor, axis = group.anchor, BATCH if group.frame[BATCH] != 1 or group.window else ROW
     if group.frame[axis] % batch or isinstance(anchor, Opaque):
         return None
     weight = anchor.weight if isinstance(anchor, Contraction) and (axis == ROW or anchor.window) else None
@@ -66,7 +78,7 @@ def _mode(place: Place, dtype: DataType, cut: dict[Buffer, Buffer], batch: int) 
 def _fewer(view: View, axis: int, mode: Mode, images: int) -> View | None:
     before, each, after = view.shape[:axis], view.shape[axis] // mode.size, view.shape[axis + 1 :]
     apart = view.reshaped((*before, mode.size, each, *after))
-    if apart is None or apart.axes[axis] != (mode,) or mode.stride < 0:
+    if apart is None or apart.axes[axis] != (mode,) or mode.stride == -1:
         return None
     fewer = apart.sliced(axis, range(images))
     return fewer and fewer.reshaped((*before, images * each, *after))

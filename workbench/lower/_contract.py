@@ -9,6 +9,7 @@ from dataclasses import replace
 from onnx_ir import DataType
 
 from workbench.graph._quantisation import NARROW, check_sum, longest_sum
+from workbench.graph._sizes import common_divisor, is_symbolic
 from workbench.graph._window import Axis
 from workbench.lower._draft import Draft
 from workbench.lower._fusion import Fusion
@@ -27,9 +28,9 @@ def multiply(f: Fusion, a: Operand, b: Operand) -> Elements:
     if not isinstance(b, Quantised) or b.numbers.dtype not in NARROW or (group := _group_of(b, -2)) is None:
         return _sums(f, Quantised(f.plain(a)), Quantised(f.plain(b)))
     assert b.scale is not None
-    grouped = group < b.shape[-2]
+    grouped = group != b.shape[-2]
     scales = [] if grouped else [f.slice(b.scale, -2, range(1))]
-    if isinstance(a, Quantised) and a.scale and _group_of(a, -1) == a.shape[-1] and _fits(a, b, group):
+    if isinstance(a, Quantised) and a.scale and _group_of(a, -1) == a.shape[-1] and _fits(f, a, b, group):
         scales.append(f.slice(a.scale, -1, range(1)))
     else:
         a = Quantised(f.plain(a))
@@ -41,7 +42,8 @@ def multiply_integers(f: Fusion, a: Quantised, b: Quantised) -> Elements:
     _check_shapes(a, b)
     depth = a.shape[-1]
     require(_group_of(a, -1) == _group_of(b, -2) == depth, "its zero points change along the inner axis")
-    check_sum(f.node, depth, a.kind, b.kind)
+    if not f.holds_at_most(depth, longest_sum(a.kind, b.kind)):
+        check_sum(f.node, depth, a.kind, b.kind)
     return _sums(f, a, b)
 
 
@@ -112,12 +114,14 @@ def _check_shapes(a: Operand, b: Operand) -> None:
     common_shape(a.shape[:-2], b.shape[:-2])
 
 
-def _fits(a: Quantised, b: Quantised, group: int) -> bool:
-    return a.numbers.dtype in NARROW and group <= longest_sum(a.kind, b.kind)
+def _fits(f: Fusion, a: Quantised, b: Quantised, group: int) -> bool:
+    return a.numbers.dtype in NARROW and f.holds_at_most(group, longest_sum(a.kind, b.kind))
 
 
 def _group_of(value: Quantised, inner: int) -> int | None:
     """How far along the inner axis its scale and zero point hold, if that is far enough to be worth a sum."""
     views = [part.view for part in value.parts[1:] if part.view.varies_along(inner)]
-    group = math.gcd(value.shape[inner], *(1 if (m := view.axes[inner][-1]).stride else m.size for view in views))
-    return group if not views or (group >= _FEWEST_IN_A_GROUP and group % 4 == 0) else None
+    if not views:
+        return value.shape[inner]
+    group = common_divisor(value.shape[inner], *(1 if (m := view.axes[inner][-1]).stride else m.size for view in views))
+    return group if not is_symbolic(group) and group >= _FEWEST_IN_A_GROUP and group % 4 == 0 else None

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx_ir import DataType
 
+from workbench.graph._sizes import is_symbolic
 from workbench.loops._arithmetic import Arithmetic
 
 BATCH, ROW, COLUMN = range(3)
-ANCHOR, CONSTANT, LOAD, REDUCE = "anchor", "constant", "load", "reduce"  # the other terms are the loop IR's arithmetic
+# The other terms are the loop IR's arithmetic. A count is the number of its column.
+ANCHOR, CONSTANT, COUNT, LOAD, REDUCE = "anchor", "constant", "count", "load", "reduce"
 
 
 class Term(NamedTuple):
     op: str
-    element: str  # "float32", "int32" or "bool". Other integers become int32 as they are loaded
+    element: str  # "float32", "int32", "int64" or "bool". Other integers become int32 as they are loaded
     operands: tuple[int, ...] = ()  # earlier terms. A load may have one, which it adds to its offset
-    data: Any = None  # a constant's digits, the group's operand that a load reads, or what a reduction applies
+    data: Any = None  # a constant's digits or symbolic size, the operand that a load reads, or what a reduction applies
 
 
 class Formula:
@@ -32,8 +34,13 @@ class Formula:
         return Expr(self, self.terms.setdefault(term, len(self.terms)), term.element)
 
     def constant(self, number: float, element: str) -> Expr:
+        if is_symbolic(number):
+            return self.add(Term(CONSTANT, element, data=number))
         digits = str(np.float32(number) if element == "float32" else int(number))  # so that -0.0 is not 0.0
         return self.add(Term(CONSTANT, element, data=digits))
+
+    def count(self) -> Expr:
+        return self.add(Term(COUNT, "int64"))
 
     def follows_integer_sums(self, expr: Expr) -> bool:
         """Whether it is computed from an anchor that gives integers. An anchor's term is the first."""
@@ -71,7 +78,7 @@ class Expr(Arithmetic):
 
 
 def element_for(dtype: DataType) -> str:
-    return {DataType.FLOAT: "float32", DataType.BOOL: "bool"}.get(dtype, "int32")
+    return {DataType.FLOAT: "float32", DataType.BOOL: "bool", DataType.INT64: "int64"}.get(dtype, "int32")
 
 
 def needed(terms: Sequence[Term], roots: Iterable[int], known: Container[int] = ()) -> list[int]:

@@ -14,10 +14,11 @@ from typing import TypeVar
 from onnx_ir import DataType
 
 from workbench.graph._permutations import inverse
+from workbench.graph._sizes import Span, is_natural, is_symbolic, typical
 from workbench.lower._draft import Draft
 from workbench.lower._formula import ANCHOR, REDUCE, Expr, Term, element_for
 from workbench.lower._operands import Computed, Elements, Operand, common_shape
-from workbench.lower._places import Buffer, Place
+from workbench.lower._places import Buffer, Place, Slot
 from workbench.lower._program import Anchor, IndexCheck
 from workbench.lower._view import Mode, Shape, View
 
@@ -30,6 +31,7 @@ _PARTLY = "broadcasts it, or takes a part of it"
 class Fusion:
     def __init__(self) -> None:
         self.groups, self.checks = list[Draft](), list[IndexCheck]()
+        self.limits: dict[int, int] = {}
         self.node = ""  # that is being lowered
         self.touched: Draft | None = None  # the group that the latest work went to
         self.names: dict[Computed, str] = {}  # of the graph's values
@@ -45,6 +47,12 @@ class Fusion:
     def anchored(self, group: Draft, anchor: Anchor, dtype: DataType = DataType.FLOAT) -> Elements:
         group.anchor, self.touched = anchor, group
         return Elements.of(group, group.formula.add(Term(ANCHOR, element_for(dtype))), dtype)
+
+    def holds_at_most(self, size: int, most: int) -> bool:
+        """A symbolic size does, since each call is held to that."""
+        if is_symbolic(size):
+            self.limits[size] = min(most, self.limits.get(size, most))
+        return is_symbolic(size) or size <= most
 
     # Views
 
@@ -65,7 +73,7 @@ class Fusion:
     def broadcast(self, value: V, shape: Shape) -> V:
         return self.viewed(value, lambda view: view.broadcast(shape))
 
-    def slice(self, value: V, axis: int, kept: range) -> V:
+    def slice(self, value: V, axis: int, kept: range | Span) -> V:
         return self.viewed(value, lambda view: view.sliced(axis, kept))
 
     def first(self, x: Elements) -> Elements:
@@ -83,6 +91,14 @@ class Fusion:
         given = iter(exprs)
         expr = function(*(_read(operand, [next(given) for _ in operand.parts]) for operand in operands))
         return Elements(Computed(lead.source.group, expr, lead.source.frame), lead.view, dtype)
+
+    def counted(self, length: int, function: Callable[[Expr], Expr], dtype: DataType) -> Elements:
+        """A vector, as a function of each element's place."""
+        group = self.start((length,))
+        return Elements.of(group, function(group.formula.count()), dtype)
+
+    def filled(self, number: float, shape: Shape, dtype: DataType) -> Elements:
+        return self.map(lambda x: x, self.broadcast(Elements.number(number, dtype), shape), dtype=dtype)
 
     def plain(self, value: Operand) -> Elements:
         return value if isinstance(value, Elements) else self.map(lambda x: x, value)
@@ -126,7 +142,9 @@ class Fusion:
     def as_matrix(self, x: Elements, why: str) -> Elements:
         """In memory. If it is still to be stored, its last axis will run along a buffer's columns."""
         source = x.source
-        if isinstance(source, Computed) and not (x.view.is_dense_along(-1) and x.shape[-1] <= source.frame[-1]):
+        if isinstance(source, Computed) and not (
+            x.view.is_dense_along(-1) and is_natural(source.frame[-1] - x.shape[-1])
+        ):
             return self.copied(x, why) if _can_lead(x) else self.stored(x, why)
         return self.stored(x, why)
 
@@ -140,15 +158,17 @@ class Fusion:
             x.source.group.stops[f"{self.node!r} {why}"] = None
         return self._stored[x]
 
-    def original(self, place: Place) -> Place:
-        """What it is a plain copy of, or else itself."""
-        source = next((x.source for x, copy in self._stored.items() if copy.source is place), None)
-        return self.original(source) if isinstance(source, Place) else place
+    def checked(self, indices: Elements, sizes: Shape) -> None:
+        """Has the stage look at them. Unless they are the whole of what it is given, they are written out for that."""
+        place = indices.source
+        is_given = isinstance(place, Slot) or (isinstance(place, Buffer) and place.outside)
+        if not is_given or indices.view != View.contiguous(indices.shape) or math.prod(indices.shape) != place.size:
+            place = Buffer(f"{self.node}, indices", indices.dtype, indices.shape, outside=True)
+            self.write(indices, Elements(place, View.contiguous(indices.shape), indices.dtype), "has them checked")
+        self.checks.append(IndexCheck(self.node, place, sizes))
 
     def write(self, value: Operand, into: Elements, why: str) -> None:
         x = self.plain(value)
-        if x.dtype == DataType.INT64:
-            x, into = x.in_halves(), into.in_halves()
         view = None
         if isinstance(source := x.source, Computed) and _is_whole(x):
             view = into.view.in_frame(x.view, source.frame)
@@ -173,7 +193,7 @@ class Fusion:
         return self._load(group, self.reshape(x, group.frame), beyond)
 
     def _load(self, group: Draft, x: Elements, beyond: Expr | None = None) -> Expr:
-        if isinstance(x.source, float):
+        if not isinstance(x.source, Place | Computed):
             return group.formula.constant(x.source, element_for(x.dtype))
         assert isinstance(x.source, Place)
         group.needs.update(self._writers[x.source])
@@ -203,7 +223,7 @@ class Fusion:
                 return "has operands in orders that no one loop can follow"
             if not isinstance(own := part.source, Computed) or own.group is not group:
                 seen.append(part.seen(view))
-            elif own.frame[-1] <= source.frame[-1] and view == View.contiguous(own.frame).broadcast(source.frame):
+            elif own.frame[-1] in (1, source.frame[-1]) and view == View.contiguous(own.frame).broadcast(source.frame):
                 seen.append(own.expr)
             else:
                 return "pairs its elements with others of its own"
@@ -215,7 +235,7 @@ class Fusion:
     def _makers(self, x: Elements) -> list[Draft]:
         if isinstance(x.source, Computed):
             return [x.source.group]
-        return [] if isinstance(x.source, float) else self._writers[x.source]
+        return self._writers[x.source] if isinstance(x.source, Place) else []
 
 
 def memory_order(parts: Sequence[Elements]) -> tuple[int, ...]:
@@ -223,7 +243,7 @@ def memory_order(parts: Sequence[Elements]) -> tuple[int, ...]:
 
     def fullness(x: Elements) -> tuple[int, bool]:
         ours = isinstance(x.source, Computed) or (isinstance(x.source, Buffer) and not x.source.outside)
-        return x.view.distinct, ours
+        return typical(x.view.distinct), ours
 
     return tuple(max(parts, key=fullness).view.order)
 

@@ -11,9 +11,12 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from workbench.graph._dim_order import declared_order
-from workbench.graph._nodes import attributes, constant, is_op, is_used, name_of, static_shape
+from workbench.graph._nodes import attributes, constant, is_op, is_used, name_of, required
 from workbench.graph._permutations import identity, inverse, permute
 from workbench.graph._quantisation import NIBBLES
+from workbench.graph._sizes import Span, UnknownSizeError, is_symbolic
+from workbench.graph._sizing import MOST_ELEMENTS, elements_of, shape_of
+from workbench.lower._appends import ROOM, Append, append_of
 from workbench.lower._fusion import Fusion
 from workbench.lower._operands import Computed, Elements, Operand, UnsupportedError, require
 from workbench.lower._places import Buffer, Slot
@@ -21,6 +24,7 @@ from workbench.lower._program import Group, Opaque, Program
 from workbench.lower._view import View
 from workbench.lower.operators import (  # noqa: F401
     _convolutions,
+    _counting,
     _elementwise,
     _moving,
     _products,
@@ -31,7 +35,6 @@ from workbench.lower.operators import (  # noqa: F401
 from workbench.lower.operators._table import CASTS, OPERATORS, declared_shape
 
 OwnCode = Callable[[ir.Node], Any]  # a backend's own code for a node, or None
-_MOST_ELEMENTS = 2**34
 
 
 def lower(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], own_code: OwnCode = lambda _: None) -> Program:
@@ -55,7 +58,7 @@ def refusals(
             (lowering := _Lowering(own_code)).add(node)
             for group in (draft.finished("") for draft in lowering.fusion.groups if draft.anchor):
                 require(not (reason := objection(group)), reason or "")
-        except UnsupportedError as error:
+        except (UnsupportedError, UnknownSizeError) as error:
             found[node] = str(error)
     return found
 
@@ -65,12 +68,18 @@ class _Lowering:
         self.fusion, self._own_code = Fusion(), own_code
         self._values: dict[ir.Value, Operand] = {}
         self._inputs: list[Buffer] = []
+        self._appends: dict[ir.Value, Append] = {}
         self._unplaced: dict[ir.Value, list[str]] = {}  # the nodes behind a value that have made no work so far
 
     def add(self, node: ir.Node) -> None:
         f, code = self.fusion, self._own_code(node)
+        if node.outputs and (sizes := elements_of(node.outputs[0])) is not None and sizes.size:
+            return  # arithmetic on sizes does no work
         require(code or is_op(node, *OPERATORS), f"there is no kernel for {node.op_type}")
         f.node, f.touched, earlier = name_of(node), None, len(f.groups)
+        if append := append_of(node):
+            self._append(node, append)
+            return
         inputs = [self._value(value) if value else None for value in node.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -81,7 +90,7 @@ class _Lowering:
             _check(value)
             computable = result.dtype in (*CASTS, *NIBBLES) or is_op(node, *_moving.RESHAPING_OPS)
             require(computable, "there is no kernel for its type")
-            require((result.shape, result.dtype) == (static_shape(value), value.dtype), "its result is not as inferred")
+            require((result.shape, result.dtype) == (shape_of(value), value.dtype), "its result is not as inferred")
             self._values[value] = result
             if isinstance(result, Elements) and isinstance(result.source, Computed):
                 f.names.setdefault(result.source, name_of(value))
@@ -91,9 +100,9 @@ class _Lowering:
 
     def finish(self, outputs: Sequence[ir.Value]) -> Program:
         f = self.fusion
-        for value in outputs:
+        for value in (each for each in outputs if each not in self._appends):
             f.node, f.touched, earlier = name_of(value), None, len(f.groups)
-            f.write(self._values[value], _outside(value), "is an output")
+            f.write(self._value(value), _outside(value), "is an output")
             for group in f.groups[earlier:]:
                 group.name, group.nodes = f.node, self._unplaced.pop(value, [])
         drafts = sorted((group for group in f.groups if group.stores), key=lambda group: group.turn)
@@ -103,12 +112,30 @@ class _Lowering:
         buffers = dict.fromkeys(place for group in groups for place in group.places if isinstance(place, Buffer))
         for buffer in sorted(buffers, key=lambda buffer: not buffer.outside):
             buffer.name = name(buffer.name)
-        return Program(groups, tuple(self._inputs), tuple(f.checks))
+        return Program(groups, tuple(self._inputs), tuple(f.checks), tuple(self._appends.values()), f.limits)
+
+    def _append(self, node: ir.Node, append: Append) -> None:
+        """Only what is new is written."""
+        f, past, present, axis = self.fusion, required(node, 0), node.outputs[0], append.axis
+        earlier, new, shape = len(f.groups), self._value(required(node, 1)), declared_shape(node)
+        _check(present)
+        buffer = Buffer(append.past, new.dtype, (*shape[:axis], ROOM, *shape[axis + 1 :]), outside=True)
+        whole = Elements(buffer, View.contiguous(buffer.shape), new.dtype)
+        end = f.slice(whole, axis, Span((shape_of(past) or ())[axis], new.shape[axis]))
+        require(end.shape == new.shape, "its operands do not fit together")
+        f.write(new, end, "has it written at the end of a cache")
+        self._inputs.append(buffer)
+        self._values[present], self._appends[present] = f.slice(whole, axis, Span(0, shape[axis])), append
+        self._place(node, new)
+        for group in f.groups[earlier:]:
+            group.name = f.node
 
     def _value(self, value: ir.Value) -> Operand:
         if value not in self._values:
             _check(value)
-            if constant(value):
+            if (sizes := elements_of(value)) is not None:
+                self._values[value] = _counting.listed(self.fusion, sizes, value.dtype or DataType.INT64)
+            elif constant(value):
                 slot = Slot.of(value)
                 self._values[value] = Elements(slot, View.contiguous(slot.shape), slot.dtype)
             else:
@@ -151,19 +178,18 @@ def _numbering() -> Callable[[str], str]:
 
 
 def _check(value: ir.Value) -> None:
-    shape = static_shape(value)
-    require(shape is not None and value.dtype is not None, "its shapes are not static")
-    require(
-        0 < math.prod(shape or ()) <= _MOST_ELEMENTS, "the kernels take no empty tensor, nor one past 2^34 elements"
-    )
-    require(value.dtype in (*CASTS, *NIBBLES, DataType.INT64), "there is no kernel for its type")
+    shape = shape_of(value)
+    require(shape is not None and value.dtype is not None, "its shapes are not known before it runs")
+    fixed = math.prod(size for size in shape or () if not is_symbolic(size))
+    require(0 < fixed <= MOST_ELEMENTS, "the kernels take no empty tensor, nor one past 2^34 elements")
+    require(value.dtype in (*CASTS, *NIBBLES), "there is no kernel for its type")
     passes = value.is_graph_input() or value.is_graph_output()
     require(value.dtype not in NIBBLES or not passes, "a 4-bit tensor cannot be an input or an output")
 
 
 def _outside(value: ir.Value) -> Elements:
     """A caller's array, or one that passes between stages."""
-    shape, dtype = static_shape(value) or (), value.dtype or DataType.UNDEFINED
+    shape, dtype = shape_of(value) or (), value.dtype or DataType.UNDEFINED
     order = declared_order(value) or identity(len(shape))
     buffer = Buffer(name_of(value), dtype, permute(shape, order), outside=True)
     return Elements(buffer, View.contiguous(buffer.shape).transposed(inverse(order)), dtype)

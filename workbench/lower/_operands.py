@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from onnx_ir import DataType
 from workbench.lower._draft import Draft
 from workbench.lower._formula import Expr
 from workbench.lower._places import Lookup, Place
-from workbench.lower._view import Mode, Shape, View
+from workbench.lower._view import Shape, View
 
 
 class UnsupportedError(Exception):
@@ -34,13 +35,13 @@ class Computed:
 
 @dataclass(frozen=True)
 class Elements:
-    source: Place | Computed | float
+    source: Place | Computed | float | int
     view: View
     dtype: DataType
 
     @classmethod
     def number(cls, value: float, dtype: DataType = DataType.FLOAT) -> Elements:
-        return cls(float(value), View(()), dtype)
+        return cls(value if dtype == DataType.INT64 else float(value), View(()), dtype)
 
     @classmethod
     def table(cls, name: str, array: np.ndarray) -> Elements:
@@ -61,11 +62,6 @@ class Elements:
 
     def each(self, change: Callable[[Elements], Elements]) -> Elements:
         return change(self)
-
-    def in_halves(self) -> Elements:
-        """Of int64 in memory, as int32 with one more axis: the low half, and then the high."""
-        axes = tuple(tuple(Mode(size, 2 * stride) for size, stride in axis) for axis in self.view.axes)
-        return Elements(self.source, View((*axes, (Mode(2, 1),)), 2 * self.view.offset), DataType.INT32)
 
     def seen(self, view: View) -> Elements:
         return Elements(self.source, view, self.dtype)
@@ -106,7 +102,6 @@ Operand = Elements | Quantised
 
 
 def common_shape(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise UnsupportedError("its operands' shapes do not fit together") from None
+    axes = [set(sizes) - {1} for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
+    require(all(len(sizes) <= 1 for sizes in axes), "its operands' shapes do not fit together")
+    return tuple(next(iter(sizes), 1) for sizes in reversed(axes))

@@ -11,8 +11,11 @@ import numpy as np
 from onnx_ir import DataType
 
 from workbench._errors import WorkbenchError
+from workbench.graph._sizes import Unknown, unknowns_in
+from workbench.graph._sizing import Symbols, at_sizes
 from workbench.graph._window import Axis
-from workbench.lower._formula import ANCHOR, BATCH, COLUMN, LOAD, REDUCE, ROW, Term, needed
+from workbench.lower._appends import Append
+from workbench.lower._formula import ANCHOR, BATCH, COLUMN, COUNT, LOAD, REDUCE, ROW, Term, needed
 from workbench.lower._places import Buffer, Place
 from workbench.lower._view import Shape, View
 
@@ -134,10 +137,22 @@ class Group:
         """Whether it reads at offsets that it computes."""
         return any(term.op == LOAD and term.operands for term in self.terms)
 
+    @property
+    def keeps_its_frame(self) -> bool:
+        """Whether it would compute something else in another."""
+        return self.reduces or self.gathers or any(term.op == COUNT for term in self.terms)
+
+    @functools.cached_property
+    def symbols(self) -> list[Unknown]:
+        """That its sizes follow from."""
+        in_views = (size for _, view in self.operands for mode in view.modes for size in mode)
+        unknowns = unknowns_in([*self.frame, *in_views, *(term.data for term in self.terms)])
+        return sorted(each for each in unknowns if not each.op)
+
     @functools.cached_property
     def variation(self) -> list[tuple[int, ...]]:
         """For each term, the axes whose loops it must stay inside."""
-        own, axes = {ANCHOR: (BATCH, ROW, COLUMN), REDUCE: (BATCH, ROW)}, list[tuple[int, ...]]()
+        own, axes = {ANCHOR: (BATCH, ROW, COLUMN), COUNT: (COLUMN,), REDUCE: (BATCH, ROW)}, list[tuple[int, ...]]()
         for term in self.terms:
             loaded = {axis for axis in range(3) if term.op == LOAD and self.view(term.data).varies_along(axis)}
             axes.append(own.get(term.op) or tuple(sorted(loaded.union(*(axes[each] for each in term.operands)))))
@@ -162,14 +177,14 @@ class Group:
 
 @dataclass(frozen=True)
 class IndexCheck:
-    """Indices that come from outside a program. They are looked at before it runs."""
+    """Indices are looked at before a program runs, or if it computes them, afterwards. Kernels only clamp them."""
 
     node: str
     place: Place
     sizes: Shape  # of the axes that they pick along
 
-    def __call__(self, indices: np.ndarray) -> None:
-        sizes = np.array(self.sizes)
+    def __call__(self, indices: np.ndarray, symbols: Symbols) -> None:
+        sizes = np.array([at_sizes(size, symbols) for size in self.sizes])
         rows = indices.reshape(-1, len(sizes))
         if (wrong := (rows < -sizes) | (rows >= sizes)).any():
             size = sizes[np.nonzero(wrong)[1][0]]
@@ -181,3 +196,5 @@ class Program:
     groups: tuple[Group, ...]
     inputs: tuple[Buffer, ...]
     checks: tuple[IndexCheck, ...]
+    appends: tuple[Append, ...]
+    limits: Mapping[int, int]  # of the symbolic lengths of integer sums, beyond which they could overflow

@@ -19,7 +19,7 @@ def kind_of(group: Group) -> str:
         return {Contraction: "contraction", Pool: "pool"}.get(type(group.anchor), "own kernel")
     if group.reduces:
         return "reduction"
-    return "copy" if len(group.live) == 1 else "element-wise"
+    return "copy" if len(group.live) == 1 and not group.keeps_its_frame else "element-wise"
 
 
 def lines_of(group: Group) -> Iterator[str]:
@@ -35,7 +35,7 @@ def lines_of(group: Group) -> Iterator[str]:
         elif term.op == REDUCE:
             text = Text(f"row_{_REDUCTIONS[term.data]}({operands[0].words})")
         else:
-            text = Text(term.data) if term.op == CONSTANT else spell(term.op, operands, term.element)
+            text = _constant(term.data) if term.op == CONSTANT else spell(term.op, operands, term.element)
         too_long = len(text.words) > _LONGEST and index not in stored
         if term.op == ANCHOR or (operands and (uses[index] > 1 or too_long)):
             yield f"t{count} = {text.words}"
@@ -43,6 +43,10 @@ def lines_of(group: Group) -> Iterator[str]:
         texts[index] = text
     for operand, term_index in group.stores:
         yield f"{_name(group, operand)} = {texts[term_index].words}"
+
+
+def _constant(digits: object) -> Text:
+    return Text(digits) if isinstance(digits, str) else Text(str(digits), 0)
 
 
 def _anchor(group: Group) -> str:

@@ -8,7 +8,9 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-Shape = tuple[int, ...]
+from workbench.graph._sizes import Span, typical
+
+Shape = tuple[int, ...]  # here and in all that follows from it, a symbolic size passes for an int
 
 
 class Mode(NamedTuple):
@@ -58,13 +60,13 @@ class View(NamedTuple):
     @property
     def is_in_order(self) -> bool:
         """Whether it goes through memory without ever turning back."""
-        strides = [abs(stride) for _, stride in self.modes if stride]
+        strides = [abs(typical(stride)) for _, stride in self.modes if stride]
         return strides == sorted(strides, reverse=True)
 
     @property
     def order(self) -> list[int]:
         """The axes, from the longest step to the shortest. Those that go nowhere come first."""
-        return sorted(range(len(self.axes)), key=lambda axis: -abs(self.step(axis)) or -math.inf)
+        return sorted(range(len(self.axes)), key=lambda axis: -abs(typical(self.step(axis))) or -math.inf)
 
     def varies_along(self, axis: int) -> bool:
         return any(mode.stride for mode in self.axes[axis])
@@ -75,7 +77,7 @@ class View(NamedTuple):
     @_remembered
     def covers(self, count: int) -> bool:
         """Whether it names each of so many elements once."""
-        in_memory = _merged(sorted(self.modes, key=lambda mode: -mode.stride))
+        in_memory = _merged(sorted(self.modes, key=lambda mode: -typical(mode.stride)))
         return self.offset == 0 and in_memory == _merged([Mode(count, 1)])
 
     def transposed(self, perm: Iterable[int]) -> View:
@@ -92,22 +94,23 @@ class View(NamedTuple):
         left, axes = list(_merged(self.modes)), []
         for wanted in reversed(shape):
             axis: list[Mode] = []
-            while wanted > 1:
+            while wanted != 1:
                 size, stride = left.pop()
-                if max(size, wanted) % (taken := min(size, wanted)):
+                if wanted % (taken := size if size % wanted else wanted):
                     return None
-                left += [Mode(size // taken, stride * taken)] * (size > taken)
+                left += [Mode(size // taken, stride * taken)] * (size != taken)
                 axis.insert(0, Mode(taken, stride))
                 wanted //= taken
             axes.append(tuple(axis))
         return View(tuple(reversed(axes)), self.offset)
 
-    def sliced(self, axis: int, kept: range) -> View | None:
-        if len(modes := self.axes[axis]) > 1 and kept != range(1):
-            return self if kept == range(self.shape[axis]) else None
+    def sliced(self, axis: int, kept: range | Span) -> View | None:
+        start, length, step = kept if isinstance(kept, Span) else (kept.start, len(kept), kept.step)
+        if len(modes := self.axes[axis]) > 1 and (start, length) != (0, 1):
+            return self if (start, length, step) == (0, self.shape[axis], 1) else None
         stride, axes = modes[0].stride if modes else 0, list(self.axes)
-        axes[axis] = _merged([Mode(len(kept), kept.step * stride)])
-        return View(tuple(axes), self.offset + kept.start * stride)
+        axes[axis] = _merged([Mode(length, step * stride)])
+        return View(tuple(axes), self.offset + start * stride)
 
     @_remembered
     def in_frame(self, lead: View, frame: Shape) -> View | None:
@@ -115,7 +118,7 @@ class View(NamedTuple):
         modes = lead.modes
         if (apart := self.reshaped(tuple(mode.size for mode in modes))) is None:
             return None
-        return apart.transposed(sorted(range(len(modes)), key=lambda at: -modes[at].stride)).reshaped(frame)
+        return apart.transposed(sorted(range(len(modes)), key=lambda at: -typical(modes[at].stride))).reshaped(frame)
 
     @_remembered
     def by_columns(self, columns: int, pitch: int) -> View | None:
@@ -148,6 +151,6 @@ def _merged(modes: Iterable[Mode]) -> tuple[Mode, ...]:
     for size, stride in modes:
         if merged and merged[-1].stride == size * stride:
             size *= merged.pop().size
-        if size > 1:
+        if size != 1:
             merged.append(Mode(size, stride))
     return tuple(merged)

@@ -14,6 +14,8 @@ from workbench.backends._memory import aligned
 from workbench.backends._packing import Packing
 from workbench.backends._stage import Lifetime, Stage, live_bytes, size_of
 from workbench.graph._nodes import name_of
+from workbench.graph._sizes import enough_for
+from workbench.graph._sizing import Symbols, at_sizes
 from workbench.runtime._planner import place
 
 CONSTANTS, IO, ACTIVATIONS = "constants", "io", "activations"
@@ -43,6 +45,7 @@ class BundleView(Displayed):
     arena_bytes: int  # the start of the activation region, which is one block that native code works in
     peak_live_bytes: int
     unsized: tuple[str, ...]  # values whose size is unknown until the function runs, and is not counted
+    sizes: Mapping[str, int]  # that the symbolic ones have in this picture
 
     @property
     def total_bytes(self) -> int:
@@ -53,7 +56,7 @@ class BundleView(Displayed):
             f"{in_bytes(self.constant_bytes)} of constants, {in_bytes(self.io_bytes)} of inputs and outputs, "
             f"{in_bytes(self.activation_bytes)} of activations, of which at most {in_bytes(self.peak_live_bytes)} "
             "are live" + f"; {counted(len(self.unsized), 'value')} of unknown size" * bool(self.unsized)
-        )
+        ) + "".join(f"; {name} = {size}" for name, size in self.sizes.items())
 
     def _tables(self) -> list[Table]:
         def table(region: str, title: str) -> Table:
@@ -66,7 +69,7 @@ class BundleView(Displayed):
 
 
 class Bundle:
-    """Each region counts from 0, and every offset is aligned.
+    """Each region counts from 0, and every offset is aligned. Offsets and sizes may be symbolic.
 
     Native stages take turns in one arena. NumPy and ONNX Runtime allocate for themselves, so the rest of the
     activation region is only planned, for a budget to count.
@@ -86,7 +89,7 @@ class Bundle:
                 symbols, size = _planned([(b, stage.engine) for b in _later(stage.buffers, start)], stage.margin)
                 self._native += symbols
                 self.offsets[stage] = {symbol.name: symbol.offset for symbol in symbols}
-                self.arena_bytes = max(self.arena_bytes, size + 2 * stage.margin)
+                self.arena_bytes = enough_for([self.arena_bytes, size + 2 * stage.margin])
 
     @property
     def unsized(self) -> list[str]:
@@ -101,7 +104,7 @@ class Bundle:
     def io_bytes(self) -> int:
         return sum(aligned(symbol.size) for symbol in self._io)
 
-    def view(self, label: str, sizes: Mapping[Packing, int]) -> BundleView:
+    def view(self, label: str, sizes: Mapping[Packing, int], symbols: Symbols) -> BundleView:
         """`sizes` are those of the constants that were collected, if any. A sparse one's depends on its mask."""
         sizes = sizes or {packing: packing.nbytes for packing in self.packings}
         *offsets, end = end_to_end(sizes[packing] for packing in self.packings)
@@ -109,17 +112,22 @@ class Bundle:
             Symbol(p.name, CONSTANTS, p.form, o, sizes[p], *self._always)
             for p, o in zip(self.packings, offsets, strict=True)
         ]
-        activations = [*self._native, *self._elsewhere[0]]
+        at = functools.cache(functools.partial(at_sizes, symbols=symbols))
+        io, activations = (
+            [replace(each, offset=at(each.offset), size=at(each.size)) for each in region]
+            for region in (self._io, [*self._native, *self._elsewhere[0]])
+        )
         return BundleView(
             model=label,
-            symbols=(*constants, *self._io, *activations),
+            symbols=(*constants, *io, *activations),
             steps=tuple(step for stage in self._stages for step in stage.steps),
             constant_bytes=end,
-            io_bytes=self.io_bytes,
-            activation_bytes=self.activation_bytes,
-            arena_bytes=self.arena_bytes,
+            io_bytes=at(self.io_bytes),
+            activation_bytes=at(self.activation_bytes),
+            arena_bytes=at(self.arena_bytes),
             peak_live_bytes=max(live_bytes([Lifetime(s.name, s.size, s.first, s.last) for s in activations])),
             unsized=tuple(self.unsized),
+            sizes=dict(symbols),
         )
 
     @functools.cached_property

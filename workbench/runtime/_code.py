@@ -24,9 +24,10 @@ from workbench.graph._layers import Layer
 from workbench.graph._nodes import name_of
 from workbench.graph._permutations import LAYOUTS
 from workbench.graph._portable import is_sparse_op
+from workbench.graph._sizing import Symbols
 from workbench.lower._places import Slot
 from workbench.runtime._bundle import Bundle
-from workbench.runtime._feeds import Input
+from workbench.runtime._feeds import Input, Shapes, given_shapes
 from workbench.runtime._plan import Expected, choose
 from workbench.runtime._weightless import Weightless
 from workbench.sparse._stage import SparseStage, sparse_refusal
@@ -73,7 +74,7 @@ class Code:
     """Making one is cheap, and tells what memory it needs. `link` then gets the machine code."""
 
     def __init__(self, source: Weightless, settings: Settings, expect: Callable[[Layer], Expected]) -> None:
-        self.source, self.settings = source, settings
+        self.source, self.settings, self.sizing = source, settings, source.sizing
         graph, engine = source.model.graph, settings.engine
         routes: dict[ir.Node, Route | str] = {**dict.fromkeys(graph, Route.MAIN), **engine.refusals(graph)}
         if settings.backend != "cuda":
@@ -84,6 +85,7 @@ class Code:
         self.inputs = {name_of(value): Input.of(value) for value in graph.inputs}
         self.outputs = [name_of(value) for value in graph.outputs]
         self.output_orders = {name_of(value): order for value in graph.outputs if (order := declared_order(value))}
+        self.appends = [each for stage in self.stages if stage.program for each in stage.program.appends]
         self.layers = {layer.name: layer for part in parts if part.native for layer in part.layers}
 
         # The defaults of optional inputs, and the outputs that are constants.
@@ -103,6 +105,17 @@ class Code:
         if part.route is Route.FALLBACK:
             return Fallback(part, self.source.model, settings.threads)
         return settings.engine.generate(part, recorded, settings.schedules)
+
+    def symbols_for(self, shapes: Shapes) -> Symbols:
+        """Those that the shapes leave open have their usual values."""
+        given = given_shapes(self.source.model.graph, shapes)
+        if self.sizing is None:
+            return {}
+        sized = {name: shape for name, shape in given.items() if all(isinstance(size, int) for size in shape)}
+        symbols = self.sizing.usual(self.sizing.solve(sized))
+        if shapes:
+            self.sizing.check(symbols)
+        return symbols
 
     def link(self) -> None:
         for stage in progress("Generating code", self.stages, unit=" parts", disable=len(self.stages) < 4):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,18 @@ from workbench.backends.cpu._target import Target
 from workbench.graph._layers import Layer
 from workbench.graph._model import Model, check_model
 from workbench.lower._places import Slot
+from workbench.passes._driver import Pass
 from workbench.passes._purposes import COMPILING
 from workbench.passes._registry import Options
 from workbench.runtime._code import Code, Settings
 from workbench.runtime._collector import reader_for
 from workbench.runtime._feeds import Shapes
 from workbench.runtime._function import Function
+from workbench.runtime._generality import most_general
 from workbench.runtime._plan import Expected, GivenPlan, Zeros, expectations, zeros_in
 from workbench.runtime._report import timed
-from workbench.runtime._weightless import Weightless, specialize
+from workbench.runtime._weightless import Weightless
+from workbench.runtime._weights import Weights
 from workbench.runtime.archive._archive import read_archive
 
 _KEPT_BYTES = 2**25
@@ -41,7 +44,7 @@ def compile(
     disable: Iterable[str] | None = None,
     options: Options | None = None,
 ) -> Function:
-    """Compile `model` for inputs of fixed `shapes`. A symbolic batch that is not given is 1.
+    """Compile `model`. The sizes that `shapes` gives are built into the code, and the others are its arguments.
 
     backend: "cpu" for generated code, "cuda" for an NVIDIA GPU, or "interpreter" for NumPy and scipy.sparse.
     sparse:  None chooses for each layer by its zeros; True and False force the choice.
@@ -52,10 +55,8 @@ def compile(
     """
     check_model(model)
     settings, seconds = Settings(backend, threads, isa, layout, sparse), dict[str, float]()
-    with timed(seconds, "passes"):
-        source, weights = specialize(model, shapes, COMPILING.choose(passes, disable, options))
-    scan = _Scan(reader_for(source, model, weights))
-    function = _generate(source, settings, scan.zeros_of, seconds)
+    code, (scan, weights) = _scanned(model, shapes, settings, COMPILING.choose(passes, disable, options), seconds)
+    function = _linked(code, seconds)
     function._collect(scan.read, time.perf_counter(), weights)
     return function
 
@@ -82,9 +83,9 @@ def compile_without_constants(
     """
     check_model(model)
     settings, seconds = Settings(backend, threads, isa, layout, sparse), dict[str, float]()
-    with timed(seconds, "passes"):
-        source, _ = specialize(model, shapes, COMPILING.choose(passes, disable, options))
-    return _generate(source, settings, expectations(plan, source), seconds)
+    chosen = COMPILING.choose(passes, disable, options)
+    code, _ = most_general(model, shapes, settings, chosen, lambda source, _: expectations(plan, source), seconds)
+    return _linked(code, seconds)
 
 
 def load(path: StrPath, *, threads: int | None = None, isa: str | Target | None = None) -> Function:
@@ -100,7 +101,9 @@ def load(path: StrPath, *, threads: int | None = None, isa: str | Target | None 
             saved.backend, saved.threads if threads is None else threads, isa or saved.isa, saved.layout
         )
         settings.schedules = saved.schedules
-        function = _generate(saved.source, settings, lambda layer: saved.plan.get(layer.name), seconds)
+        with timed(seconds, "plan"):
+            code = Code(saved.source, settings, lambda layer: saved.plan.get(layer.name))
+        function = _linked(code, seconds)
         if saved.read:
             function._collect(saved.read, time.perf_counter())
     return function
@@ -108,8 +111,20 @@ def load(path: StrPath, *, threads: int | None = None, isa: str | Target | None 
 
 def plan_code(model: Model, shapes: Shapes | None, settings: Settings, **passes: Any) -> Code:
     """The code that `compile` would make, to look at. It has no machine code and no constants."""
-    source, weights = specialize(model, shapes, COMPILING.choose(**passes))
-    return Code(source, settings, _Scan(reader_for(source, model, weights)).zeros_of)
+    return _scanned(model, shapes, settings, COMPILING.choose(**passes), {})[0]
+
+
+def _scanned(
+    model: Model, shapes: Shapes | None, settings: Settings, passes: Sequence[Pass], seconds: dict[str, float]
+) -> tuple[Code, tuple[_Scan, Weights]]:
+    scans = list[_Scan]()
+
+    def expect(source: Weightless, weights: Weights) -> Callable[[Layer], Expected]:
+        scans[:] = [_Scan(reader_for(source, model, weights))]
+        return scans[0].zeros_of
+
+    code, weights = most_general(model, shapes, settings, passes, expect, seconds)
+    return code, (scans[0], weights)
 
 
 class _Scan:
@@ -130,11 +145,7 @@ class _Scan:
         return self._kept.pop(slot) if slot in self._kept else self._read(slot)
 
 
-def _generate(
-    source: Weightless, settings: Settings, expect: Callable[[Layer], Expected], seconds: dict[str, float]
-) -> Function:
-    with timed(seconds, "plan"):
-        code = Code(source, settings, expect)
+def _linked(code: Code, seconds: dict[str, float]) -> Function:
     with timed(seconds, "generate"):
         code.link()
     return Function(code, seconds)

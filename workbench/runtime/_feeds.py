@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,13 +13,12 @@ import onnx_ir as ir
 
 from workbench._errors import WorkbenchError, bad_arguments, check_choice, listed
 from workbench.graph._dim_order import declared_order, in_order
-from workbench.graph._nodes import describe_type, name_of, static_shape
+from workbench.graph._nodes import describe_type, name_of
 from workbench.graph._permutations import Perm
+from workbench.graph._sizing import MOST_ELEMENTS, name_of_axis, shape_of
 
-Shapes = Mapping[str, Sequence[int]]
+Shapes = Mapping[str, Sequence[Any]]  # of whole numbers. For compiling, None leaves a size symbolic
 Feeds = Mapping[str, Any]
-MOST_ELEMENTS = 2**34
-_PLACEHOLDER = re.compile(r"[\W_]*(-\d+|none|null|nan|unk|unknown|undefined|dyn|dynamic|any|var|variable)?[\W_]*", re.I)
 
 
 @dataclass(frozen=True)
@@ -29,14 +27,21 @@ class Input:
 
     name: str
     dtype: np.dtype | None
-    shape: tuple[int, ...] | None
+    shape: tuple[int | None, ...] | None  # with None for a symbolic size
     optional: bool
     order: Perm | None  # None for contiguous
 
     @classmethod
     def of(cls, value: ir.Value) -> Input:
         dtype = value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None
-        return cls(name_of(value), dtype, static_shape(value), value.is_initializer(), declared_order(value))
+        shape = shape_of(value)
+        sizes = shape and tuple(size if isinstance(size, int) else None for size in shape)
+        return cls(name_of(value), dtype, sizes, value.is_initializer(), declared_order(value))
+
+    def takes(self, shape: tuple[int, ...]) -> bool:
+        if shape == self.shape or self.shape is None or len(shape) != len(self.shape):
+            return shape == self.shape
+        return all(own in (None, size) for own, size in zip(self.shape, shape, strict=True))
 
     def check(self, feed: Any) -> Any:
         """The feed as an aligned array in the input's dim order: a copy only if it is not one already."""
@@ -52,7 +57,7 @@ class Input:
                 f"The feed '{self.name}' has type {array.dtype}, but the model takes {self.dtype}. "
                 f"Convert it with np.asarray(x, '{self.dtype}')."
             )
-        if array.shape != self.shape:
+        if not self.takes(array.shape):
             raise WorkbenchError(
                 f"The feed '{self.name}' has shape {array.shape}, but the function was compiled for {self.shape}. "
                 "Reshape it, or compile with other shapes=."
@@ -88,67 +93,74 @@ def copy_feeds(graph: ir.Graph, feeds: Feeds) -> dict[str, np.ndarray]:
 def settle_shapes(
     graph: ir.Graph, shapes: Shapes | None, guess: Callable[[ir.Shape, int], int] | None = None
 ) -> dict[str, tuple[int, ...]]:
-    """A static shape for every tensor input. A symbol sized for one input holds for the others, and a batch is 1.
-    For any other axis of unknown size, `guess` is asked."""
+    """A static shape for every tensor input. A batch that is not given is 1. For any other size, `guess` is asked."""
+    inputs, symbols = {name_of(value): value for value in graph.inputs}, dict[str, int]()
+
+    def size_of(value: ir.Value, axis: int, dim: int | ir.SymbolicDim) -> int:
+        if isinstance(dim, int) or (symbol := name_of_axis(dim, axis) or "") in symbols:
+            return dim if isinstance(dim, int) else symbols[symbol]
+        if axis > 0 and guess is None:
+            raise needs_shape(value)
+        size = guess(value.shape, axis) if axis > 0 and guess and value.shape else 1
+        return symbols.setdefault(symbol, size) if symbol else size
+
+    return {
+        name: _checked_shape(inputs[name], [size_of(inputs[name], *each) for each in enumerate(shape)])
+        for name, shape in given_shapes(graph, shapes).items()
+    }
+
+
+def given_shapes(graph: ir.Graph, shapes: Shapes | None) -> dict[str, tuple[Any, ...]]:
+    """A shape for every tensor input, symbolic where no size is given. A symbol sized for one holds for the others."""
     inputs = {name_of(value): value for value in graph.inputs if isinstance(value.type, ir.TensorType)}
     if not isinstance(shapes, Mapping | None):
         raise WorkbenchError(f"shapes is a dict of shapes by input name ({listed(inputs)}), not {shapes!r}.")
-    settled = {}
+    given = {}
     for name, shape in (shapes or {}).items():
         check_choice("input", name, inputs)
-        settled[name] = _checked_shape(inputs[name], shape)
+        given[name] = _checked_shape(inputs[name], shape)
     for name, value in inputs.items():
         if value.const_value is not None:
-            settled.setdefault(name, tuple(value.const_value.shape.numpy()))
+            given.setdefault(name, tuple(value.const_value.shape.numpy()))
     symbols = {
         symbol: size
-        for name, shape in settled.items()
+        for name, shape in given.items()
         for axis, (dim, size) in enumerate(zip(inputs[name].shape or (), shape, strict=False))
-        if (symbol := _symbol(dim, axis))
+        if (symbol := name_of_axis(dim, axis)) and size is not None
     }
 
-    def size_of(value: ir.Value, axis: int) -> int:
-        assert value.shape is not None
-        dim = value.shape[axis]
-        symbol = _symbol(dim, axis)
-        if isinstance(dim, int) and dim >= 0:
-            return dim
-        if symbol and symbol in symbols:
-            return symbols[symbol]
-        if axis > 0 and guess is None:
-            raise _needs_shape(value)
-        size = guess(value.shape, axis) if axis > 0 and guess else 1
-        return symbols.setdefault(symbol, size) if symbol else size
+    def size_of(value: ir.Value, axis: int, size: int | None) -> int | ir.SymbolicDim:
+        dim = ir.SymbolicDim(None) if value.shape is None else value.shape[axis]
+        if size is not None or isinstance(dim, int):
+            return size if size is not None else dim if dim >= 0 else ir.SymbolicDim(None)  # type: ignore[operator]
+        return symbols.get(name_of_axis(dim, axis) or "", dim)
 
     for name, value in inputs.items():
-        if name not in settled:
-            if value.shape is None:
-                raise _needs_shape(value)
-            settled[name] = _checked_shape(value, [size_of(value, axis) for axis in range(len(value.shape))])
-    return settled
+        if name not in given and value.shape is None:
+            raise needs_shape(value)
+        given.setdefault(name, (None,) * len(value.shape or ()))
+    found = {name: tuple(size_of(inputs[name], *each) for each in enumerate(shape)) for name, shape in given.items()}
+    for name, shape in found.items():
+        _checked_shape(inputs[name], [size if isinstance(size, int) else None for size in shape])
+    return found
 
 
-def _symbol(dim: int | ir.SymbolicDim, axis: int) -> str | None:
-    """What an exporter writes for every size that it does not know ties no axes together, but for the batches."""
-    name = None if isinstance(dim, int) else dim.value
-    return None if name and axis > 0 and _PLACEHOLDER.fullmatch(name) else name
-
-
-def _needs_shape(value: ir.Value) -> WorkbenchError:
+def needs_shape(value: ir.Value, why: str = "") -> WorkbenchError:
     return WorkbenchError(
-        f"The input '{value.name}' is {describe_type(value)}, so its size must be given: "
+        f"The input '{value.name}' is {describe_type(value)}{why}, so its size must be given: "
         f"shapes={{'{value.name}': (...)}}, or --shape on the command line."
     )
 
 
-def _checked_shape(value: ir.Value, shape: Any) -> tuple[int, ...]:
-    dims: list[Any] = list(shape) if isinstance(shape, Iterable) else [None]
-    if not all(isinstance(dim, numbers.Integral) and not isinstance(dim, bool) and int(dim) >= 0 for dim in dims):
+def _checked_shape(value: ir.Value, shape: Any) -> tuple[Any, ...]:
+    dims: list[Any] = list(shape) if isinstance(shape, Iterable) else [-1]
+    numbered = [dim for dim in dims if dim is not None]
+    if not all(isinstance(dim, numbers.Integral) and not isinstance(dim, bool) and int(dim) >= 0 for dim in numbered):
         raise WorkbenchError(f"The shape for '{value.name}' must be whole numbers, none negative, not {shape!r}.")
-    sizes = tuple(int(dim) for dim in dims)
+    sizes = tuple(dim if dim is None else int(dim) for dim in dims)
     if value.shape is not None:
         fixed = [dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape]
-        if len(fixed) != len(sizes) or any(dim not in (None, size) for dim, size in zip(fixed, sizes, strict=True)):
+        if len(fixed) != len(sizes) or any(len({*pair} - {None}) > 1 for pair in zip(fixed, sizes, strict=True)):
             raise WorkbenchError(f"The shape {sizes} does not fit the input '{value.name}', {describe_type(value)}.")
     if math.prod(size or 1 for size in sizes) > MOST_ELEMENTS:
         raise WorkbenchError(f"The shape {sizes} for '{value.name}' is past the limit of {MOST_ELEMENTS:,} elements.")

@@ -19,10 +19,11 @@ from workbench.backends._schedule import Schedule
 from workbench.backends._stage import Timing
 from workbench.graph._model import Model
 from workbench.runtime._bundle import BundleView
+from workbench.runtime._cache import Cache
 from workbench.runtime._code import Code
 from workbench.runtime._collector import Collector, reader_for, weights_for
 from workbench.runtime._examples import example_feeds
-from workbench.runtime._feeds import Feeds
+from workbench.runtime._feeds import Feeds, Shapes
 from workbench.runtime._instance import Instance
 from workbench.runtime._levels import KernelsView, ProgramView
 from workbench.runtime._report import CompileReport
@@ -89,9 +90,14 @@ class Function(Displayed):
 
     @property
     def bundle(self) -> BundleView:
-        """Its symbol table and memory plan, to look at."""
-        collected = self._instance.constants if self._instance else {}
-        return self._code.bundle.view(self._code.source.label, {p: raw.nbytes for p, raw in collected.items()})
+        """Its symbol table and memory plan, to look at. A symbolic batch is 1 there, and another symbolic size 32."""
+        return self.bundle_for({})
+
+    def bundle_for(self, shapes: Shapes) -> BundleView:
+        """The same, for inputs of these shapes."""
+        code, collected = self._code, self._instance.constants if self._instance else {}
+        sizes = {packing: raw.nbytes for packing, raw in collected.items()}
+        return code.bundle.view(code.source.label, sizes, code.symbols_for(shapes))
 
     def collect_constants(self, model: Model) -> None:
         """Take the weights of `model`, which has the graph that was compiled, by name. No code is generated.
@@ -105,10 +111,15 @@ class Function(Displayed):
     def run(self, feeds: Feeds) -> dict[str, Any]:
         """The outputs by name. The arrays are the caller's to keep.
 
-        For other sizes of a symbolic dimension it first compiles again, and keeps the latest few.
+        For sizes of a symbolic dimension that its code does not take, it first compiles again.
         """
         self._collected()
-        return self._resizer.instance_for(feeds).run(feeds)
+        return self._resizer.run(feeds)
+
+    def cache(self) -> Cache:
+        """For a decoder: an empty cache, whose `run` keeps each `present` as the next `past` without copying it."""
+        instance = self._collected()
+        return Cache(instance if instance.code.appends else self._resizer.general() or instance)
 
     def save(self, path: StrPath, *, constants: bool | None = None) -> None:
         """Write it for `wb.runtime.load`, by default with its constants if it has them. No machine code is written."""

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from workbench.backends._memory import allocate
+from workbench.backends._memory import Arena
 from workbench.backends._packing import Packing, Read
-from workbench.backends._stage import Memory, Timing
+from workbench.backends._stage import SIZES, Memory, Sizes, Timing
 from workbench.graph._dim_order import in_order
+from workbench.graph._sizing import Symbols
 from workbench.runtime._code import Code
-from workbench.runtime._feeds import Feeds, check_feeds
+from workbench.runtime._feeds import Feeds, Input, check_feeds
 
 
 class Instance:
@@ -23,7 +24,7 @@ class Instance:
         self, code: Code, constants: Mapping[Packing, np.ndarray], replaced: Instance | None, frugal: bool = False
     ) -> None:
         self.code, self.constants = code, constants
-        self._arena: np.ndarray = replaced._arena if replaced else allocate(code.bundle.arena_bytes)
+        self._arena: Arena = replaced._arena if replaced else Arena(code.bundle.arena_bytes)
         self._given = code.built_in | {each.slot.name: each.slot.from_raw(constants[each]) for each in code.given}
         self._defaults = {name: array for name, array in self._given.items() if name in code.inputs}
         last_reader = {name: stage for stage in code.stages for name in stage.inputs if name not in code.outputs}
@@ -36,15 +37,31 @@ class Instance:
         ]
 
     def run(self, feeds: Feeds, timings: list[Timing] | None = None) -> dict[str, Any]:
+        arrays = self.checked(feeds, self.code.inputs)
+        outputs = self.run_checked(arrays, Sizes(self.symbols_of(arrays)), self.code.outputs, timings)
+        return outputs | {each.present: in_order(outputs[each.present], None) for each in self.code.appends}
+
+    def checked(self, feeds: Feeds, inputs: Mapping[str, Input]) -> dict[str, Any]:
         if self._defaults and isinstance(feeds, Mapping):
             feeds = self._defaults | dict(feeds)
-        values = self._given | check_feeds(self.code.inputs, feeds)
-        passed_through = {name: copy.copy(values[name]) for name in self.code.outputs if name in values}
+        return check_feeds(inputs, feeds)
+
+    def symbols_of(self, arrays: Mapping[str, Any]) -> Symbols:
+        if (sizing := self.code.sizing) is None:
+            return {}
+        sizing.check(symbols := sizing.solve({name: arrays[name].shape for name in sizing.inputs}))
+        return symbols
+
+    def run_checked(
+        self, arrays: Mapping[str, Any], sizes: Sizes, wanted: Sequence[str], timings: list[Timing] | None = None
+    ) -> dict[str, Any]:
+        values = {**self._given, **arrays, SIZES: sizes}
+        passed_through = {name: copy.copy(values[name]) for name in wanted if name in values}
         for runner, dead in self._steps:
             values.update(runner(values, timings))
             for name in dead:
-                del values[name]
-        outputs = {name: passed_through.get(name, values[name]) for name in self.code.outputs}
+                values.pop(name, None)  # a cache is not among them
+        outputs = {name: passed_through.get(name, values[name]) for name in wanted}
         return outputs | {name: in_order(outputs[name], order) for name, order in self.code.output_orders.items()}
 
     def reader(self) -> Read:

@@ -53,4 +53,4 @@ class CompileReport(Displayed):
 def timed(seconds: dict[str, float], step: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    seconds[step] = time.perf_counter() - start
+    seconds[step] = seconds.get(step, 0) + time.perf_counter() - start

@@ -1,4 +1,4 @@
-"""Specialising a function again, for other sizes of its symbolic dimensions.
+"""Compiling a function again, for sizes that its code does not take.
 
 The function has let its model go, and most folds cannot be undone. But the passes make the same folds again, so a
 constant of the new code is found among those of the old by its recipe. Only a weight that is folded with a size, such
@@ -10,8 +10,10 @@ from __future__ import annotations
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
 from workbench._forks import new_lock
@@ -20,10 +22,12 @@ from workbench.backends._packing import Packing
 from workbench.constants._recipe import Recipe, Reshape, Transpose, from_array
 from workbench.constants._storage import Elided
 from workbench.graph._permutations import inverse
+from workbench.graph._sizing import OtherSizesError
 from workbench.lower._places import Slot
 from workbench.runtime._code import Code
 from workbench.runtime._collector import Collector, with_progress
-from workbench.runtime._feeds import Feeds
+from workbench.runtime._feeds import Feeds, given_shapes, settle_shapes
+from workbench.runtime._generality import opened
 from workbench.runtime._instance import Instance
 from workbench.runtime._weightless import Weightless
 from workbench.runtime.archive._steps import Identities
@@ -38,29 +42,62 @@ class Resizer:
 
     def __init__(self, instance: Instance, spare: Mapping[str, np.ndarray]) -> None:
         self._first, self.spare, self._lock = instance, spare, new_lock()
-        self._shapes = {name: each.shape for name, each in instance.code.inputs.items() if each.shape is not None}
+        self._inputs = {name: each for name, each in instance.code.inputs.items() if each.shape is not None}
         self._others: OrderedDict[Sizes, Instance] = OrderedDict()
 
-    def instance_for(self, feeds: Feeds) -> Instance:
-        """The first one also gets feeds that no instance could take, and says what is wrong with them."""
-        if self._first.code.source.generic is None or not isinstance(feeds, Mapping):
-            return self._first
+    def run(self, feeds: Feeds) -> dict[str, Any]:
+        """The first instance also gets feeds that none could take, and says what is wrong with them."""
+        if (shapes := self._shapes_of(feeds)) is None:
+            return self._first.run(feeds)
+        fits = all(self._inputs[name].takes(shape) for name, shape in shapes.items())
+        if not fits:
+            given_shapes(self._model.graph, shapes)  # which refuses those that the model itself does not take
+        doubt = ""
+        if instance := self._first if fits else self.general():
+            try:
+                return instance.run(feeds)
+            except OtherSizesError as error:
+                doubt = f"{error} "
         try:
-            shapes = {name: np.shape(feeds[name]) for name in self._shapes if name in feeds}
-        except (ValueError, TypeError, RuntimeError):
-            return self._first
-        if shapes.items() <= self._shapes.items() or any(len(x) != len(self._shapes[n]) for n, x in shapes.items()):
-            return self._first
+            return self._fixed(shapes).run(feeds)
+        except WorkbenchError as error:
+            raise WorkbenchError(f"{doubt}{error}") from error
+
+    def general(self) -> Instance | None:
+        """That leaves all the model's symbolic sizes open, if the kernels are as good for that."""
+        old = self._first.code
         with self._lock:
-            sizes = tuple(shapes.items())
-            self._others[sizes] = instance = self._others.pop(sizes, None) or self._resized(shapes)
+            if "_general" not in vars(self):
+                code = opened(old) if old.source.generic else None
+                self._general = code and self._linked(code)
+            return self._general
+
+    @property
+    def _model(self) -> ir.Model:
+        assert self._first.code.source.generic is not None
+        return self._first.code.source.generic.model
+
+    def _shapes_of(self, feeds: Feeds) -> dict[str, tuple[int, ...]] | None:
+        if self._first.code.source.generic is None or not isinstance(feeds, Mapping):
+            return None
+        try:
+            shapes = {name: np.shape(feeds[name]) for name in self._inputs if name in feeds}
+        except (ValueError, TypeError, RuntimeError):
+            return None
+        return shapes if all(len(x) == len(self._inputs[name].shape or ()) for name, x in shapes.items()) else None
+
+    def _fixed(self, shapes: Mapping[str, tuple[int, ...]]) -> Instance:
+        old, sizes = self._first.code, tuple(shapes.items())
+        with self._lock:
+            if (instance := self._others.pop(sizes, None)) is None:
+                source = old.source.resized(settle_shapes(self._model.graph, shapes))
+                instance = self._linked(Code(source, old.settings, lambda layer: old.plan.get(layer.name)))
+            self._others[sizes] = instance
             while len(self._others) > _MOST_KEPT:
                 self._others.popitem(last=False)
             return instance
 
-    def _resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Instance:
-        old = self._first.code
-        code = Code(old.source.resized(shapes), old.settings, lambda layer: old.plan.get(layer.name))
+    def _linked(self, code: Code) -> Instance:
         code.link()
         return self.instance_of(code)
 

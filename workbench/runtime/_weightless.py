@@ -1,4 +1,4 @@
-"""The graph that code is generated from: for fixed shapes, through the passes, and with no weight in it."""
+"""The graph that code is generated from: for the sizes that are fixed, through the passes, and with no weight in it."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from workbench.graph._deciding import folded_with_sizes
 from workbench.graph._model import Model
 from workbench.graph._nodes import constant, name_of, reads, static_shape, values_of
 from workbench.graph._shapes import infer_shapes, loops_as_declared, set_input_shapes
+from workbench.graph._sizing import Sizing
 from workbench.lower._places import Slot
 from workbench.passes._driver import Pass, run_passes
 from workbench.passes._editor import Editor
 from workbench.passes._report import PassSummary
-from workbench.runtime._feeds import Shapes, settle_shapes
+from workbench.runtime._feeds import Shapes, given_shapes
 from workbench.runtime._fingerprint import Fingerprint
 from workbench.runtime._loan import Loan
 from workbench.runtime._weights import Weights, constants_of, flattened, take_weights_out
@@ -43,7 +44,12 @@ class Weightless:
     fingerprint: Fingerprint  # of the graph as it was given
     label: str
     passes: tuple[PassSummary, ...]
-    generic: Generic | None = None  # if any of its sizes are symbolic
+    generic: Generic | None = None  # if the model's own sizes are symbolic
+
+    @functools.cached_property
+    def sizing(self) -> Sizing | None:
+        """If any input has a symbolic size."""
+        return Sizing(self.model) if any(map(is_open, self.model.graph.inputs)) else None
 
     @functools.cached_property
     def weights(self) -> dict[str, Recipe]:
@@ -87,9 +93,7 @@ class Weightless:
     def resized(self, shapes: Shapes) -> Weightless:
         assert self.generic is not None
         copy = self.generic.model.clone()
-        recipes, ran = _run_passes(
-            copy, settle_shapes(copy.graph, shapes), self.generic.passes, Loan(self.generic.read)
-        )
+        recipes, ran = _run_passes(copy, given_shapes(copy.graph, shapes), self.generic.passes, Loan(self.generic.read))
         return replace(self, model=copy, recipes=recipes, passes=ran)
 
     def piece(self, start: int, stop: int) -> Weightless:
@@ -111,14 +115,18 @@ class Weightless:
 
 
 def specialize(model: Model, shapes: Shapes | None, passes: Sequence[Pass]) -> tuple[Weightless, Weights]:
-    """`passes` are what `COMPILING` chose."""
+    """`passes` are what `COMPILING` chose. The sizes that are not given stay symbolic."""
     copy = flattened(model)
-    settled = settle_shapes(copy.graph, shapes)
+    given = given_shapes(copy.graph, shapes)
     weights, fingerprint = take_weights_out(copy)
-    unsized = copy.clone() if any(static_shape(v) is None for v in copy.graph.inputs if v.name in settled) else None
-    recipes, ran = _run_passes(copy, settled, passes, loan := Loan(weights))
+    unsized = copy.clone() if any(static_shape(v) is None for v in copy.graph.inputs if v.name in given) else None
+    recipes, ran = _run_passes(copy, given, passes, loan := Loan(weights))
     generic = None if unsized is None else Generic(unsized, passes, loan.copies())
     return Weightless(copy, recipes, replace(fingerprint, read=loan.digests()), model._label, ran, generic), weights
+
+
+def is_open(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and static_shape(value) is None
 
 
 def _run_passes(

@@ -23,7 +23,9 @@ from workbench.backends.cpu._team import Team
 from workbench.backends.cpu.kernels.product import Product
 from workbench.backends.cpu.kernels.sparse_bytes import SparseBytes
 from workbench.graph._layers import Layer
-from workbench.lower._batches import for_images
+from workbench.graph._sizes import UnknownSizeError, is_symbolic
+from workbench.lower._batches import for_images, with_fixed_sizes
+from workbench.lower._formula import BATCH
 from workbench.lower._lower import lower, refusals
 from workbench.lower._program import Contraction, Group
 
@@ -45,6 +47,8 @@ class Cpu:
 
     def refusals(self, graph: ir.Graph) -> dict[ir.Node, str]:
         def objection(group: Group) -> str | None:
+            if group.window and is_symbolic(group.frame[BATCH]):  # it runs in turns, if the rest of the part allows
+                group = with_fixed_sizes(group)
             return self._refusal(group) and self._refusal(_sparse(group, 1) if group.window else group)
 
         return refusals(graph, objection, self._own_code)
@@ -52,6 +56,8 @@ class Cpu:
     def generate(self, part: Part, choose: Choose, schedules: Mapping[str, Schedule]) -> Stage:
         program = lower(part.nodes, part.outputs, self._own_code)
         in_a_turn = {group.name: group for group in (for_images(program, images_in_a_turn(program)) or program).groups}
+        if stuck := next((group for group in in_a_turn.values() if group.window and group.symbols), None):
+            raise UnknownSizeError(f"the kernel for '{stuck.name}' needs fixed sizes")
         plan = {x.name: choose(x, functools.partial(self._break_even, x, in_a_turn.get(x.name))) for x in part.layers}
         blocks = {name: choice.block for name, choice in plan.items() if choice.sparse}
         for name, group in in_a_turn.items():
@@ -69,6 +75,8 @@ class Cpu:
 
     def _break_even(self, layer: Layer, group: Group | None, block: int) -> float | None:
         if group is None or not isinstance(anchor := group.anchor, Contraction) or not anchor.weight.constant:
+            return None
+        if group.symbols:
             return None
         if self._refusal(group):
             return 0

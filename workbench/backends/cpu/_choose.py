@@ -16,6 +16,7 @@ from workbench.backends.cpu._jobs import Job, Kind, kinds_for
 from workbench.backends.cpu._layout import Chosen, channels_first_view, laid_out
 from workbench.backends.cpu._target import Target
 from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
+from workbench.graph._sizes import is_symbolic
 from workbench.lower._places import Buffer, Place
 from workbench.lower._program import Contraction, Group, Pool
 
@@ -95,6 +96,8 @@ class Chooser:
 
     def _estimate(self, group: Group, channels_first: Chosen) -> dict[Kind, float]:
         """With copies, changes of layout, and the penalties. Many groups are alike."""
+        if group.symbols or is_symbolic(*(x.size for x in group.places if isinstance(x, Buffer))):
+            return {self._kinds[group.name][0]: 0}
         places = tuple(
             (x.rows, x.columns, x.outside, x in channels_first) if isinstance(x, Buffer) else None for x in group.places
         )

@@ -27,6 +27,7 @@ from workbench.lower._places import Buffer, Place
 from workbench.lower._program import Access, Contraction, Group, Opaque, Pool, Store
 from workbench.lower._view import View
 
+_NEEDS_FIXED = "its kernel needs fixed sizes"
 Kind = type[Kernel]
 Copies = dict[tuple[Place, View, str | None], Buffer]  # that have been made, for later readers to share
 
@@ -62,7 +63,10 @@ def kinds_for(group: Group, target: Target) -> dict[Kind, str | None]:
             kinds = [Own]
         case _:
             kinds = [Rows]
-    return {kind: kind.refusal(group, target) for kind in kinds}
+    return {
+        kind: _NEEDS_FIXED if group.symbols and kind not in (Product, Rows) else kind.refusal(group, target)
+        for kind in kinds
+    }
 
 
 def bridged(job: Job, channels_first: MutableSet[Place], copies: Copies) -> tuple[list[Job], Job, list[Job]]:

@@ -11,6 +11,7 @@ import math
 from collections.abc import Container
 
 from workbench._arithmetic import ceil_div, power_of_two
+from workbench.graph._sizes import is_symbolic
 from workbench.lower._places import Buffer, Place, element_bytes
 from workbench.lower._program import Group
 from workbench.lower._view import View
@@ -21,7 +22,7 @@ Chosen = Container[Place]  # the buffers that lie channels first
 
 def odd_lines(count: int) -> int:
     """At least so many floats. Runs that start so far apart spread over the cache's sets."""
-    return (ceil_div(count, LINE) | 1) * LINE
+    return (ceil_div(count, LINE) // 2 * 2 + 1) * LINE
 
 
 def pitch(buffer: Buffer) -> int:
@@ -33,9 +34,15 @@ def bytes_of(buffer: Buffer, channels_first: Chosen) -> int:
 
 
 def channels_first_view(group: Group, operand: int) -> View | None:
-    """None if the operand cannot lie so. A gather has its offsets in its formula, and int64 is seen in halves."""
-    place, (dtype, view) = group.places[operand], group.operands[operand]
-    if not isinstance(place, Buffer) or place.outside or group.gathers or dtype != place.dtype:
+    """None if the operand cannot lie so. A gather has its offsets in its formula."""
+    place, view = group.places[operand], group.view(operand)
+    if (
+        not isinstance(place, Buffer)
+        or place.outside
+        or group.gathers
+        or group.symbols
+        or is_symbolic(place.size, view.offset)
+    ):
         return None
     return view.by_columns(place.columns, pitch(place))
 

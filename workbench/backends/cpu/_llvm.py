@@ -97,8 +97,8 @@ class _Translation:
                 return self._value(f"select {_vector('i1', s.lanes)} {condition}, {typed[1]}, {typed[0]}")
             case "where":
                 return self._value(f"select {typed[1]}, {typed[0]}, {typed[2]}")
-            case "multiply-add" | "sqrt":
-                return self._call(kind, f"llvm.{s.op if s.op == 'sqrt' else 'fmuladd'}.{_suffix(s)}", *typed)
+            case "multiply-add" | "sqrt" | "sin" | "cos":  # the last two are the C library's, a lane at a time
+                return self._call(kind, f"llvm.{s.op.replace('multiply-add', 'fmuladd')}.{_suffix(s)}", *typed)
             case "lowest_bit":
                 return self._call(kind, "llvm.cttz.i64", typed[0], "i1 1")
             case "convert" | "bits":

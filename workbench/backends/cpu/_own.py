@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
 from workbench.graph._nodes import static_shape
+from workbench.graph._sizes import UnknownSizeError, is_symbolic
+from workbench.graph._sizing import shape_of
 
 Function = Callable[..., None]
 _DEFINED: dict[tuple[str, str], Definition] = {}
@@ -54,6 +56,8 @@ def defined_now() -> Callable[[ir.Node], Definition | None]:
     def find(node: ir.Node) -> Definition | None:
         if (found := defined.get((node.domain, node.op_type))) is None:
             return None
+        if any(is_symbolic(*shape_of(value) or ()) for value in (*node.inputs, *node.outputs)):
+            raise UnknownSizeError(f"your kernel '{found.name}' needs fixed sizes")
         try:
             wanted = found.when(node)
         except Exception as error:

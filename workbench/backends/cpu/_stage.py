@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -15,22 +14,23 @@ from workbench.backends._lowered import LoweredStage
 from workbench.backends._memory import aligned
 from workbench.backends._packing import Packing, as_elements
 from workbench.backends._partition import Part
-from workbench.backends._stage import FusedKernel, Lifetime, Memory, Runner, Timing, Values
+from workbench.backends._stage import SIZES, FusedKernel, Lifetime, Memory, Runner, Timing, Values
 from workbench.backends.cpu._jit import Library, assembly
 from workbench.backends.cpu._layout import bytes_of
 from workbench.backends.cpu._objects import link
 from workbench.backends.cpu._steps import Step, Steps
-from workbench.backends.cpu._team import CALL, Team
+from workbench.backends.cpu._table import ABSOLUTE, ARENA, Table, Word
+from workbench.backends.cpu._team import Team
 from workbench.backends.cpu.kernels.product import Product
 from workbench.backends.cpu.kernels.rows import Rows
 from workbench.backends.cpu.kernels.sparse_bytes import SparseWords
 from workbench.backends.cpu.kernels.sparse_weight import SparseWeight
+from workbench.graph._sizes import enough_for
+from workbench.graph._sizing import Symbols, at_sizes
 from workbench.loops._text import as_text
 from workbench.lower._batches import batch_of
 from workbench.lower._places import Buffer, Lookup, Slot, element_bytes
 from workbench.lower._program import Contraction, Group, Program
-
-_WORTH_SHARING = 3000  # cycles. A shorter step is over before another thread has heard of it
 
 
 class CpuStage(LoweredStage):
@@ -60,7 +60,7 @@ class CpuStage(LoweredStage):
         for at, step in enumerate(self.all):
             places = [x for group in step.groups for x in group.places if isinstance(x, Buffer) and not x.outside]
             sizes = {buffer.name: bytes_of(buffer, self._channels_first) for buffer in places}
-            sizes[_scratch(step)] = self.team.threads * aligned(4 * step.kernel.scratch)
+            sizes[_scratch(step)] = self.team.threads * enough_for(aligned(4 * x.scratch) for x in step.kernel.forms)
             for name, size in sizes.items():
                 found[name] = replace(found.get(name, Lifetime(name, size, at, at)), last=at)
         return [each for each in found.values() if each.size]
@@ -72,10 +72,11 @@ class CpuStage(LoweredStage):
         return own.llvm() if level == "llvm" else assembly(own.llvm(), own.target)
 
     def link(self) -> None:
-        self.library = link([step.kernel for step in self.first_steps.values()], self.team.target)
+        self.library = link(
+            [form for step in self.first_steps.values() for form in step.kernel.forms], self.team.target
+        )
 
     def bind(self, memory: Memory) -> Runner:
-        self.check_constants(memory)
         return _Bound(self, memory)
 
 
@@ -83,70 +84,57 @@ class _Bound:
     """A stage with addresses. It keeps alive the memory that they point into."""
 
     def __init__(self, stage: CpuStage, memory: Memory) -> None:
-        self._stage, self._memory, threads = stage, memory, stage.team.threads
+        self._stage, self._memory, self._indices = stage, memory, stage.checked_constants(memory)
         self._lookups: dict[Lookup, np.ndarray] = {}
-        arrays, operands = [*stage.inputs, *stage.outputs], list[tuple[int, int, int]]()
-        calls = np.zeros((len(stage.all), threads), CALL)
-        for at, step in enumerate(stage.all):
-            kernel = step.kernel
-            sharing = 1 if step.schedule.band or kernel.cycles < _WORTH_SHARING else min(threads, max(kernel.tasks, 1))
-            for thread, (group, share) in enumerate(itertools.product(step.groups, range(sharing))):
-                scratch = self._in_arena(_scratch(step)) + thread * aligned(4 * kernel.scratch) if kernel.scratch else 0
-                tasks = share * kernel.tasks // sharing, (share + 1) * kernel.tasks // sharing
-                calls[at, thread] = stage.library.address(kernel.symbol), 8 * len(operands), scratch, *tasks
-                operands += self._operands(group, arrays)
-
-        # Turns differ only in their part of the caller's arrays. If they do not divide the batch, the last overlaps.
-        batch, (addresses, array, each_image) = batch_of(stage.program), np.array(operands, np.int64).reshape(-1, 3).T
-        firsts = np.minimum(np.arange(0, batch, stage.images), batch - stage.images)
-        self._table = addresses + firsts[:, None] * each_image
-        arrays_at = enumerate(zip(np.tile(array, len(firsts)).tolist(), self._table.ravel().tolist(), strict=True))
-        self._outside = [(at, index, offset) for at, (index, offset) in arrays_at if index >= 0]
-        self._calls = np.tile(calls, (len(firsts), 1))
-        turns = np.arange(len(firsts)).repeat(len(calls))[:, None]
-        self._calls["operands"] += self._table.ctypes.data + 8 * len(operands) * turns
-        self._ticks = np.zeros(len(self._calls) + 1, np.int64)
-        self._words, self._run = self._table.ravel().data, stage.team.runner(self._calls, self._ticks)
+        names = [*stage.array_names, *(append.past for append in stage.program.appends)]
+        self._bases = {name: at for at, name in enumerate(names)}
+        self._table = Table(
+            stage.all,
+            lambda step: [list(self._operands(group)) for group in step.groups],
+            lambda step: memory.offsets.get(_scratch(step), 0),
+            (batch, stage.images) if (batch := batch_of(stage.program)) != stage.images else (1, 1),
+            stage.library,
+            stage.team,
+        )
 
     def __call__(self, values: Values, timings: list[Timing] | None) -> dict[str, Any]:
-        stage = self._stage
-        inputs, outputs = stage.checked_inputs(values), stage.empty_outputs()
-        bases = [array.ctypes.data for array in (*inputs.values(), *outputs.values())]
+        stage, sizes = self._stage, values[SIZES]
+        shapes = stage.shapes_at(sizes.symbols)
+        for check, indices in self._indices:
+            check(indices, sizes.symbols)
+        arrays, sizes = stage.arrays(values, shapes, sizes.symbols), stage.with_rooms(values, shapes, sizes)
+        addresses = [array.ctypes.data for array in arrays.values()]
+        addresses += [sizes.rooms[append.past].ctypes.data for append in stage.program.appends]
         with stage.team.lock:
-            for at, index, offset in self._outside:
-                self._words[at] = bases[index] + offset
-            start = time.perf_counter()
-            self._run()
+            arena, start = self._memory.arena.address(sizes.symbols), time.perf_counter()
+            self._table.run(sizes.symbols, arena, addresses)
             if timings is not None:
-                timings += self._timings(time.perf_counter() - start)
-        return outputs
+                timings += self._timings(time.perf_counter() - start, sizes.symbols)
+        return stage.results(arrays, shapes, sizes)
 
-    def _in_arena(self, name: str) -> int:
-        return self._memory.arena.ctypes.data + self._memory.offsets[name]
-
-    def _operands(self, group: Group, arrays: list[str]) -> Iterator[tuple[int, int, int]]:
-        """Each one's address; or its offset in a caller's array, which array, and the bytes from image to image."""
-        stage = self._stage
+    def _operands(self, group: Group) -> Iterator[Word]:
+        stage, memory = self._stage, self._memory
         for operand, (place, (dtype, view)) in enumerate(zip(group.places, group.operands, strict=True)):
             offset = view.offset * element_bytes(dtype)
             if isinstance(place, Lookup):
-                yield self._lookups.setdefault(place, np.frombuffer(place.raw, np.uint8)).ctypes.data + offset, -1, 0
+                raw = self._lookups.setdefault(place, np.frombuffer(place.raw, np.uint8))
+                yield Word(ABSOLUTE, raw.ctypes.data + offset)
             elif isinstance(place, Slot):
-                yield self._memory.constants[stage.constants[group.name][operand]].ctypes.data + offset, -1, 0
+                yield Word(ABSOLUTE, memory.constants[stage.constants[group.name][operand]].ctypes.data + offset)
             elif place.outside:
-                yield offset, arrays.index(place.name), place.nbytes // stage.images * place.is_cut
+                yield Word(self._bases[place.name], offset, place.nbytes // stage.images if place.is_cut else 0)
             else:
-                yield self._in_arena(place.name) + offset, -1, 0
+                yield Word(ARENA, memory.offsets[place.name] + offset)
 
-    def _timings(self, seconds: float) -> list[Timing]:
+    def _timings(self, seconds: float, symbols: Symbols) -> list[Timing]:
         """The counter's rate is not known, so the call's time is shared out in proportion."""
-        stage, found = self._stage, dict[str, Timing]()
-        spent = np.diff(self._ticks).reshape(len(self._table), -1).sum(axis=0)
+        stage, found, spent = self._stage, dict[str, Timing](), self._table.spent
         for step, share in zip(stage.all, (spent / max(spent.sum(), 1)).tolist(), strict=True):
-            name, calls = step.groups[0].name, len(self._table) * len(step.groups)
-            work, touched = _work(step, {x: self._memory.constants[x] for x in stage.constants[name].values()})
+            name, calls = step.groups[0].name, self._table.turns * len(step.groups)
+            counts = _work(step, {x: self._memory.constants[x] for x in stage.constants[name].values()})
+            work, touched = (calls * at_sizes(count, symbols) for count in counts)
             was = found.get(name, Timing(name, step.kernel.label, 0))
-            work, touched = was.multiply_adds + calls * work, was.bytes_touched + calls * touched
+            work, touched = was.multiply_adds + work, was.bytes_touched + touched
             found[name] = Timing(
                 name, was.kernel, was.seconds + seconds * share, work, touched, step.groups[0].multiplies_integers
             )

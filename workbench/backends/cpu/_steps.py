@@ -18,11 +18,14 @@ from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.kernel import Kernel, source_of
 from workbench.backends.cpu.kernels.sparse_window import Pad, SparseWindow, with_padded_source
 from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
+from workbench.graph._sizes import is_symbolic, typical
 from workbench.lower._batches import batch_of, for_images
+from workbench.lower._formula import ROW
 from workbench.lower._places import Buffer, Place
 from workbench.lower._program import Contraction, Group, Program
 
 _TURN_BYTES = 2**22  # a batch runs in turns of images whose largest buffer is at most this size
+_FEWEST_ROWS = 2  # in some layer of one image. A batch of single rows is better as one product
 _NO_BLOCK = "bands are for one image going through a convolution, a window and a pointwise layer"
 
 
@@ -34,12 +37,24 @@ class Step(NamedTuple):
 
 def images_in_a_turn(program: Program) -> int:
     batch, one = batch_of(program), for_images(program, 1)
+    if is_symbolic(batch):
+        has_rows = one and any(typical(group.frame[ROW]) >= _FEWEST_ROWS for group in one.groups if group.anchor)
+        return 1 if one and has_rows and _fixes_sizes(one) else batch
     if batch == 1 or one is None or not all(map(_suits_turns, one.groups)):
+        return batch
+    if not _fixes_sizes(one):
         return batch
     largest = max(x.nbytes for group in one.groups for x in group.places if isinstance(x, Buffer) and x.is_cut)
     most = min(max(1, _TURN_BYTES // largest), batch)
     # The last turn overlaps the one before it, so a count that leaves a remainder repeats work.
     return min(range(most, most // 2, -1), key=lambda images: round_up(batch, images))
+
+
+def _fixes_sizes(one: Program) -> bool:
+    """Whether the program for one image has no symbolic size left."""
+    buffers = (x for group in one.groups for x in group.places if isinstance(x, Buffer))
+    offsets = (view.offset for group in one.groups for _, view in group.operands)
+    return not any(group.symbols for group in one.groups) and not is_symbolic(*offsets, *(x.size for x in buffers))
 
 
 def _suits_turns(group: Group) -> bool:
@@ -55,7 +70,8 @@ class Steps:
         """The estimates are for one image, so that functions for other batches choose alike and share weights."""
         self._target, self._threads, self._asked = target, threads, asked
         self.images = images_in_a_turn(program)
-        groups, of_one = ((for_images(program, count) or program).groups for count in (self.images, 1))
+        counts = self.images, self.images if is_symbolic(self.images) else 1
+        groups, of_one = ((for_images(program, count) or program).groups for count in counts)
         chooser = Chooser(of_one, target, layout, asked)
         self.refused, self.layouts, self.all = chooser.refused, dict[str, LayoutChoice](), list[Step]()
         self.channels_first: set[Place] = set()

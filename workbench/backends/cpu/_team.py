@@ -112,10 +112,11 @@ class Lead(Unit):
             first = step * threads * _WORDS
             for thread in b.range(1, threads):
                 call, slot = first + thread * _WORDS, slots + thread * _SLOT
-                with b.when((calls + call + 3).load() < (calls + call + 4).load()):
+                with b.when(_has_tasks(calls + call)):
                     (slot + _CALL).store((calls + call).address())
                     _release(slot + _STATE, _POSTED)
-            _execute(calls + first)
+            with b.when(_has_tasks(calls + first)):
+                _execute(calls + first)
             for thread in b.range(1, threads):
                 state = slots + thread * _SLOT + _STATE
                 with b.when(_acquire(state).equals(_POSTED)), b.when(_exchange(state, _POSTED, _IDLE)):
@@ -144,6 +145,10 @@ class Serve(Unit):
                 _release(slot + _STATE, _IDLE)
                 spins.set(b.index(0))
         return b.finish()
+
+
+def _has_tasks(call: Pointer) -> Value:
+    return (call + 3).load() < (call + 4).load()
 
 
 def _execute(call: Pointer) -> None:

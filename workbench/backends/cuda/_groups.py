@@ -16,13 +16,13 @@ from torch.nn import functional
 from workbench.backends.cuda._kernels import Factor, packed, product
 from workbench.graph._quantisation import NIBBLES
 from workbench.graph._window import Spread
-from workbench.lower._formula import ANCHOR, CONSTANT, LOAD, REDUCE
+from workbench.lower._formula import ANCHOR, CONSTANT, COUNT, LOAD, REDUCE
 from workbench.lower._program import Access, Contraction, Group, Pool, Window
 
-_ELEMENTS = {"float32": torch.float32, "int32": torch.int32, "bool": torch.bool}
+_ELEMENTS = {"float32": torch.float32, "int32": torch.int32, "int64": torch.int64, "bool": torch.bool}
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"+": torch.sum, "max": torch.amax, "min": torch.amin}
 _OPS: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(torch, name) for name in "abs erf exp floor log log1p round sigmoid sqrt tanh".split()},
+    **{name: getattr(torch, name) for name in "abs cos erf exp floor log log1p round sigmoid sin sqrt tanh".split()},
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "negate": operator.neg},
     **{"&": operator.and_, "|": operator.or_, "^": operator.xor, "<<": operator.lshift, ">>": operator.rshift},
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "==": operator.eq, "!=": operator.ne},
@@ -57,8 +57,10 @@ def run(group: Group, memory: Sequence[Tensor]) -> None:
         if term.op == ANCHOR:
             value = _anchor(group, memory).reshape(group.frame)
         elif term.op == CONSTANT:
-            number = np.array(float(term.data)).astype(term.element).item()
+            number = float(np.float32(term.data)) if term.element == "float32" else int(term.data)
             value = torch.full((), number, dtype=_ELEMENTS[term.element], device=memory[0].device)
+        elif term.op == COUNT:
+            value = torch.arange(group.frame[-1], device=memory[0].device)
         elif term.op == LOAD:
             value = _read(memory[term.data], group.operands[term.data], next(iter(operands), None), narrow=True)
         elif term.op == REDUCE:

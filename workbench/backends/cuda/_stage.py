@@ -16,7 +16,7 @@ from workbench._errors import WorkbenchError
 from workbench.backends._lowered import LoweredStage
 from workbench.backends._packing import as_elements
 from workbench.backends._partition import Part
-from workbench.backends._stage import FusedKernel, Memory, Runner, Values
+from workbench.backends._stage import FusedKernel, Memory, Runner, Sizes, Values
 from workbench.backends.cuda import _groups
 from workbench.lower._places import Buffer, Lookup, Place, Slot
 from workbench.lower._program import Contraction, Group, Program
@@ -47,7 +47,7 @@ class CudaStage(LoweredStage):
                 return _groups.ready_weight(group, shared.__wrapped__(place))
             return shared(place)
 
-        self.check_constants(memory)
+        self.checked_constants(memory)
         with self._on_device():
             constants = [
                 {
@@ -69,8 +69,8 @@ class CudaStage(LoweredStage):
             raise WorkbenchError(f"The GPU failed at the node {self.part.name}: {error}") from error
 
     def _run(self, constants: Sequence[dict[int, Tensor]], values: Values) -> dict[str, Any]:
-        inputs, outputs = self.checked_inputs(values), self.empty_outputs()
-        live: dict[Place, Tensor] = {buffer: self._bytes(inputs[buffer.name]) for buffer in self.program.inputs}
+        arrays = self.arrays(values, shapes := self.shapes_at({}), {})
+        live: dict[Place, Tensor] = {buffer: self._bytes(arrays[buffer.name]) for buffer in self.program.inputs}
         with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             for group, own in zip(self.program.groups, constants, strict=True):
                 buffers = dict.fromkeys(place for place in group.places if isinstance(place, Buffer))
@@ -79,9 +79,9 @@ class CudaStage(LoweredStage):
                 _groups.run(group, [own[at] if at in own else live[place] for at, place in enumerate(group.places)])
                 for buffer in (buffer for buffer in buffers if self._last[buffer] is group):
                     memory = live.pop(buffer)
-                    if buffer.outside and buffer.name in outputs:
-                        outputs[buffer.name].ravel("K").view(np.uint8)[:] = memory.cpu().numpy()
-        return outputs
+                    if buffer.outside and buffer not in self.program.inputs:
+                        arrays[buffer.name].ravel("K").view(np.uint8)[:] = memory.cpu().numpy()
+        return self.results(arrays, shapes, Sizes())
 
     def _bytes(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array.ravel("K").view(np.uint8), device=self._device)

@@ -63,6 +63,7 @@ _FORMULAS = {
     "Add": _Entry(operator.add, NUMBERS),
     "And": _Entry(operator.and_, _BOOLS),
     "Ceil": _Entry(lambda x: -(-x).floor()),
+    "Cos": _Entry(Expr.cos),
     "Div": _Entry(operator.truediv),
     "Elu": _Entry(lambda x, alpha=1.0: (alpha * (x.at_most(0).apply("exp_of_negative") - 1)).where(x < 0, x)),
     "Erf": _Entry(Expr.erf),
@@ -86,6 +87,7 @@ _FORMULAS = {
     "Relu": _Entry(lambda x: x.at_least(0)),
     "Round": _Entry(Expr.round),
     "Sigmoid": _Entry(Expr.sigmoid),
+    "Sin": _Entry(Expr.sin),
     "Softplus": _Entry(lambda x: x.at_least(0) + (-abs(x)).apply("exp_of_negative").log1p()),
     "Sqrt": _Entry(Expr.sqrt),
     "Sub": _Entry(operator.sub, NUMBERS),
@@ -112,26 +114,18 @@ def _by_formula(f: Fusion, node: ir.Node, *inputs: Operand) -> Elements:
 @lowers("Cast")
 def _cast(f: Fusion, node: ir.Node, x: Operand) -> Elements:
     to = node.attributes["to"].value
-    require(x.dtype in (*CASTS, DataType.INT64) and to in CASTS, "there is no kernel for its types")
-    if not isinstance(x, Elements) or x.dtype != DataType.INT64:
-        return f.map(lambda x: _converted(x, DataType(to)), x, dtype=DataType(to))
-
-    def from_halves(low: Expr, high: Expr) -> Expr:
-        if to == DataType.FLOAT:  # the low half counts as signed, and the high one makes up for that
-            return (high.to("float32") - (low >> 31).to("float32")).times_plus(2.0**32, low.to("float32"))
-        return _converted(low | high if to == DataType.BOOL else low, DataType(to))
-
-    halves = (f.reshape(f.slice(x.in_halves(), -1, range(at, at + 1)), x.shape) for at in (0, 1))
-    return f.map(from_halves, *halves, dtype=DataType(to))
+    require(x.dtype in CASTS and to in CASTS, "there is no kernel for its types")
+    return f.map(lambda x: _converted(x, DataType(to)), x, dtype=DataType(to))
 
 
 def _converted(x: Expr, to: DataType) -> Expr:
     if to in (DataType.FLOAT, DataType.BOOL):
         return x.to(element_for(to))
     if x.element == "float32":  # a number out of range may be converted to anything, so none is
-        x = x.like(-(2.0**31)).at_least(x).at_most(2.0**31 - 128)
-    whole, spare = x.to("int32"), 32 - to.bitwidth
-    return whole if not spare else whole << spare >> spare if to.is_signed() else whole & (2**to.bitwidth - 1)
+        bound = 2.0 ** (max(to.bitwidth, 32) - 1)
+        x = x.like(-bound).at_least(x).at_most(bound - bound / 2**24)
+    whole, spare = x.to(element_for(to)), 32 - to.bitwidth
+    return whole if spare <= 0 else whole << spare >> spare if to.is_signed() else whole & (2**to.bitwidth - 1)
 
 
 @lowers("Clip")

@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from workbench.graph._nodes import required, static_shape
 from workbench.graph._permutations import Perm, inverse, perm_of, permute
+from workbench.graph._sizes import Span, is_symbolic
+from workbench.graph._sizing import shape_of, span_of
 from workbench.lower._fusion import Fusion, memory_order
 from workbench.lower._operands import Elements, Operand, common_shape, require
-from workbench.lower._places import Place
-from workbench.lower._program import IndexCheck
 from workbench.lower._view import Mode, View
 from workbench.lower.operators._table import MOST_OPERANDS, axis_of, declared_shape, known, lowers
 
@@ -46,21 +45,23 @@ def _slice(f: Fusion, node: ir.Node, x: Operand, *_: Operand) -> Operand:
     require(len(starts) == len(ends) == len(axes) == len(steps) and all(steps), "its bounds are invalid")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis := axis_of(axis, len(x.shape))]
-        require(kept := range(size)[max(start, -size) : end : step], "its result is empty")
-        x = f.slice(x, axis, kept)
+        require(len(shape := declared_shape(node)) == len(x.shape), "its result is not as inferred")
+        kept = span_of(size, start, end, step)
+        require(kept.length, "its result is empty")
+        x = f.slice(x, axis, kept._replace(length=shape[axis]) if is_symbolic(kept.length) else kept)
     return x
 
 
 @lowers("Split")
 def _split(f: Fusion, node: ir.Node, x: Operand, _: Operand | None = None) -> list[Operand]:
-    axis, shapes = axis_of(node.attributes.get_int("axis", 0), len(x.shape)), [static_shape(v) for v in node.outputs]
+    axis, shapes = axis_of(node.attributes.get_int("axis", 0), len(x.shape)), [shape_of(v) for v in node.outputs]
     sizes = [shape[axis] if shape and len(shape) == len(x.shape) else 0 for shape in shapes]
     require(all(sizes) and sum(sizes) == x.shape[axis], "its parts do not add up")
     return [f.slice(x, axis, kept) for kept in _ranges(sizes)]
 
 
-def _ranges(sizes: Sequence[int]) -> Iterator[range]:
-    return itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+def _ranges(sizes: Sequence[int]) -> Iterator[Span]:
+    return map(Span, itertools.accumulate(sizes, initial=0), sizes)
 
 
 def _joined(f: Fusion, parts: Sequence[Operand], axis: int) -> Elements:
@@ -77,7 +78,6 @@ def _joined(f: Fusion, parts: Sequence[Operand], axis: int) -> Elements:
 
 @lowers("Concat")
 def _concat(f: Fusion, node: ir.Node, *parts: Operand) -> Elements:
-    require(parts[0].dtype != DataType.INT64, "there is no kernel for its type")
     require(len(parts) <= MOST_OPERANDS and len({len(part.shape) for part in parts}) == 1, "it has too many operands")
     return _joined(f, parts, axis_of(node.attributes.get_int("axis", 1), len(parts[0].shape)))
 
@@ -88,7 +88,6 @@ def _pad(
 ) -> Operand:
     pads, axes = known(node, "pads", 1), known(node, "axes", 3, range(len(x.shape)))
     require(node.attributes.get_string("mode", "constant") == "constant", "the kernel pads with a constant only")
-    require(x.dtype != DataType.INT64, "there is no kernel for its type")
     fill = fill or Elements.number(node.attributes.get_float("value", 0.0), x.dtype)
     require(len(pads) == 2 * len(axes) and min(pads, default=0) >= 0 and math.prod(fill.shape) == 1, "it crops")
     amounts = {axis_of(axis, len(x.shape)): ends for axis, *ends in zip(axes, pads, pads[len(axes) :], strict=False)}
@@ -106,12 +105,12 @@ def padded(f: Fusion, x: Elements, pads: Sequence[Sequence[int]], fill: Operand,
     margins = list[Elements]()
     for axis in order:
         (before, after), far, step = pads[axis], pads[axis][0] + x.shape[axis], inside.view.step(axis)
-        own = [f.slice(inside, axis, kept) for kept in (range(before), range(far, far + after)) if kept]
+        own = [f.slice(inside, axis, kept) for kept in (Span(0, before), Span(far, after)) if kept.length]
         if before == after > 0:  # then one view has both
             axes = list(own[0].view.axes)
             axes[axis] = Mode(2, far * step), *axes[axis]
             own = [own[0].seen(View(tuple(axes), own[0].view.offset))]
-        margins, inside = margins + own, f.slice(inside, axis, range(before, far))
+        margins, inside = margins + own, f.slice(inside, axis, Span(before, x.shape[axis]))
     f.write(x, inside, why)
     touched = f.touched
     for margin in margins:
@@ -123,11 +122,7 @@ def padded(f: Fusion, x: Elements, pads: Sequence[Sequence[int]], fill: Operand,
 
 @lowers("Gather", "GatherND")
 def _gather(f: Fusion, node: ir.Node, data: Operand, indices: Elements) -> Operand:
-    """The stage checks the indices before it runs, so they must come from outside it. No kernel computes int64."""
-    outside = indices.dtype == DataType.INT64 or required(node, 1).producer() is None
-    require(outside and indices.dtype in (DataType.INT32, DataType.INT64), "its indices are computed in int32")
-    require(math.prod(data.shape) < 2**31, "its data has 2^31 elements or more")
-    require(data.dtype != DataType.INT64, "there is no kernel for its type")
+    require(indices.dtype in (DataType.INT32, DataType.INT64), "its indices are not integers")
     if node.op_type == "Gather":
         axis, parts = axis_of(node.attributes.get_int("axis", 0), len(data.shape)), [indices]
     else:
@@ -135,8 +130,7 @@ def _gather(f: Fusion, node: ir.Node, data: Operand, indices: Elements) -> Opera
         require(indices.shape and indices.shape[-1] <= len(data.shape), "its indices do not fit its data")
         axis, places = 0, range(indices.shape[-1])
         parts = [f.reshape(f.slice(indices, -1, range(at, at + 1)), indices.shape[:-1]) for at in places]
-    assert isinstance(indices.source, Place)
-    f.checks.append(IndexCheck(f.node, f.original(indices.source), data.shape[axis : axis + len(parts)]))
+    f.checked(indices, data.shape[axis : axis + len(parts)])
     return data.each(lambda part: _gathered(f, f.stored(part, PICKS), axis, parts))
 
 
@@ -153,6 +147,6 @@ def _gathered(f: Fusion, table: Elements, axis: int, indices: Sequence[Elements]
     group = f.start(shape)
     offsets = []
     for own, size, stride in moving:
-        at = f.load(group, f.broadcast(f.reshape(own, (*count, *[1] * len(after))), shape), PICKS)
+        at = f.load(group, f.broadcast(f.reshape(own, (*count, *[1] * len(after))), shape), PICKS).to("int64")
         offsets.append((at + size).where(at < 0, at).clamp(0, size - 1) * stride)  # another thread may change them
     return Elements.of(group, f.load(group, first, PICKS, sum(offsets[1:], offsets[0])), table.dtype)

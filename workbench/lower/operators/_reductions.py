@@ -13,24 +13,24 @@ from workbench.graph._permutations import inverse
 from workbench.lower._formula import Expr
 from workbench.lower._fusion import Fusion
 from workbench.lower._operands import Elements, Operand, require
-from workbench.lower.operators._table import axis_of, floats, known, lowers, opset_of
+from workbench.lower.operators._table import NUMBERS, axis_of, floats, known, lowers, opset_of
 
 
 def _along(f: Fusion, x: Operand, axes: Iterable[int]) -> tuple[Elements, Callable[[Elements], Elements]]:
     """`x` with these axes as its last one, and the way back for something of that shape or for its reduction."""
-    floats(x)
     axes = sorted({axis_of(axis, len(x.shape)) for axis in axes})
     others = [axis for axis in range(len(x.shape)) if axis not in axes]
     outer, inner = ([x.shape[axis] for axis in each] for each in (others, axes))
 
     def back(y: Elements) -> Elements:
-        shape = *outer, *(inner if y.shape[-1] > 1 else [1] * len(inner))
+        shape = *outer, *(inner if y.shape[-1] != 1 else [1] * len(inner))
         return f.transpose(f.reshape(y, shape), inverse((*others, *axes)))
 
     return f.in_rows(f.reshape(f.transpose(x, (*others, *axes)), (*outer, math.prod(inner)))), back
 
 
 def _mean(f: Fusion, rows: Elements) -> Elements:
+    floats(rows)
     return f.map(lambda total: total / rows.shape[-1], f.reduce("+", rows))
 
 
@@ -39,10 +39,11 @@ def _reduce(f: Fusion, node: ir.Node, x: Operand, _: Operand | None = None) -> O
     axes, optional = known(node, "axes", 1, ()), node.attributes.get_int("noop_with_empty_axes", 0)
     if optional and not axes:
         return x
+    require(x.dtype in NUMBERS, "there is no kernel for its type")
     rows, back = _along(f, x, axes or range(len(x.shape)))
     op = {"ReduceMax": "max", "ReduceMin": "min", "ReduceSum": "+"}.get(node.op_type)
-    result = f.reduce(op, rows) if op else _mean(f, rows)
-    if op in ("max", "min"):  # which pass a NaN by
+    result = f.reduce(op, rows, x.dtype) if op else _mean(f, rows)
+    if op in ("max", "min") and x.dtype == DataType.FLOAT:  # which pass a NaN by
         nans = f.reduce("max", f.map(lambda x: x.is_nan().to("int32"), rows, dtype=DataType.INT32), DataType.INT32)
         result = f.map(lambda y, nans: y.where(nans.equals(0), math.nan), result, nans)
     return back(result) if node.attributes.get_int("keepdims", 1) else f.reshape(result, result.shape[:-1])
@@ -57,6 +58,7 @@ def global_average(f: Fusion, _: ir.Node, x: Operand) -> Elements:
 
 @lowers("LogSoftmax", "Softmax")
 def _softmax(f: Fusion, node: ir.Node, x: Operand) -> Elements:
+    floats(x)
     flattens = opset_of(node) < 13
     axis = axis_of(node.attributes.get_int("axis", 1 if flattens else -1), len(x.shape))
     rows, back = _along(f, x, range(axis, len(x.shape) if flattens else axis + 1))
@@ -69,7 +71,7 @@ def _softmax(f: Fusion, node: ir.Node, x: Operand) -> Elements:
 
 @lowers("LayerNormalization", "RMSNormalization")
 def _layer_norm(f: Fusion, node: ir.Node, x: Operand, gain: Operand, shift: Operand | None = None) -> Elements:
-    floats(gain, shift)
+    floats(x, gain, shift)
     require(not any(map(is_used, node.outputs[1:])), "its statistics are needed too")
     epsilon, rank = node.attributes.get_float("epsilon", 1e-5), len(x.shape)
     rows, back = _along(f, x, range(axis_of(node.attributes.get_int("axis", -1), rank), rank))

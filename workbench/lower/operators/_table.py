@@ -9,13 +9,14 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from workbench.graph._nodes import argument, static_shape
+from workbench.graph._nodes import argument, operand
+from workbench.graph._sizing import elements_of, shape_of
 from workbench.lower._operands import Operand, require
 from workbench.lower._view import Shape
 
 Operator = Callable[..., Operand | Sequence[Operand]]  # of the fusion, the node and its inputs
 OPERATORS: dict[str, Operator] = {}
-NUMBERS = (DataType.FLOAT, DataType.INT32)
+NUMBERS = (DataType.FLOAT, DataType.INT32, DataType.INT64)
 CASTS = (*NUMBERS, DataType.INT8, DataType.UINT8, DataType.INT16, DataType.UINT16, DataType.BOOL)
 MOST_OPERANDS = 64
 
@@ -44,9 +45,10 @@ def opset_of(node: ir.Node) -> int:
 
 def known(node: ir.Node, name: str, index: int, default: Any = None) -> list[Any]:
     given = argument(node, name, index, default)
+    given = elements_of(operand(node, index)) if given is None else given
     require(given is not None, f"its '{name}' is not part of the code")
     return np.ravel(given).tolist()
 
 
 def declared_shape(node: ir.Node) -> Shape:
-    return static_shape(node.outputs[0]) or ()
+    return shape_of(node.outputs[0]) or ()

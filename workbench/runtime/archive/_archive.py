@@ -42,7 +42,7 @@ from workbench.runtime._fingerprint import Fingerprint
 from workbench.runtime._weightless import Weightless
 from workbench.runtime.archive._steps import decode, encode
 
-FORMAT, VERSION = "onnx-workbench-function", 2
+FORMAT, VERSION = "onnx-workbench-function", 3
 MANIFEST, GRAPH = "function.json", "graph.onnx"
 _MOST_BYTES = 2**28  # of the manifest, and of the graph
 _BLOCK = 2**24
@@ -75,7 +75,7 @@ def write_archive(path: Path, code: Code, read: Read | None) -> None:
     members = {slot: f"constants/{number}" for number, slot in enumerate(stored)}
     manifest = {
         "format": FORMAT,
-        "version": VERSION if source.fingerprint.read else 1,  # a reader of version 1 would overlook "read"
+        "version": 3 if code.sizing else 2 if source.fingerprint.read else 1,  # the oldest whose readers get it right
         "model": source.label,
         "settings": {
             "backend": settings.backend,
@@ -200,8 +200,9 @@ def _source(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Weightless:
             raise ValueError(f"the recipe for '{name}' does not match the graph")
     if sum(not is_readable(tensor) for tensor in tensors_of(model)) != len(recipes):
         raise ValueError("its recipes do not match its graph")
+    symbolic = manifest["version"] > 2 and manifest["settings"]["backend"] == "cpu"
     for value in model.graph.inputs:
-        if isinstance(value.type, ir.TensorType) and static_shape(value) is None:
+        if isinstance(value.type, ir.TensorType) and (value.shape if symbolic else static_shape(value)) is None:
             raise ValueError(f"the shape of '{value.name}' is not static")
     name_everything(model)
     with loops_as_declared(model):

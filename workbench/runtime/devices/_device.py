@@ -7,7 +7,7 @@ import hashlib
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from workbench._forks import freed_in_child, new_lock
 from workbench.backends._memory import aligned, allocate
 from workbench.backends._packing import Packing
 from workbench.graph._model import Model
+from workbench.graph._sizing import Symbols, at_sizes
 from workbench.runtime._code import BACKENDS, Code
 from workbench.runtime._collector import Collector, reader_for, with_progress
 from workbench.runtime._feeds import Feeds
@@ -53,6 +54,7 @@ class Resident:
     instance: Instance
     constants: Mapping[Digest, np.ndarray]
     turn: threading.Lock  # its activations are counted once, so its calls take turns
+    working: tuple[int, int]  # the most bytes of activations, and of inputs and outputs, that a call has needed
 
 
 class Device(Displayed):
@@ -120,7 +122,24 @@ class Device(Displayed):
     def run(self, name: str, feeds: Feeds) -> dict[str, Any]:
         resident = self._resident(name)
         with resident.turn:
-            return resident.instance.run(feeds)
+            instance = resident.instance
+            if instance.code.sizing:
+                self._make_room(name, instance.code, instance.symbols_of(instance.checked(feeds, instance.code.inputs)))
+            return instance.run(feeds)
+
+    def _make_room(self, name: str, code: Code, symbols: Symbols) -> None:
+        """What a call of larger sizes takes stays with the function."""
+        with self._lock:
+            held, (activations, io) = (resident := self._resident(name)).working, _working(code, symbols)
+            working = max(activations, held[0]), max(io, held[1])
+            if (more := sum(working) - sum(held)) > 0:
+                if more > self.free:
+                    sizes = ", ".join(f"{symbol} = {size}" for symbol, size in symbols.items())
+                    raise WorkbenchError(
+                        f"With {sizes}, the function '{name}' needs {more:,} bytes more, and the device "
+                        f"'{self._name}' has {self.free:,} of its {self._memory:,} free."
+                    )
+                self._residents = {**self._residents, name: replace(resident, working=working)}
 
     def evict(self, name: str) -> None:
         """Free its memory, but for the constants that others share."""
@@ -162,7 +181,8 @@ class Device(Displayed):
                 )
             others = {other: resident for other, resident in self._residents.items() if other != name}
             free = self._memory - sum(usage.total_bytes for usage in _usages(others).values())
-            if (needed := _needed(collector, known, _held(others))).total_bytes > free:
+            needed = _needed(collector, known, _held(others), old.working if old else _working(code))
+            if needed.total_bytes > free:
                 raise WorkbenchError(
                     f"The function '{name}' needs {needed._in_words()}, and the device '{self._name}' has {free:,} of "
                     f"its {self._memory:,} free. Evict another, or have a Provisioner split it over several devices."
@@ -179,10 +199,14 @@ class Device(Displayed):
                 constants[packing] = own[digest] = held[digest]
             instance = Instance(code, constants, old.instance if old else None, frugal=True)
             yield
-            self._residents = {**self._residents, name: Resident(instance, own, old.turn if old else new_lock())}
+            turn, working = (old.turn, old.working) if old else (new_lock(), _working(code))
+            self._residents = {**self._residents, name: Resident(instance, own, turn, working)}
+
+    def _has_room_for(self, collector: Collector, known: Known) -> bool:
+        return self._needs(collector, known).total_bytes <= self.free
 
     def _needs(self, collector: Collector, known: Known) -> Usage:
-        return _needed(collector, known, _held(self._residents))
+        return _needed(collector, known, _held(self._residents), _working(collector.code))
 
     def _headline(self) -> str:
         return (
@@ -214,13 +238,18 @@ def _usages(residents: Mapping[str, Resident]) -> dict[str, Usage]:
     usages, seen = {}, set[Digest]()
     for name, resident in residents.items():
         sizes = {digest: aligned(raw.nbytes) for digest, raw in resident.constants.items()}
-        shared, bundle = sum(sizes[digest] for digest in seen & set(sizes)), resident.instance.code.bundle
-        usages[name] = Usage(sum(sizes.values()) - shared, bundle.activation_bytes, bundle.io_bytes, shared)
+        shared = sum(sizes[digest] for digest in seen & set(sizes))
+        usages[name] = Usage(sum(sizes.values()) - shared, *resident.working, shared)
         seen.update(sizes)
     return usages
 
 
-def _needed(collector: Collector, known: Known, held: Mapping[Digest, np.ndarray]) -> Usage:
+def _working(code: Code, symbols: Symbols | None = None) -> tuple[int, int]:
+    symbols = symbols or code.symbols_for({})
+    return at_sizes(code.bundle.activation_bytes, symbols), at_sizes(code.bundle.io_bytes, symbols)
+
+
+def _needed(collector: Collector, known: Known, held: Mapping[Digest, np.ndarray], working: tuple[int, int]) -> Usage:
     """A weight is read only if its mask decides its size, or if the device holds a constant that might equal it."""
     bundle, sizes = collector.code.bundle, {raw.nbytes for raw in held.values()}
     new, shared = dict[object, int](), dict[object, int]()
@@ -230,7 +259,7 @@ def _needed(collector: Collector, known: Known, held: Mapping[Digest, np.ndarray
             known[packing] = _digest(raw), raw.nbytes
         key, size = known.get(packing, (packing, packing.nbytes))
         (shared if key in held else new)[key] = aligned(size)
-    return Usage(sum(new.values()), bundle.activation_bytes, bundle.io_bytes, sum(shared.values()))
+    return Usage(sum(new.values()), *working, sum(shared.values()))
 
 
 def _hold(packing: Packing, collector: Collector, known: Known, held: dict[Digest, np.ndarray]) -> Digest:

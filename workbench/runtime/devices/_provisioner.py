@@ -17,9 +17,9 @@ from workbench.passes._purposes import COMPILING
 from workbench.passes._registry import Options
 from workbench.runtime._code import Code, Settings
 from workbench.runtime._collector import Collector, reader_for
-from workbench.runtime._feeds import Feeds, Shapes, check_feeds
+from workbench.runtime._feeds import Feeds, Shapes, check_feeds, settle_shapes
+from workbench.runtime._generality import most_general
 from workbench.runtime._plan import GivenPlan, expectations
-from workbench.runtime._weightless import specialize
 from workbench.runtime.devices._device import USAGE_COLUMNS, Device, Known, cells, check_name
 from workbench.runtime.devices._splitting import Placement, split
 
@@ -96,9 +96,18 @@ class Provisioner(Displayed):
                 raise WorkbenchError(f"There is a function '{name}' already. Evict it first.")
             for device in devices:
                 device._check_new(name)
-            source, weights = specialize(model, shapes, COMPILING.choose(passes, disable, options))
-            whole = Code(source, settings, expectations(plan, source))
-            read, known = reader_for(source, model, weights), Known()
+            chosen = COMPILING.choose(passes, disable, options)
+            whole, weights = most_general(model, shapes, settings, chosen, lambda source, _: expectations(plan, source))
+            read, known = reader_for(whole.source, model, weights), Known()
+            if whole.sizing and not any(device._has_room_for(Collector(whole, read), known) for device in devices):
+                whole, _ = most_general(  # only code for fixed sizes can be split
+                    model,
+                    settle_shapes(model._ir.graph, shapes),
+                    settings,
+                    chosen,
+                    lambda source, _: expectations(plan, source),
+                )
+                read, known = reader_for(whole.source, model, weights), Known()
             pieces = split(name, whole, devices, read, known)
             for _, code in pieces:
                 code.link()

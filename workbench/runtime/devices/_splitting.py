@@ -44,7 +44,7 @@ class _Search:
         self._whole, self._read, self._known, self._tick = whole, read, known, tick
         self.nodes = list(whole.source.model.graph)
         self._last_read = {value: index for index, node in enumerate(self.nodes) for value in reads(node)}
-        self._cuts = [*self._find_cuts(), len(self.nodes)]
+        self._cuts = [*([] if whole.sizing else self._find_cuts()), len(self.nodes)]
         self._code = functools.lru_cache(8)(self._cut_out)
         self._usages: dict[tuple[Device | None, int, int], Usage] = {}
         self._dead_ends: set[Hashable] = set()
@@ -88,7 +88,7 @@ class _Search:
 
     def _reach(self, device: Device, start: int, stops: Sequence[int]) -> int | None:
         """The last stop that fits. All but its outputs grows with a piece, so the first of a range bounds the rest."""
-        free, leaving, ranges = device.free, self._leaving(start), [stops]
+        free, leaving, ranges = device.free, self._leaving(start) if len(stops) > 1 else [], [stops]
         while ranges:
             *earlier, last = ranges.pop()
             if self.needs(device, start, last).total_bytes <= free:

@@ -12,7 +12,7 @@ from workbench.graph._quantisation import NARROW
 from workbench.loops._builder import saturated, transposed
 from workbench.loops._functions import LONG_FUNCTIONS
 from workbench.loops._ir import INDEX, Index, Pointer, Value
-from workbench.lower._formula import COLUMN, CONSTANT, LOAD, ROW, Term, element_for, needed
+from workbench.lower._formula import COLUMN, CONSTANT, COUNT, LOAD, ROW, Term, element_for, needed
 from workbench.lower._places import element_bytes
 from workbench.lower._program import Contraction, Group, Store
 from workbench.lower._view import Mode, View
@@ -33,6 +33,8 @@ class Call:
             (table + at).pointer(_in_memory(dtype)).named(_role(group, at))
             for at, (dtype, _) in enumerate(group.operands)
         ]
+        for at, symbol in enumerate(group.symbols, len(group.operands)):  # their values follow the addresses
+            b.symbols[symbol] = (table + at).load().named(symbol.name if symbol.name.isidentifier() else "size")
 
     # Tasks
 
@@ -45,7 +47,7 @@ class Call:
         for outer in self.b.range(self.first // inner, (self.stop + (inner - 1)) // inner, name=name):
             before = outer * inner
             own = self.b.max(self.first - before, 0), self.b.min(self.stop - before, inner)
-            yield outer, own if inner > 1 else (0, 1)
+            yield outer, own if inner != 1 else (0, 1)
 
     # Operands
 
@@ -71,7 +73,7 @@ class Call:
     def load(
         self, operand: int, at: Position, along: int, lanes: int, aligned: bool = True, beyond: Sequence[Index] = (0,)
     ) -> Value:
-        """As float32, int32 or bool. `aligned` says that it starts at a multiple of `lanes`, or ends the axis.
+        """As float32, int32, int64 or bool. `aligned` says that it starts at a multiple of `lanes`, or ends the axis.
         `beyond` is a further offset, for all lanes or for each."""
         places = self.lanes_of(operand, at, along, lanes, aligned)
         if isinstance(places, Pointer) and len(beyond) == 1:
@@ -211,7 +213,13 @@ class Scope:
     def _compute(self, index: int, at: Position, operands: Sequence[Value]) -> Value:
         term, call = self.call.group.terms[index], self.call
         if term.op == CONSTANT:
-            return call.b.constant(float(term.data), term.element, self.lanes)
+            read = float if term.element == "float32" else int
+            return call.b.constant(
+                read(term.data) if isinstance(term.data, str) else term.data, term.element, self.lanes
+            )
+        if term.op == COUNT:
+            first = call.b.index(at[COLUMN]).broadcast(self.lanes)
+            return first + call.b.counting(self.lanes).to(INDEX) if self.along == COLUMN else first
         if term.op != LOAD:
             return operands[0].apply(term.op, *operands[1:], element=term.element)
         differs = operands and self.along in call.group.variation[term.operands[0]]

@@ -39,14 +39,14 @@ class Factors:
     target: Target
 
     @classmethod
-    def of(cls, group: Group, target: Target, vectors: int) -> Factors:
+    def of(cls, group: Group, target: Target, vectors: int, lanes: int = 0) -> Factors:
         anchor = group.anchor
         assert isinstance(anchor, Contraction)
         left, right = group.operands[anchor.source], group.operands[anchor.weight.numbers]
         (_, depth, columns), per_word = right.view.shape, 1 if left.dtype == DataType.FLOAT else 4
         run = depth if anchor.window else run_of(left.view)
-        run *= run % per_word > 0
-        return cls(anchor, left, right, Panels(depth, columns, target.lanes, vectors, per_word, run), target)
+        run *= run % per_word != 0
+        return cls(anchor, left, right, Panels(depth, columns, lanes or target.lanes, vectors, per_word, run), target)
 
     @property
     def in_bytes(self) -> bool:
@@ -127,9 +127,9 @@ class Factors:
     def real(self, b: Builder, word: Value) -> Value:
         """A word with 1 in each byte that is on the inner axis. At the end of a run the others hold anything."""
         ones, panels = b.constant(0x01010101, "int32", self.panels.lanes), self.panels
-        if not (spare := -panels.run % 4):
+        if not panels.spare:
             return ones
-        return (ones >> 8 * spare).where((word % panels.run_words).equals(panels.run_words - 1), ones)
+        return (ones >> 8 * panels.spare).where((word % panels.run_words).equals(panels.run_words - 1), ones)
 
     @property
     def packed_bytes(self) -> int:
@@ -249,7 +249,7 @@ class Right:
         return given - self._factors.drop
 
     def packed(self, word: Index) -> Pointer:
-        panels, batch = self._panels, self._batch * (self._factors.right.view.shape[0] > 1)
+        panels, batch = self._panels, self._batch * (self._factors.right.view.shape[0] != 1)
         words = (batch * panels.count + self._panel) * panels.words + word
         return self._call.operands[self._weight.numbers].as_pointer_to("uint8") + words * self._factors.packed_bytes
 
@@ -290,7 +290,7 @@ class Right:
         if self._weight.constant:
             numbers = self._unpacked(word, vector)
         else:
-            first = word * panels.per_word - word // panels.run_words * (-panels.run % panels.per_word)
+            first = word * panels.per_word - word // panels.run_words * panels.spare
             rows = ((first + at).at_most(panels.depth - 1) for at in range(panels.per_word))
             numbers = self._in_words([self.across(self._weight.numbers, row, vector) for row in rows])
         words = (numbers if less is None else numbers - less).bits(self._factors.products)

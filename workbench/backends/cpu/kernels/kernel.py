@@ -16,6 +16,7 @@ from workbench.backends.cpu._objects import TargetBuilder, Unit
 from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.call import Call, is_scattered, turns_tiles
 from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
+from workbench.graph._sizes import is_symbolic
 from workbench.graph._window import Axis, Spread
 from workbench.loops._ir import Code
 from workbench.lower._formula import COLUMN, ROW
@@ -25,6 +26,7 @@ from workbench.lower._view import View
 
 _MOST_TAPS, _MOST_STRIDE, _MOST_SPAN = 11, 4, 256  # beyond these the unrolled code grows too long
 _TOO_LARGE = f"the kernels take up to {_MOST_TAPS} taps over {_MOST_SPAN} pixels, and strides up to {_MOST_STRIDE}"
+_SHARED_CYCLES, _SHARED_WORK = 3000, 2**15
 TURNING = 9  # cycles to transpose a vector and store it
 
 
@@ -39,6 +41,8 @@ class Tile(NamedTuple):
 class Kernel(Unit):
     """`kernel(operands, scratch, first, stop)` does a range of its tasks. It does not know the number of threads.
 
+    The operands are addresses, and then the values of its group's symbols.
+
     All that the code depends on is in the fields, so equal kernels share code. Weights are only data. No result shares
     memory with an operand, so where a count is ragged the last vector or tile may overlap the one before it.
     """
@@ -46,6 +50,7 @@ class Kernel(Unit):
     target: Target
     group: Group  # its views are of memory, and start at their operands' addresses
     wanted: Tile | None = None
+    narrow: bool = False  # its vectors have one lane if they run along a symbolic size
 
     name: ClassVar[str]
     layout: ClassVar[str | None] = CHANNELS_LAST  # None if it follows its operands
@@ -82,6 +87,27 @@ class Kernel(Unit):
     @abstractmethod
     def cycles(self) -> float:
         """Roughly, with its operands in cache and lying as it likes them."""
+
+    @property
+    def worth_sharing(self) -> int:
+        """0 if it is over before another thread has heard of it."""
+        if self.group.symbols:
+            return (self.multiply_adds() or 16 * math.prod(self.group.frame)) // _SHARED_WORK
+        return int(self.cycles >= _SHARED_CYCLES)
+
+    @property
+    def needs(self) -> list[tuple[int, int]]:
+        """Sizes, and the least that each may be: a piece that overlaps the one before it needs that much."""
+        return []
+
+    @property
+    def forms(self) -> list[Self]:
+        """Itself, and those with smaller pieces. A call takes the first whose `needs` it meets. The last has none."""
+        return [self]
+
+    def piece(self, size: int, most: int) -> int:
+        """The lanes of a vector that runs along this size."""
+        return min(size, most) if not is_symbolic(size) else 1 if self.narrow else most
 
     @property
     def label(self) -> str:

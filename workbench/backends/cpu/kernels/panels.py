@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench._arithmetic import ceil_div
 from workbench.backends._packing import Packing, Read
+from workbench.graph._sizes import is_symbolic
 from workbench.loops._builder import Builder
 from workbench.loops._ir import Index, Value
 from workbench.lower._places import Slot
@@ -42,9 +43,14 @@ class Panels:
         return ceil_div(self.run or self.depth, self.per_word)
 
     @property
+    def spare(self) -> int:
+        """The numbers by which a run falls short of its last word."""
+        return self.run and self.run_words * self.per_word - self.run
+
+    @property
     def filled(self) -> int:
         """The lanes of a vector that are columns."""
-        return min(self.lanes, self.columns)
+        return self.lanes if is_symbolic(self.columns) else min(self.lanes, self.columns)
 
     def column(self, b: Builder, panel: Index, vector: Index = 0) -> Value:
         """The first of a vector. The last vector overlaps the one before it."""
@@ -52,7 +58,7 @@ class Panels:
         return b.min(first, self.columns - self.filled) if self.columns % self.width else first
 
     def arrange(self, matrices: np.ndarray) -> np.ndarray:
-        padding = (0, 0), (0, -self.run % self.per_word), (0, self.lanes - self.filled)
+        padding = (0, 0), (0, self.spare), (0, self.lanes - self.filled)
         padded = (
             np.pad(matrices.reshape(-1, self.run or self.depth, self.columns), padding) if np.any(padding) else matrices
         )

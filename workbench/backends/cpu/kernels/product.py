@@ -10,6 +10,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Self
 
 from onnx_ir import DataType
 
@@ -22,6 +23,7 @@ from workbench.backends.cpu.kernels.factors import Factors, Left, Right, Words, 
 from workbench.backends.cpu.kernels.kernel import Kernel, Tile, source_of
 from workbench.backends.cpu.kernels.margins import Margins
 from workbench.backends.cpu.kernels.panels import CheckedWeight, DenseWeight, Panels
+from workbench.graph._sizes import is_symbolic, typical
 from workbench.loops._builder import Builder
 from workbench.loops._ir import Index, Pointer, Value, Variable
 from workbench.lower._formula import BATCH, COLUMN, ROW
@@ -30,12 +32,14 @@ from workbench.lower._program import Contraction, Group
 
 PRODUCT = 0.56  # cycles for a vector of them, in a tile that waits for nothing
 _BLOCK_ROWS = 256
+_MANY = 720720  # stands for a symbolic size where a tile is chosen, since any tile divides it
 Totals = list[list[Variable]]  # by line, and by vector
 
 
 def proposed_tile(rows: int, columns: int, target: Target, narrow: bool = False, tallest: int = 14) -> Tile:
     """The width that leaves the fewest vectors idle, and then the height. Registers are left for a row of the panel and
     a broadcast."""
+    rows, columns = (_MANY * target.lanes if is_symbolic(size) else size for size in (rows, columns))
     count = ceil_div(columns, target.lanes)
     widths = (2,) if narrow else (4, 5, 3) if target.registers > 16 else (2, 3)  # the best first, for a tie
     vectors = count if count <= max(widths) else min(widths, key=lambda width: round_up(count, width))
@@ -80,10 +84,12 @@ class Product(Kernel):
     def misfits(cls, group: Group, padded: set[int], in_arena: set[int]) -> list[int]:
         """Bytes are read a word at a time. The last word of a run may go past its end."""
         dtype, view = group.operands[source := source_of(group)]
+        if len(inner := view.axes[2]) > 1 and is_symbolic(*(size for mode in inner for size in mode)):
+            return [source]  # a table says where such pieces are
         if dtype == DataType.FLOAT or run_of(view) % 4 == 0:
             return []
         assert isinstance(group.anchor, Contraction)
-        in_runs = run_of(view) == view.shape[2] or (run_of(view) > 1 and not group.anchor.weight.group)
+        in_runs = run_of(view) == view.shape[2] or (run_of(view) != 1 and not group.anchor.weight.group)
         return [] if in_runs and source in in_arena else [source]
 
     @property
@@ -98,7 +104,8 @@ class Product(Kernel):
 
     @functools.cached_property
     def factors(self) -> Factors:
-        return Factors.of(self.group, self.target, self.tile.vectors)
+        narrow = self.narrow and is_symbolic(self.group.frame[COLUMN])
+        return Factors.of(self.group, self.target, self.tile.vectors, 1 if narrow else self.lanes)
 
     @property
     def panels(self) -> Panels:
@@ -121,7 +128,20 @@ class Product(Kernel):
         return within if fits else proposed_tile(rows, columns, target, narrow, tallest=9)
 
     def largest_tile(self) -> Tile:
-        return Tile(self.group.frame[ROW], ceil_div(self.group.frame[COLUMN], self.lanes))
+        return Tile(typical(self.group.frame[ROW]), ceil_div(typical(self.group.frame[COLUMN]), self.lanes))
+
+    @property
+    def needs(self) -> list[tuple[int, int]]:
+        pieces = zip(self.group.frame[ROW:], (self.tile.lines, self.panels.filled), strict=True)
+        return [(size, piece) for size, piece in pieces if is_symbolic(size) and piece > 1]
+
+    @property
+    def forms(self) -> list[Self]:
+        """All have the same panels, if the weight is a constant."""
+        forms, (_, rows, columns) = [self], self.group.frame
+        if is_symbolic(rows) and self.tile.lines > 1:
+            forms.append(replace(self, wanted=self.tile._replace(lines=1)))
+        return [*forms, replace(forms[-1], narrow=True)] if is_symbolic(columns) else forms
 
     @property
     def tiles(self) -> int:
@@ -131,11 +151,15 @@ class Product(Kernel):
     def blocks(self) -> int:
         """Threads share the rows, as they do in the layers around it, unless the weight is the larger part."""
         (batches, rows, columns), blocks = self.group.frame, ceil_div(self.group.frame[ROW], _BLOCK_ROWS)
-        shared = batches == 1 and rows >= 128 and 4 * self.depth * columns <= self.target.l2 // 2
+        if is_symbolic(rows):
+            return blocks
+        shared = batches == 1 and rows >= 128 and 4 * typical(self.depth * columns) <= self.target.l2 // 2
         return min(blocks + blocks % 2 * (shared or blocks > 1), self.tiles)
 
     @property
     def block_rows(self) -> int:
+        if is_symbolic(self.tiles):
+            return round_up(_BLOCK_ROWS, self.tile.lines)
         return ceil_div(self.tiles, self.blocks) * self.tile.lines
 
     @property
@@ -145,7 +169,7 @@ class Product(Kernel):
     @functools.cached_property
     def margins(self) -> Margins | None:
         axes = self.factors.anchor.padded
-        if not axes or not self.factors.in_bytes or self.weight.group or turns_tiles(self.group):
+        if not axes or self.group.symbols or not self.factors.in_bytes or self.weight.group or turns_tiles(self.group):
             return None
         return Margins.of(axes, self.group.frame[ROW], self.depth, self.tile.lines, self.blocks)
 
@@ -157,6 +181,8 @@ class Product(Kernel):
             tap = self.margins.words
             chunk = tap * even_piece(self.panels.words // tap, most // tap) if tap <= most else _divisor(tap, most)
             return chunk, chunk
+        if is_symbolic(self.depth):
+            return most, most
         if not self.weight.group:
             return (chunk := round_up(even_piece(self.panels.words, most), self.factors.most_words)), chunk
         span = _divisor(self.weight.group // self.panels.per_word, most)
@@ -179,7 +205,11 @@ class Product(Kernel):
 
     def multiply_adds(self) -> int:
         skips = self.margins and not self.factors.needs_column_sums  # with a zero point, only the code can tell
-        return round(super().multiply_adds() * (1 - (self.margins.saved if self.margins and skips else 0)))
+        return (
+            round(super().multiply_adds() * (1 - self.margins.saved))
+            if self.margins and skips
+            else super().multiply_adds()
+        )
 
     def packing(self, slot: Slot, zeros: float | None) -> Packing | None:
         form = CheckedWeight if self.factors.checks_pairs else DenseWeight
@@ -187,7 +217,7 @@ class Product(Kernel):
 
     def emit(self, call: Call) -> None:
         for outer, panels in call.nested(self.panels.count, "block"):
-            batched = self.group.frame[BATCH] > 1
+            batched = self.group.frame[BATCH] != 1
             batch, block = (outer // self.blocks, outer % self.blocks) if batched else (call.b.index(0), outer)
             tiles = block * self.tiles // self.blocks, (block + 1) * self.tiles // self.blocks
             left = Left(
@@ -317,11 +347,12 @@ class _Task:
         kernel, chunk, size = self.kernel, self.kernel.spans[0], self.factors.packed_bytes
         if not kernel.weight.constant or size * self.panels.words * self.panels.count <= kernel.target.l1:
             return left
-        step = ceil_div(size, kernel.tiles // kernel.blocks)
+        tiles = kernel.tiles // kernel.blocks
+        step = ceil_div(size, tiles)
         ahead = self.right.packed(start + chunk) + (turn * chunk - start) * step
 
         def words(word: Value, further: int) -> list[Value]:
-            if not further or 2 * step > 4 * LINE:
+            if not further or 2 * typical(step) > 4 * LINE:
                 (ahead + (word + further) * step).prefetch(2)
             return left(word, further)
 

@@ -5,10 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Self
 
-from workbench._arithmetic import ceil_div, even_piece
+from workbench._arithmetic import ceil_div, even_piece, round_up
+from workbench.backends.cpu._layout import LINE
 from workbench.backends.cpu.kernels.call import Call, Position, Scope, instructions, is_scattered, moved
 from workbench.backends.cpu.kernels.kernel import TURNING, Kernel
+from workbench.graph._sizes import common_divisor, is_symbolic, typical
 from workbench.loops._builder import transposed
 from workbench.loops._functions import LONG_FUNCTIONS
 from workbench.loops._ir import Index, Pointer, Value
@@ -21,7 +25,7 @@ _RUN = 64  # vectors that are added up by themselves, so that a long row loses n
 _MOST_KEPT = 2**15  # floats of costly results that wait for a later sweep
 _NEUTRAL: dict[str, dict[str, float]] = {
     "float32": {"+": 0, "max": -math.inf, "min": math.inf},
-    "int32": {"+": 0, "max": -(2**31), "min": 2**31 - 1},
+    **{f"int{bits}": {"+": 0, "max": -(2 ** (bits - 1)), "min": 2 ** (bits - 1) - 1} for bits in (32, 64)},
 }
 
 
@@ -32,12 +36,12 @@ class Rows(Kernel):
     def arranged(cls, group: Group) -> Group:
         """Unless it reduces or gathers, it follows its result through memory, in the longest rows that suit all."""
         lead, total = group.view(group.stored[0]), math.prod(group.frame)
-        if group.reduces or group.gathers:
+        if group.keeps_its_frame:
             return group
         if not (flat := group.reframed((total,), lambda view: view.in_frame(lead, (total,)))):
             return group
         runs = [flat.view(operand).modes for operand in (*flat.loaded, *flat.stored) if flat.view(operand).modes]
-        columns = math.gcd(total, *(modes[-1].size for modes in runs))
+        columns = common_divisor(total, *(modes[-1].size for modes in runs))
         frame = 1, total // columns, columns
         for modes in (modes for modes in runs if modes[-1].stride not in (0, 1)):
             for at in (at for at, mode in enumerate(modes) if mode.stride == 1):  # the rows of a transpose
@@ -61,7 +65,7 @@ class Rows(Kernel):
 
     @property
     def lanes(self) -> int:
-        return min(self.target.lanes, self.group.frame[self.direction])
+        return self.piece(self.group.frame[self.direction], self.target.lanes)
 
     @functools.cached_property
     def turned(self) -> list[int]:
@@ -76,12 +80,21 @@ class Rows(Kernel):
     @property
     def height(self) -> int:
         """Rows that go together."""
-        return min(self.target.lanes, self.group.frame[ROW]) if self.turned or self.direction == ROW else 1
+        return self.piece(self.group.frame[ROW], self.target.lanes) if self.turned or self.direction == ROW else 1
 
     @property
     def width(self) -> int:
         """Columns that go together."""
         return self.lanes if self.direction == COLUMN else 1
+
+    @property
+    def needs(self) -> list[tuple[int, int]]:
+        pieces = zip(self.group.frame[ROW:], (self.height, self.width), strict=True)
+        return [(size, piece) for size, piece in pieces if is_symbolic(size) and piece > 1]
+
+    @property
+    def forms(self) -> list[Self]:
+        return [self, replace(self, narrow=True)] if self.needs else [self]
 
     @property
     def steps(self) -> int:
@@ -105,22 +118,34 @@ class Rows(Kernel):
         turned, scattered = len(self.turned), self._scattered(self.direction)
         return math.prod(self.group.frame) * (TURNING * turned / self.lanes + 1.5 * (scattered - turned))
 
+    @property
+    def scratch(self) -> int:
+        return len(self._kept) * self._kept_floats
+
+    @property
+    def _kept_floats(self) -> int:
+        return round_up(self.group.frame[COLUMN], LINE) * (self.lanes // self.width)
+
+    @functools.cached_property
+    def _kept(self) -> list[int]:
+        roots = [store.term for store in self.group.stores if self.group.view(store.operand).axes[COLUMN]]
+        return self._worth_keeping(roots)[: _MOST_KEPT // typical(self._kept_floats)]
+
     def emit(self, call: Call) -> None:
         b, group, scope = call.b, self.group, Scope(call, self.direction, self.lanes)
         bands = ceil_div(group.frame[ROW], self.height)
         length = even_piece(self.steps, ceil_div(self.steps, self.pieces))
         along = [store for store in group.stores if group.view(store.operand).axes[COLUMN]]
         roots = [store.term for store in along]
-        size = group.frame[COLUMN] * self.lanes // self.width
         kept = {
-            at: b.stack(size, "kept", group.terms[at].element)
-            for at in self._worth_keeping(roots)[: _MOST_KEPT // size]
+            term: (call.scratch + at * self._kept_floats).as_pointer_to(group.terms[term].element).named("kept")
+            for at, term in enumerate(self._kept)
         }
 
         scope.hoist((0, 0, 0), BATCH, ROW, COLUMN)
         for task in b.range(call.first, call.stop, name="task"):
             band, first = task // self.pieces, task % self.pieces * length
-            batch, row = (band // bands, band % bands) if group.frame[BATCH] > 1 else (0, band)
+            batch, row = (band // bands, band % bands) if group.frame[BATCH] != 1 else (0, band)
             at, ready = (batch, _start(row, self.height, group.frame[ROW]), 0), dict[int, Pointer]()
             for reductions in self._sweeps:
                 self._reduce(scope, at, reductions, kept, ready)
@@ -176,9 +201,10 @@ class Rows(Kernel):
                     run.set(run.get().apply(term.data, value))
             for term, total, run in zip(terms, totals, runs, strict=True):
                 total.set(total.get().apply(term.data, run.get()))
-        if seen := -columns % width:  # the last vector's first lanes have had their turn
+        if left := columns % width:  # the last vector's first lanes have had their turn
+            is_new = b.counting(lanes) >= width - left
             for term, total, value, neutral in zip(terms, totals, values(columns - width), neutrals, strict=True):
-                total.set(total.get().apply(term.data, value.shuffle(neutral, [lanes] * seen + [*range(seen, lanes)])))
+                total.set(total.get().apply(term.data, value.where(is_new, neutral)))
         ready |= fresh
         for index, term, total in zip(reductions, terms, totals, strict=True):
             result = total.get()
@@ -207,7 +233,9 @@ class Rows(Kernel):
             wanted = {*starts, *(at for each in fresh for at in terms[each].operands)}
             for index in sorted(wanted & earlier):
                 steps = [terms[each].op for each in needed(terms, [index], fixed | kept)]
-                if terms[index].element != "bool" and (len(steps) >= 12 or not set(steps).isdisjoint(LONG_FUNCTIONS)):
+                if terms[index].element.endswith("32") and (
+                    len(steps) >= 12 or not set(steps).isdisjoint(LONG_FUNCTIONS)
+                ):
                     kept.add(index)
             earlier.update(fresh)
         return sorted(kept)
