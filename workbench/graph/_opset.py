@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from workbench._errors import WorkbenchError
-from workbench.constants._tensors import RecipeTensor, labelled_as
+from workbench.constants._tensors import RecipeTensor, is_readable, labelled_as
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import argument, is_op
 from workbench.graph._serialize import serialize
@@ -32,7 +32,7 @@ def with_opset(model: ir.Model, least: int) -> ir.Model:
         hollow = InlinePass()(hollow).model if hollow.functions else hollow  # the converter would drop them
         name_everything(hollow)
         _hide_extras(hollow)
-        _, recipes = hollow_out(hollow, is_large)
+        _, recipes = hollow_out(hollow, lambda tensor: is_large(tensor) or not is_readable(tensor))
         raised = ir.serde.deserialize_model(onnx.version_converter.convert_version(serialize(hollow), least))
     except (
         RuntimeError,

@@ -59,11 +59,23 @@ class Editor:
         domain: str = "",
     ) -> ir.Value:
         """A new node, and its one result."""
+        return self.insert(before, name, op_type, inputs, attributes, domain).outputs[0]
+
+    def insert(
+        self,
+        before: ir.Node,
+        name: str,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        attributes: Mapping[str, Any],
+        domain: str = "",
+        results: int = 1,
+    ) -> ir.Node:
         assert before.graph is not None
-        result = ir.val(self._value_names.fresh(name))
-        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=[result], name=self._node_names.fresh(name))
+        outputs = [ir.val(self._value_names.fresh(name)) for _ in range(results)]
+        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=self._node_names.fresh(name))
         before.graph.insert_before(before, node)
-        return result
+        return node
 
     def add_after(
         self, value: ir.Value, suffix: str, op_type: str, attributes: Mapping[str, Any], domain: str = ""

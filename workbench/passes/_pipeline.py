@@ -12,6 +12,7 @@ from workbench.graph._shapes import no_new_annotations
 from workbench.passes._driver import Pass, run_passes
 from workbench.passes._registry import BY_NAME, Options, configured
 from workbench.passes._report import OptimizeReport
+from workbench.passes.fused._expand import EXPAND_FUSED
 from workbench.passes.layout._channel_axes import put_channels_last
 from workbench.passes.layout._channels_last import CHANNELS_LAST_OPERATORS, STANDARD_OPERATORS
 from workbench.passes.layout._dim_order import CONTIGUOUS_INSIDE, COPIES_TO_PERMUTES, SKIP_DIM_ORDER
@@ -57,9 +58,8 @@ _DEFAULT = (
 )
 LAYOUT_PASSES = (CONTIGUOUS_INSIDE, COPIES_TO_PERMUTES, CHANNELS_LAST_OPERATORS, FOLD_INTO_BATCHED_MATMUL)
 STICK_PASSES = (LOWER_TO_STICKS, CANCEL_STICKS, FOLD_STICKS)
-BY_NAME.update(
-    {each.name: each for each in (*_DEFAULT, *LAYOUT_PASSES, SKIP_DIM_ORDER, LEGALISE_TILES, *STICK_PASSES, SCRUB)}
-)
+_OPTIONAL = (*LAYOUT_PASSES, SKIP_DIM_ORDER, EXPAND_FUSED, LEGALISE_TILES, *STICK_PASSES, SCRUB)
+BY_NAME.update({each.name: each for each in (*_DEFAULT, *_OPTIONAL)})
 
 
 def available(*, optional: bool = False) -> dict[str, str]:

@@ -9,6 +9,7 @@ from workbench._errors import WorkbenchError, check_choices
 from workbench.passes._driver import Pass
 from workbench.passes._pipeline import LAYOUT_PASSES, STICK_PASSES, available
 from workbench.passes._registry import BY_NAME, Options, configured
+from workbench.passes.fused._expand import EXPAND_FUSED, EXPAND_LAYERS
 from workbench.passes.layout._channels_last import STANDARD_OPERATORS
 from workbench.passes.layout._fold_transposes import FOLD_INTO_RESHAPE, takes_no_flags
 from workbench.passes.layout._move_transposes import MoveTransposes, moving
@@ -59,6 +60,7 @@ def _refusing(passes: Sequence[Pass], why: str) -> dict[str, str]:
 
 
 _LAYERS_ARE_STANDARD = replace(STANDARD_OPERATORS, required="Layers are found among standard operators only.")
+_LAYERS_ARE_UNFUSED = replace(EXPAND_LAYERS, required="A fused operator hides the layer in it.")
 _HIDE_LAYERS = _refusing((*LAYOUT_PASSES, *STICK_PASSES), "It would hide the layers. Give the result to wb.optimize.")
 
 COMPILING = Purpose(
@@ -69,6 +71,7 @@ COMPILING = Purpose(
         replace(DEAD_NODES, required="Each step of a function, and each part for ONNX Runtime, must give a result."),
         replace(STANDARD_OPERATORS, required="Backends read standard operators, and choose layouts themselves."),
         replace(FOLD_SHAPES, required="Code is made for static sizes, and takes such operands as constants."),
+        replace(EXPAND_FUSED, required="Backends have no kernels for them, and fuse the standard ones themselves."),
         replace(JOIN_INTEGERS, required="A Concat between layers in integers would otherwise be stored as floats."),
         replace(DEQUANTISE_WEIGHTS, required="Such a convolution has a kernel only for float weights."),
         replace(WEIGHT_TO_THE_RIGHT, required="Only the right operand of a contraction can be packed, or sparse."),
@@ -81,6 +84,8 @@ COMPILING = Purpose(
     forms=[FOLD_WEIGHTS, moving(MoveTransposes(takes_no_flags)), FOLD_INTO_RESHAPE],
 )
 # `fold-transposes` would make Gemms of MatMuls.
-QUANTISING = Purpose("Quantising", _default_less("fold-transposes"), [_LAYERS_ARE_STANDARD], _HIDE_LAYERS)
+QUANTISING = Purpose(
+    "Quantising", _default_less("fold-transposes"), [_LAYERS_ARE_STANDARD, _LAYERS_ARE_UNFUSED], _HIDE_LAYERS
+)
 REFITTING = Purpose("Refitting", _default_less(), [_LAYERS_ARE_STANDARD], _HIDE_LAYERS)
 PRUNING = Purpose("Pruning", [], refused=_HIDE_LAYERS)  # by magnitude

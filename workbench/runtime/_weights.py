@@ -17,10 +17,12 @@ from workbench.graph._deciding import deciding_constants
 from workbench.graph._model import Model, check_model
 from workbench.graph._names import name_everything
 from workbench.graph._nodes import held_by, name_of, values_of
+from workbench.graph._opset import with_opset
 from workbench.graph._portable import CAST, COPY, DOMAIN, check_axes, define_operators, is_portable
 from workbench.graph._shapes import infer_shapes
 from workbench.graph._tensors import replace_tensors
 from workbench.passes._editor import Editor
+from workbench.passes.fused._expand import opset_to_expand
 from workbench.passes.layout._channels_last import to_standard_operator
 from workbench.runtime._fingerprint import Fingerprint, fingerprint
 from workbench.runtime._loan import Withheld, digest_of_values
@@ -44,7 +46,10 @@ def flattened(model: Model) -> ir.Model:
 
 
 def take_weights_out(model: ir.Model) -> tuple[Weights, Fingerprint]:
-    """Elide every weight, in place. What stays is copied, so that nothing keeps the model's memory or its files."""
+    """Elide every weight, in place. What stays is copied, so that nothing keeps the model's memory or its files.
+
+    What is left is ready for the passes, at an opset that its fused operators can be written out in.
+    """
     deciding, weights = deciding_constants(model.graph), {}
     for value, recipe in constants_of(model):
         if value not in deciding and not recipe.dtype.is_string():
@@ -56,7 +61,9 @@ def take_weights_out(model: ir.Model) -> tuple[Weights, Fingerprint]:
             if node is None or value.const_value is not None:
                 value.const_value = tensor
     replace_tensors(model, lambda tensor: _copied(tensor) if is_readable(tensor) else tensor)
-    return weights, fingerprint(model, dict.fromkeys(weights))
+    given = fingerprint(model, dict.fromkeys(weights))
+    _raise_opset(model)  # only now: models are held against the graph as it was given
+    return weights, given
 
 
 def find_weights(model: Model, wanted: Weights, compiled: Fingerprint) -> Weights:
@@ -86,6 +93,12 @@ def find_weights(model: Model, wanted: Weights, compiled: Fingerprint) -> Weight
 def constants_of(model: ir.Model) -> list[tuple[ir.Value, Recipe]]:
     """In subgraphs too, and with the defaults of optional inputs."""
     return [(value, recipe) for graph in model.graphs() for value in values_of(graph) if (recipe := held_by(value))]
+
+
+def _raise_opset(model: ir.Model) -> None:
+    with contextlib.suppress(WorkbenchError):  # then they go to ONNX Runtime
+        raised = with_opset(model, opset_to_expand(model))
+        model.graph, model.ir_version = raised.graph, raised.ir_version
 
 
 def _copied(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

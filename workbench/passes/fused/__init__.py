@@ -1,0 +1,1 @@
+"""Fused operators, written out in standard ones."""
