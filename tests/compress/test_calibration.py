@@ -108,7 +108,7 @@ def test_what_a_mask_hides_does_no_harm(kind, hidden):
 
 def test_samples_pass_through_another_domains_operators():
     text = """g (float[8,32] x) => (float[8,16] y) { a = MatMul(x, u) b = com.microsoft.FastGelu(a) c = MatMul(b, v)
-        d = com.microsoft.FusedMatMul(c, u) y = MatMul(d, w) }"""
+        d = com.microsoft.TransposeMatMul(c, u) y = MatMul(d, w) }"""
     proto, given = parse(text, u=noise(32, 32), v=noise(32, 32, seed=1), w=noise(32, 16)), samples(8, 32)
     proto.opset_import.add(domain="com.microsoft", version=1)
     for weights, most in (("int8", 0.05), ("int4", 0.25)):

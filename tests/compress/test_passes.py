@@ -26,7 +26,8 @@ def ran(result):
 @pytest.mark.parametrize("way", ["quantize", "reconstruction", pytest.param("budget", marks=pytest.mark.slow)])
 def test_no_passes_leave_the_graph_as_it_is(way):
     result = WAYS[way](wb.load(block(0)), passes=[])
-    assert ran(result) == {"standard-operators": True, "expose-weights": True}
+    unfusing = ["expand-fused-operators"] * (way == "quantize")
+    assert ran(result) == dict.fromkeys(["standard-operators", *unfusing, "expose-weights"], True)
     assert {"Pad", "BatchNormalization"} <= set(op_types(result.model))
     assert "expand" in [layer.name for layer in result.report.layers]  # its weight was behind a Cast
     assert_same(reference(result.model, SAMPLES[0]), reference(block(0), SAMPLES[0]), 0.1)

@@ -389,13 +389,24 @@ def test_shapes_are_carried_through_and_layers_share_a_mask():
     assert op_types(Case(ENCODER, **ROWS | attention_arrays()).expanded()).count("Where") == 1
 
 
+def test_branches_share_nothing():
+    branch = "g () => (float[B,S,64] {0}) {{ {0} = ms.Attention<num_heads=4>({1}, W, BIAS, mask) }}".format
+    text = f"""n = Neg(x)  w = Identity(W)  b = Identity(BIAS)  m = Identity(mask)
+        out = If<then_branch={branch("a", "x")}, else_branch={branch("c", "n")}>(flag)"""
+    case = Case(text, flag=np.array(False), **attention_arrays())
+    assert len(case.optimized().report.rewrites) == 2
+    case.expanded()
+
+
 def test_it_is_off_by_default():
     case = Case(ENCODER, **ROWS | attention_arrays())
     assert op_types(wb.optimize(case.model).model) == op_types(case.model)
 
 
 def test_quantising_finds_the_layer_in_an_attention():
-    case = Case("a = ms.Attention<num_heads=4>(x, W, BIAS)  out = ms.Gelu(a)", **attention_arrays())
+    text = """e, lengths = ms.EmbedLayerNormalization(ids, , T, T, , GAIN, SHIFT, mask)  g = ms.Gelu(e)
+        a = ms.Attention<num_heads=4>(g, W, BIAS, lengths)  out = ms.Gelu(a)"""
+    case = Case(text, ids=int32(random_bytes(B, S) % 9), T=noise(9, WIDTH), **ROWS | attention_arrays())
     result = wb.quantize(case.model, activations="float")
     assert [layer.name for layer in result.report.layers] == ["a/MatMul"]
     assert_same(reference(result.model, case.feeds), reference(case.proto, case.feeds), 0.03)

@@ -18,6 +18,7 @@ REQUIRED = [
     "dead-nodes",
     "standard-operators",
     "fold-shapes",
+    "expand-fused-operators",
     "join-integers",
     "dequantise-weights",
     "weight-to-the-right",

@@ -13,7 +13,7 @@ from workbench.passes._editor import Editor
 from workbench.passes.fused import _activations, _attention, _blocks, _grouped  # noqa: F401  (they fill the table)
 from workbench.passes.fused._normalisations import LAYER_NORM_OPSET
 from workbench.passes.fused._table import EXPANSIONS, MICROSOFT, Expansion
-from workbench.passes.fused._writer import NotCoveredError, Writer, require
+from workbench.passes.fused._writer import NotCoveredError, Writer, float_type
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,16 @@ class ExpandFused:
 
     def __call__(self, node: ir.Node, editor: Editor) -> Outcome:
         expansion = _expansion_of(node, editor.model)
-        if expansion is None or (self.only is not None and (node.domain, node.op_type) not in self.only):
+        if expansion is None or not node.outputs:
             if editor.seen:  # inference stopped at a fused node, and can now go on
                 editor.shapes.refine(node)
             return None
         writer = Writer(node, editor, self.padded_cache)
+        if node.domain and (dtype := float_type(node)):  # even if it stays, those after it can then be expanded
+            node.outputs[0].type = node.outputs[0].type or ir.TensorType(dtype)
+        if self.only is not None and (node.domain, node.op_type) not in self.only:
+            return None
         try:
-            require(node.outputs, "it has no result")
             writer.finish(expansion(writer))
         except NotCoveredError as error:
             writer.take_back()
@@ -65,5 +68,6 @@ def _expanding(padded_cache: bool = False) -> Pass:
 
 
 EXPAND_FUSED = _expanding()
-# Only those that hide a float weight's product.
-EXPAND_LAYERS = Pass(EXPAND_FUSED.name, ExpandFused(only=((MICROSOFT, "Attention"), (MICROSOFT, "FusedMatMul"))))
+# Those that hide a float weight's product, and the embedding that gives an Attention its mask.
+_HIDING_LAYERS = frozenset((MICROSOFT, name) for name in ("Attention", "EmbedLayerNormalization", "FusedMatMul"))
+EXPAND_LAYERS = Pass(EXPAND_FUSED.name, ExpandFused(only=_HIDING_LAYERS))

@@ -17,6 +17,7 @@ from workbench.passes._editor import Editor
 T = TypeVar("T")
 Operand = Value | Recipe | float | Sequence[int] | None
 MISFIT = "its operands do not fit together"
+_FLOATS = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16, DataType.DOUBLE)
 _AXES_AS_INPUT = {"ReduceMax": 18, "ReduceMean": 18, "ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}  # from this opset
 
 
@@ -27,6 +28,11 @@ class NotCoveredError(Exception):
 def require(condition: object, reason: str = MISFIT) -> None:
     if not condition:
         raise NotCoveredError(reason)
+
+
+def float_type(node: ir.Node) -> DataType | None:
+    """The one that a fused node computes in."""
+    return next((x.dtype for x in (*node.inputs, *node.outputs[:1]) if x and x.dtype in _FLOATS), None)
 
 
 def known(value: Value, axis: int) -> int:
@@ -59,10 +65,9 @@ class Writer:
 
     @property
     def dtype(self) -> DataType:
-        for value in (*self.node.inputs, self.node.outputs[0]):
-            if value and value.dtype and value.dtype.is_floating_point():
-                return value.dtype
-        raise NotCoveredError("its type is not known")
+        if (dtype := float_type(self.node)) is None:
+            raise NotCoveredError("its type is not known")
+        return dtype
 
     @property
     def lowest(self) -> float:
