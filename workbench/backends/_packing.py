@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
+from onnx_ir import DataType
 
 from workbench.lower._places import Slot
 
@@ -74,6 +75,32 @@ class Widened(Packing):
 
     def unpack(self, raw: np.ndarray) -> np.ndarray:
         return raw.view(np.int8).astype(self.slot.dtype.numpy()).reshape(self.slot.shape)
+
+
+@dataclass(frozen=True)
+class InFloat32(Packing):
+    """16-bit floats, for a kernel that has none."""
+
+    inner: Packing
+
+    @property
+    def form(self) -> str:  # type: ignore[override]
+        return self.inner.form
+
+    @property
+    def nbytes(self) -> int:
+        return self.inner.nbytes
+
+    def pack(self, read: Read) -> np.ndarray:
+        return self.inner.pack(lambda _: read(self.slot).astype(np.float32))
+
+    def unpack(self, raw: np.ndarray) -> np.ndarray:
+        return self.inner.unpack(raw).astype(self.slot.dtype.numpy())
+
+
+def as_type(slot: Slot, dtype: DataType, packing: Callable[[Slot], Packing]) -> Packing:
+    """For an operand that is read as this type."""
+    return packing(slot) if dtype == slot.dtype else InFloat32(slot, packing(replace(slot, dtype=dtype)))
 
 
 def as_elements(slot: Slot) -> Packing:

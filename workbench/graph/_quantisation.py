@@ -15,6 +15,7 @@ from workbench.graph._window import Axis, spread_axes, window_axes
 
 BYTES, NIBBLES = (DataType.INT8, DataType.UINT8), (DataType.INT4, DataType.UINT4)
 NARROW = (*BYTES, *NIBBLES)
+HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
 _MOST_TAPS, _MOST_SPAN, _MOST_SHIFTS = 11, 48, 16  # beyond these the unrolled code grows too long
 _FEWEST_IN_A_GROUP = 4  # output channels. With two, integers took over twice as long as floats, with and without VNNI
 

@@ -154,6 +154,11 @@ def quotient(size: Size, divisor: Size) -> Size | None:
     return _sum(result)
 
 
+def fixed_factor(size: Size) -> int:
+    """The greatest number that is known to divide it."""
+    return math.gcd(*(factor for _, factor in terms_of(size)))
+
+
 def common_divisor(*sizes: Size) -> Any:
     """Of numbers, the greatest."""
     if not is_symbolic(*sizes):

@@ -101,6 +101,30 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     )
 
 
+def _from_float16(x: Value) -> Value:
+    size, sign = (x.to("int32") & 0x7FFF) << 13, (x.to("int32") & 0x8000) << 16
+    normal = size + size.like(224 << 23).where(size >= 31 << 23, 112 << 23)  # an infinity's exponent stays all ones
+    denormal = _bits(_bits(size + (113 << 23)) - 2.0**-14)
+    return _bits(denormal.where(size < 1 << 23, normal) | sign)
+
+
+def _to_float16(x: Value) -> Value:
+    """Ties go to even. Adding a half leaves a denormal's digits in the low bits."""
+    size = _bits(abs(x))
+    normal = ((size + ((size >> 13 & 1) + (0xFFF - (112 << 23)))) >> 13).at_most(0x7C00)
+    finite = (_bits(abs(x) + 0.5) - (126 << 23)).where(size < 113 << 23, normal)
+    return (size.like(0x7E00).where(x.is_nan(), finite) | _bits(x) >> 16 & 0x8000).to("uint16")
+
+
+def _to_bfloat16(x: Value) -> Value:
+    rounded = _bits(x) + ((_bits(x) >> 16 & 1) + 0x7FFF)
+    return ((_bits(x) | 1 << 22).where(x.is_nan(), rounded) >> 16).to("uint16")
+
+
+def _round_to(name: str, x: Value) -> Value:
+    return x.apply(f"to_{name}", element="uint16").apply(f"from_{name}", element="float32")
+
+
 def _fold(op: str, x: Value) -> Value:
     if (half := x.lanes // 2) == 0:
         return x.lane(0)
@@ -125,6 +149,8 @@ FUNCTIONS: dict[str, Callable[..., Value | list[Value]]] = {
     "exp": _exp,
     "exp_of_negative": _exp_of_negative,
     "floor": _floor,
+    "from_bfloat16": lambda x: _bits(x.to("int32") << 16),
+    "from_float16": _from_float16,
     "largest_lane": functools.partial(_fold, "max"),
     "least_lane": functools.partial(_fold, "min"),
     "log": _log,
@@ -132,9 +158,12 @@ FUNCTIONS: dict[str, Callable[..., Value | list[Value]]] = {
     "nearest": lambda x: _bits(x.like(-(2.0**22)).at_least(x) + _ROUNDER) - _ROUNDER_BITS,
     "negate": lambda x: _bits(_bits(x) ^ _SIGN),
     "round": _round,
+    **{f"round_to_{name}": functools.partial(_round_to, name) for name in ("bfloat16", "float16")},
     "sigmoid": _sigmoid,
     "sum_of_lanes": functools.partial(_fold, "+"),
     "tanh": lambda x: _odd_rational(x.clamp(-11, 11), *_TANH),
+    "to_bfloat16": _to_bfloat16,
+    "to_float16": _to_float16,
     "transpose": _transpose,
 }
 LONG_FUNCTIONS = ("erf", "exp", "exp_of_negative", "log", "log1p", "sigmoid", "tanh")  # of about 16 instructions

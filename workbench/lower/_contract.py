@@ -63,7 +63,10 @@ def convolve(f: Fusion, image: Operand, weight: Operand, window: Window) -> Elem
     )
     group = f.start(shape, (shape[0], shape[1] * shape[2], shape[3]))
     anchor = Contraction(
-        f.operand(group, source), _weight(f, group, numbers), f.operand(group, zero) if zero else None, window
+        f.operand(group, source),
+        _weight(f, group, numbers, widened=True),
+        f.operand(group, zero) if zero else None,
+        window,
     )
     total = f.anchored(group, anchor, DataType.INT32 if b is weight else DataType.FLOAT)
     if not a.scale or not b.scale:
@@ -90,9 +93,10 @@ def _sums(f: Fusion, a: Quantised, b: Quantised, group: int | None = None) -> El
     (rows, depth), columns, batch = a.shape[-2:], b.shape[-1], common_shape(a.shape[:-2], b.shape[:-2])
     b = f.broadcast(b.each(lambda part: f.stored(part, _WHY)), (*batch, depth, columns))
     b = f.reshape(b, (math.prod(batch), depth, columns))
-    if not any(part.view.varies_along(0) for part in b.parts):  # then the batch is only more rows
-        b = f.slice(b, 0, range(1))
-    frame = b.shape[0], math.prod(batch) * rows // b.shape[0], columns
+    if (sharing := _sharing(b)) != 1:  # those are only more rows, as the heads are that have the same keys
+        b = f.reshape(b, (b.shape[0] // sharing, sharing, depth, columns))
+        b = f.reshape(f.slice(b, 1, range(1)), (b.shape[0], depth, columns))
+    frame = b.shape[0], rows * sharing, columns
 
     def by_row(x: Elements) -> Elements:
         return f.reshape(f.broadcast(x, (*batch, rows, x.shape[-1])), (*frame[:2], x.shape[-1]))
@@ -104,9 +108,18 @@ def _sums(f: Fusion, a: Quantised, b: Quantised, group: int | None = None) -> El
     return f.anchored(own, anchor, DataType.FLOAT if b.scale or source.dtype == DataType.FLOAT else DataType.INT32)
 
 
-def _weight(f: Fusion, own: Draft, b: Quantised, group: int | None = None) -> Weight:
+def _sharing(b: Quantised) -> int:
+    """How many neighbours in the batch are the same matrix."""
+    last = [part.view.axes[0][-1] for part in b.parts if part.view.axes[0]]
+    return common_divisor(*(1 if stride else size for size, stride in last)) if last else 1
+
+
+def _weight(f: Fusion, own: Draft, b: Quantised, group: int | None = None, widened: bool = False) -> Weight:
     scale, zero = (f.operand(own, part) if part else None for part in (b.scale, b.zero))
-    return Weight(f.operand(own, b.numbers), scale, zero, group, is_whole_constant(b.numbers))
+    weight = Weight(f.operand(own, b.numbers, widened), scale, zero, group, is_whole_constant(b.numbers))
+    if weight.constant and b.scale and (each := weight.by_group(b.scale.view)):
+        return replace(weight, constant_scale=is_whole_constant(b.scale.seen(each)))
+    return weight
 
 
 def _check_shapes(a: Operand, b: Operand) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx_ir import DataType
 
+from workbench.graph._quantisation import HALVES
 from workbench.graph._sizes import is_symbolic
 from workbench.loops._arithmetic import Arithmetic
 
@@ -78,7 +79,11 @@ class Expr(Arithmetic):
 
 
 def element_for(dtype: DataType) -> str:
-    return {DataType.FLOAT: "float32", DataType.BOOL: "bool", DataType.INT64: "int64"}.get(dtype, "int32")
+    return {DataType.FLOAT: "float32", DataType.BOOL: "bool", DataType.INT64: "int64"}.get(computed_as(dtype), "int32")
+
+
+def computed_as(dtype: DataType) -> DataType:
+    return DataType.FLOAT if dtype in HALVES else dtype
 
 
 def needed(terms: Sequence[Term], roots: Iterable[int], known: Container[int] = ()) -> list[int]:

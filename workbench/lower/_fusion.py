@@ -14,6 +14,7 @@ from typing import TypeVar
 from onnx_ir import DataType
 
 from workbench.graph._permutations import inverse
+from workbench.graph._quantisation import HALVES
 from workbench.graph._sizes import Span, is_natural, is_symbolic, typical
 from workbench.lower._draft import Draft
 from workbench.lower._formula import ANCHOR, REDUCE, Expr, Term, element_for
@@ -141,7 +142,8 @@ class Fusion:
 
     def as_matrix(self, x: Elements, why: str) -> Elements:
         """In memory. If it is still to be stored, its last axis will run along a buffer's columns."""
-        source = x.source
+        if isinstance(source := x.source, Place) and source.dtype in HALVES:  # no anchor's source is
+            return self.copied(x, why)
         if isinstance(source, Computed) and not (
             x.view.is_dense_along(-1) and is_natural(source.frame[-1] - x.shape[-1])
         ):
@@ -177,15 +179,15 @@ class Fusion:
             return
         assert isinstance(source, Computed)
         assert isinstance(into.source, Buffer)
-        source.group.store(source.expr, into.source, into.dtype, view)
+        source.group.store(source.expr, into.source, into.source.dtype, view)
         source.group.stops[f"{self.node!r} {why}"] = None
         self._writers[into.source].append(source.group)
 
-    def operand(self, group: Draft, x: Elements) -> int:
-        """Of its anchor, for something in memory."""
+    def operand(self, group: Draft, x: Elements, widened: bool = False) -> int:
+        """Of its anchor, for something in memory. A constant of 16-bit floats can be `widened` as it is collected."""
         assert isinstance(x.source, Place)
         group.needs.update(self._writers[x.source])
-        return group.operand(x.source, x.dtype, x.view)
+        return group.operand(x.source, x.dtype if widened else x.source.dtype, x.view)
 
     def load(self, group: Draft, x: Elements, why: str, beyond: Expr | None = None) -> Expr:
         """For something whose shape is the group's, or its frame's."""
@@ -197,7 +199,7 @@ class Fusion:
             return group.formula.constant(x.source, element_for(x.dtype))
         assert isinstance(x.source, Place)
         group.needs.update(self._writers[x.source])
-        return group.load(x.source, x.dtype, x.view, beyond)
+        return group.load(x.source, x.source.dtype, x.view, beyond)
 
     def _begin(self, parts: Sequence[Elements], why: str) -> tuple[Elements, list[Expr]]:
         """The first as a term of a new group, and the terms of all."""

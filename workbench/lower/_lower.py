@@ -17,6 +17,7 @@ from workbench.graph._quantisation import NIBBLES
 from workbench.graph._sizes import Span, UnknownSizeError, is_symbolic
 from workbench.graph._sizing import MOST_ELEMENTS, elements_of, shape_of
 from workbench.lower._appends import ROOM, Append, append_of
+from workbench.lower._formula import computed_as
 from workbench.lower._fusion import Fusion
 from workbench.lower._operands import Computed, Elements, Operand, UnsupportedError, require
 from workbench.lower._places import Buffer, Slot
@@ -90,7 +91,7 @@ class _Lowering:
             _check(value)
             computable = result.dtype in (*CASTS, *NIBBLES) or is_op(node, *_moving.RESHAPING_OPS)
             require(computable, "there is no kernel for its type")
-            require((result.shape, result.dtype) == (shape_of(value), value.dtype), "its result is not as inferred")
+            require((result.shape, result.dtype) == (shape_of(value), _type_of(value)), "its result is not as inferred")
             self._values[value] = result
             if isinstance(result, Elements) and isinstance(result.source, Computed):
                 f.names.setdefault(result.source, name_of(value))
@@ -119,7 +120,9 @@ class _Lowering:
         f, past, present, axis = self.fusion, required(node, 0), node.outputs[0], append.axis
         earlier, new, shape = len(f.groups), self._value(required(node, 1)), declared_shape(node)
         _check(present)
-        buffer = Buffer(append.past, new.dtype, (*shape[:axis], ROOM, *shape[axis + 1 :]), outside=True)
+        buffer = Buffer(
+            append.past, present.dtype or new.dtype, (*shape[:axis], ROOM, *shape[axis + 1 :]), outside=True
+        )
         whole = Elements(buffer, View.contiguous(buffer.shape), new.dtype)
         end = f.slice(whole, axis, Span((shape_of(past) or ())[axis], new.shape[axis]))
         require(end.shape == new.shape, "its operands do not fit together")
@@ -137,7 +140,7 @@ class _Lowering:
                 self._values[value] = _counting.listed(self.fusion, sizes, value.dtype or DataType.INT64)
             elif constant(value):
                 slot = Slot.of(value)
-                self._values[value] = Elements(slot, View.contiguous(slot.shape), slot.dtype)
+                self._values[value] = Elements(slot, View.contiguous(slot.shape), computed_as(slot.dtype))
             else:
                 self._values[value] = array = _outside(value)
                 assert isinstance(array.source, Buffer)
@@ -159,7 +162,11 @@ def _opaque(f: Fusion, node: ir.Node, code: Any, inputs: Sequence[Operand | None
     sources = [x and f.as_matrix(f.plain(x), "has a kernel of its own, which reads from memory") for x in inputs]
     group = f.start(shape := declared_shape(node))
     operands = tuple(f.operand(group, x) if x else None for x in sources)
-    return f.anchored(group, Opaque(operands, shape, code, attributes(node)), result.dtype or DataType.UNDEFINED)
+    return f.anchored(group, Opaque(operands, shape, code, attributes(node)), _type_of(result))
+
+
+def _type_of(value: ir.Value) -> DataType:
+    return computed_as(value.dtype or DataType.UNDEFINED)
 
 
 def _numbering() -> Callable[[str], str]:
@@ -182,7 +189,7 @@ def _check(value: ir.Value) -> None:
     require(shape is not None and value.dtype is not None, "its shapes are not known before it runs")
     fixed = math.prod(size for size in shape or () if not is_symbolic(size))
     require(0 < fixed <= MOST_ELEMENTS, "the kernels take no empty tensor, nor one past 2^34 elements")
-    require(value.dtype in (*CASTS, *NIBBLES), "there is no kernel for its type")
+    require(_type_of(value) in (*CASTS, *NIBBLES), "there is no kernel for its type")
     passes = value.is_graph_input() or value.is_graph_output()
     require(value.dtype not in NIBBLES or not passes, "a 4-bit tensor cannot be an input or an output")
 
@@ -192,4 +199,4 @@ def _outside(value: ir.Value) -> Elements:
     shape, dtype = shape_of(value) or (), value.dtype or DataType.UNDEFINED
     order = declared_order(value) or identity(len(shape))
     buffer = Buffer(name_of(value), dtype, permute(shape, order), outside=True)
-    return Elements(buffer, View.contiguous(buffer.shape).transposed(inverse(order)), dtype)
+    return Elements(buffer, View.contiguous(buffer.shape).transposed(inverse(order)), computed_as(dtype))

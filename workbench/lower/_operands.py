@@ -35,6 +35,8 @@ class Computed:
 
 @dataclass(frozen=True)
 class Elements:
+    """16-bit floats count as float32. Only the arrays and the constants that hold them are narrower."""
+
     source: Place | Computed | float | int
     view: View
     dtype: DataType

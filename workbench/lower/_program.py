@@ -42,6 +42,13 @@ class Weight:
     group: int | None = None  # how far along the inner axis those two hold, if not all the way
     constant: bool = False  # the numbers are the whole of one constant, and so can be arranged beforehand
     block: int = 0  # if it is sparse: the columns that share their zeros
+    constant_scale: bool = False  # the same of its scales, with one for each group
+
+    def by_group(self, view: View) -> View | None:
+        """Of its scale, as [batch, group, column]."""
+        batch, depth, columns = view.shape
+        apart = view.reshaped((batch, depth // (self.group or depth), self.group or depth, columns))
+        return apart and View((*apart.axes[:2], apart.axes[3]), apart.offset)
 
     @property
     def format(self) -> str:
@@ -138,9 +145,13 @@ class Group:
         return any(term.op == LOAD and term.operands for term in self.terms)
 
     @property
+    def counts(self) -> bool:
+        return any(term.op == COUNT for term in self.terms)
+
+    @property
     def keeps_its_frame(self) -> bool:
         """Whether it would compute something else in another."""
-        return self.reduces or self.gathers or any(term.op == COUNT for term in self.terms)
+        return self.reduces or self.gathers or self.counts
 
     @functools.cached_property
     def symbols(self) -> list[Unknown]:

@@ -25,7 +25,7 @@ from workbench.backends.cpu.kernels.sparse_bytes import SparseBytes
 from workbench.graph._layers import Layer
 from workbench.graph._sizes import UnknownSizeError, is_symbolic
 from workbench.lower._batches import for_images, with_fixed_sizes
-from workbench.lower._formula import BATCH
+from workbench.lower._formula import BATCH, computed_as
 from workbench.lower._lower import lower, refusals
 from workbench.lower._program import Contraction, Group
 
@@ -105,4 +105,7 @@ def _sparse(group: Group, block: int) -> Group:
     if not isinstance(anchor := group.anchor, Contraction):
         return group
     weight = replace(anchor.weight, block=math.gcd(block, group.view(anchor.weight.numbers).shape[2]))
-    return replace(group, anchor=replace(anchor, weight=weight))
+    operands = [
+        x._replace(dtype=computed_as(x.dtype)) if at == weight.numbers else x for at, x in enumerate(group.operands)
+    ]
+    return replace(group, anchor=replace(anchor, weight=weight), operands=tuple(operands))

@@ -103,6 +103,12 @@ class _Translation:
                 return self._call(kind, "llvm.cttz.i64", typed[0], "i1 1")
             case "convert" | "bits":
                 return self._value(f"{_conversion(operands[0], s)} {typed[0]} to {kind}")
+            case "from_float16" if self._target.has_float16:
+                halves = self._value(f"bitcast {typed[0]} to {_vector('half', s.lanes)}")
+                return self._value(f"fpext {_vector('half', s.lanes)} {halves} to {kind}")
+            case "to_float16" if self._target.has_float16:
+                halves = self._value(f"fptrunc {typed[0]} to {_vector('half', s.lanes)}")
+                return self._value(f"bitcast {_vector('half', s.lanes)} {halves} to {kind}")
             case "address":
                 return self._value(f"ptrtoint {typed[0]} to i64")
             case "cast":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -12,15 +13,16 @@ import numpy as np
 from workbench.backends._backend import Plan
 from workbench.backends._lowered import LoweredStage
 from workbench.backends._memory import aligned
-from workbench.backends._packing import Packing, as_elements
+from workbench.backends._packing import InFloat32, Packing, as_elements, as_type
 from workbench.backends._partition import Part
 from workbench.backends._stage import SIZES, FusedKernel, Lifetime, Memory, Runner, Timing, Values
 from workbench.backends.cpu._jit import Library, assembly
 from workbench.backends.cpu._layout import bytes_of
 from workbench.backends.cpu._objects import link
-from workbench.backends.cpu._steps import Step, Steps
+from workbench.backends.cpu._steps import Steps
 from workbench.backends.cpu._table import ABSOLUTE, ARENA, Table, Word
 from workbench.backends.cpu._team import Team
+from workbench.backends.cpu.kernels.kernel import Step
 from workbench.backends.cpu.kernels.product import Product
 from workbench.backends.cpu.kernels.rows import Rows
 from workbench.backends.cpu.kernels.sparse_bytes import SparseWords
@@ -142,13 +144,18 @@ class _Bound:
 
 
 def _packings(step: Step, plan: Plan) -> Iterator[tuple[int, Packing]]:
-    group = step.groups[0]
+    group, kernel = step.groups[0], step.kernel
     weight = group.anchor.weight if isinstance(group.anchor, Contraction) and group.anchor.weight.constant else None
+    zeros = plan[group.name].zeros if group.name in plan else None
+
+    def packing(operand: int, slot: Slot) -> Packing:
+        if weight and operand == weight.scale and weight.constant_scale and isinstance(kernel, Product):
+            return kernel.scale_packing(slot)
+        return (weight and operand == weight.numbers and kernel.packing(slot, zeros)) or as_elements(slot)
+
     for operand, place in enumerate(group.places):
         if isinstance(place, Slot):
-            zeros = plan[group.name].zeros if group.name in plan else None
-            own = step.kernel.packing(place, zeros) if weight and operand == weight.numbers else None
-            yield operand, own or as_elements(place)
+            yield operand, as_type(place, group.operands[operand].dtype, functools.partial(packing, operand))
 
 
 def _scratch(step: Step) -> str:
@@ -162,8 +169,8 @@ def _work(step: Step, constants: Mapping[Packing, np.ndarray]) -> tuple[int, int
     touched = sum(view.distinct * element_bytes(dtype) for dtype, view in views)
     touched += sum(raw.nbytes for raw in constants.values())
     for packing, raw in constants.items():
-        if isinstance(packing, SparseWeight | SparseWords):
-            return packing.count(raw) * group.frame[0] * group.frame[1], touched
+        if isinstance(own := packing.inner if isinstance(packing, InFloat32) else packing, SparseWeight | SparseWords):
+            return own.count(raw) * group.frame[0] * group.frame[1], touched
     return step.kernel.multiply_adds(), touched
 
 

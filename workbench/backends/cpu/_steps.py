@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from workbench._arithmetic import round_up
 from workbench.backends._schedule import Schedule
 from workbench.backends._stage import LayoutChoice
+from workbench.backends.cpu._attention import with_attention
 from workbench.backends.cpu._bands import Bands, is_block
 from workbench.backends.cpu._choose import Chooser
 from workbench.backends.cpu._jobs import Copies, Job, bridged
 from workbench.backends.cpu._layout import laid_out, pixels_of
 from workbench.backends.cpu._target import Target
-from workbench.backends.cpu.kernels.kernel import Kernel, source_of
+from workbench.backends.cpu.kernels.kernel import Step, source_of
 from workbench.backends.cpu.kernels.sparse_window import Pad, SparseWindow, with_padded_source
 from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
 from workbench.graph._sizes import is_symbolic, typical
@@ -27,12 +27,6 @@ from workbench.lower._program import Contraction, Group, Program
 _TURN_BYTES = 2**22  # a batch runs in turns of images whose largest buffer is at most this size
 _FEWEST_ROWS = 2  # in some layer of one image. A batch of single rows is better as one product
 _NO_BLOCK = "bands are for one image going through a convolution, a window and a pointwise layer"
-
-
-class Step(NamedTuple):
-    kernel: Kernel
-    schedule: Schedule
-    groups: Sequence[Group]  # with views of memory. Threads share the tasks of one, or in bands each has its own
 
 
 def images_in_a_turn(program: Program) -> int:
@@ -95,6 +89,7 @@ class Steps:
         uses = Counter(place for job in jobs for place in job.group.places)
         while jobs:
             del jobs[: self._add(jobs[:3], uses)]
+        self.all = with_attention(self.all)
 
     def _layout_of(self, job: Job, operand: int) -> str:
         view = laid_out(job.group, self.channels_first).view(operand)

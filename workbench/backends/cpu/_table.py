@@ -12,9 +12,8 @@ import numpy as np
 
 from workbench.backends._memory import aligned
 from workbench.backends.cpu._jit import Library
-from workbench.backends.cpu._steps import Step
 from workbench.backends.cpu._team import CALL, Team
-from workbench.backends.cpu.kernels.kernel import Kernel
+from workbench.backends.cpu.kernels.kernel import Kernel, Step
 from workbench.graph._sizes import Evaluator, alone
 from workbench.graph._sizing import Symbols
 

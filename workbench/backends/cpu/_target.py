@@ -28,6 +28,11 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def has_float16(self) -> bool:
+        """Whether one instruction converts it."""
+        return not self.is_x86 or self.isa != "baseline"
+
 
 # Widest first. Each `cpu` has no more than the instruction set.
 _X86 = {
@@ -35,7 +40,7 @@ _X86 = {
     "avx2": Target("avx2", 8, 16, "x86-64-v3"),
     "baseline": Target("baseline", 4, 16, "x86-64"),
 }
-_NEEDS = {"avx512": ("avx512f", "avx512vl", "avx512dq", "avx512bw"), "avx2": ("avx2", "fma"), "baseline": ()}
+_NEEDS = {"avx512": ("avx512f", "avx512vl", "avx512dq", "avx512bw"), "avx2": ("avx2", "fma", "f16c"), "baseline": ()}
 _VNNI = {"avx512": "avx512vnni", "avx2": "avxvnni"}
 _MOST_BYTES = {"l1": 2**18, "l2": 2**40}  # kernels keep nearly a first-level cache's worth on the stack
 AARCH64 = Target("baseline", 4, 32, "generic", "aarch64-unknown-linux-gnu")

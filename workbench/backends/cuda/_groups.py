@@ -32,6 +32,8 @@ _OPS: dict[str, Callable[..., Tensor]] = {
     "min": lambda x, y: torch.where(y < x, y, x),
     "multiply-add": lambda x, y, z: x * y + z,
     "nearest": lambda x: x.nan_to_num(-(2.0**22)).clamp(min=-(2.0**22)).round(),
+    "round_to_bfloat16": Tensor.bfloat16,
+    "round_to_float16": Tensor.half,
     "where": lambda x, condition, y: torch.where(condition, x, y),
 }
 
@@ -45,6 +47,10 @@ def ready_weight(group: Group, memory: Tensor) -> Tensor:
     assert isinstance(group.anchor, Contraction)
     numbers = _read(memory, access := group.operands[group.anchor.weight.numbers])
     return packed(numbers) if access.dtype in NIBBLES else numbers.mT.contiguous().mT
+
+
+def in_float32(memory: Tensor, dtype: DataType) -> Tensor:
+    return _typed(memory, dtype).float().view(torch.uint8)
 
 
 def run(group: Group, memory: Sequence[Tensor]) -> None:
@@ -107,7 +113,7 @@ def _anchor(group: Group, memory: Sequence[Tensor]) -> Tensor:
         """For a window. Integers become float64, in which their sums are exact."""
         numbers = read(operand)
         if numbers.is_floating_point():
-            return numbers
+            return numbers.float()
         return numbers.double() - (0 if zero is None else read(zero)[place])
 
     anchor = group.anchor
@@ -130,9 +136,11 @@ def _anchor(group: Group, memory: Sequence[Tensor]) -> Tensor:
     if not is_on_tensor_cores(group):
         numbers = read(weight.numbers).float()
         numbers = numbers if zero is None else numbers - zero
-        return source @ (numbers if scale is None else numbers * scale)
+        return source @ (numbers if scale is None else numbers * scale.float())
     length = weight.group or source.shape[-1]
-    scale, zero = (None if each is None else each[:, ::length] for each in (scale, zero))
+    scale, zero = (
+        None if each is None else each[:, ::length] for each in (scale if scale is None else scale.float(), zero)
+    )
     nibbles = weight.constant and group.operands[weight.numbers].dtype in NIBBLES
     right = Factor(memory[weight.numbers] if weight.constant else read(weight.numbers), scale, zero, nibbles)
     return product(Factor(source, zero=None if anchor.zero is None else read(anchor.zero)), right, length)

@@ -42,6 +42,8 @@ class CudaStage(LoweredStage):
             )
 
         def constant(group: Group, operand: int, place: Slot | Lookup) -> Tensor:
+            if group.operands[operand].dtype != place.dtype:
+                return _groups.in_float32(shared(place), place.dtype)
             weight = group.anchor.weight if isinstance(group.anchor, Contraction) else None
             if weight and weight.constant and operand == weight.numbers and _groups.is_on_tensor_cores(group):
                 return _groups.ready_weight(group, shared.__wrapped__(place))

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from workbench.graph._nodes import operand
-from workbench.lower._formula import Expr, element_for
+from workbench.lower._formula import Expr, computed_as, element_for
 from workbench.lower._fusion import Fusion
 from workbench.lower._operands import Elements, Operand, require
 from workbench.lower.operators._table import CASTS, declared_shape, lowers
@@ -35,8 +35,8 @@ def _range(f: Fusion, node: ir.Node, start: Operand, _: Operand, step: Operand) 
 @lowers("ConstantOfShape")
 def _constant_of_shape(f: Fusion, node: ir.Node, _: Operand) -> Elements:
     value = node.attributes.get_tensor("value") or ir.tensor(np.float32(0))
-    require(value.dtype in CASTS and value.size == 1, "there is no kernel for its type")
-    return f.filled(value.numpy().item(), declared_shape(node), value.dtype)
+    require((dtype := computed_as(value.dtype)) in CASTS and value.size == 1, "there is no kernel for its type")
+    return f.filled(value.numpy().item(), declared_shape(node), dtype)
 
 
 @lowers("Trilu")

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from workbench.graph._nodes import attributes
+from workbench.graph._quantisation import HALVES
 from workbench.lower._formula import Expr, element_for
 from workbench.lower._fusion import Fusion
 from workbench.lower._operands import Elements, Operand, require
@@ -112,9 +113,13 @@ def _by_formula(f: Fusion, node: ir.Node, *inputs: Operand) -> Elements:
 
 
 @lowers("Cast")
-def _cast(f: Fusion, node: ir.Node, x: Operand) -> Elements:
+def _cast(f: Fusion, node: ir.Node, x: Operand) -> Operand:
+    if node.attributes["to"].value == x.dtype:
+        return x
     to = node.attributes["to"].value
-    require(x.dtype in CASTS and to in CASTS, "there is no kernel for its types")
+    require(x.dtype in CASTS and to in (*CASTS, *HALVES), "there is no kernel for its types")
+    if to in HALVES:  # a Cast rounds, though arithmetic on such floats does not
+        return f.map(lambda x: x.to("float32").apply(f"round_to_{DataType(to).name.lower()}"), x)
     return f.map(lambda x: _converted(x, DataType(to)), x, dtype=DataType(to))
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from onnx_ir import DataType
 
 from workbench.backends.cpu._objects import TargetBuilder
-from workbench.graph._quantisation import NARROW
+from workbench.graph._quantisation import HALVES, NARROW
 from workbench.loops._builder import saturated, transposed
 from workbench.loops._functions import LONG_FUNCTIONS
 from workbench.loops._ir import INDEX, Index, Pointer, Value
@@ -35,6 +36,12 @@ class Call:
         ]
         for at, symbol in enumerate(group.symbols, len(group.operands)):  # their values follow the addresses
             b.symbols[symbol] = (table + at).load().named(symbol.name if symbol.name.isidentifier() else "size")
+
+    def for_part(self, group: Group, operands: Sequence[Pointer], scratch: Pointer) -> Call:
+        """For another kernel's code within this one's."""
+        part = copy.copy(self)
+        part.group, part.operands, part.scratch = group, list(operands), scratch
+        return part
 
     # Tasks
 
@@ -83,7 +90,7 @@ class Call:
             places = [place + beyond[lane % len(beyond)] for lane, place in enumerate(places)]
             same = len(set(places)) == 1
             vector = places[0].splat(lanes) if same else self.b.vector([place.load() for place in places])
-        return vector.to(element_for(self.group.operands[operand].dtype))
+        return widened(vector, self.group.operands[operand].dtype)
 
     # Results
 
@@ -162,7 +169,11 @@ class Scope:
         """Bytes are narrowed from all of up to four vectors at once."""
         call, element = self.call, self.call.operands[store.operand].element
         places = [call.lanes_of(store.operand, at, self.along, self.lanes, self.aligned) for at in positions]
-        if call.group.operands[store.operand].dtype not in NARROW:
+        if (dtype := call.group.operands[store.operand].dtype) in HALVES:
+            vectors = [
+                self.value(store.term, at).apply(f"to_{dtype.name.lower()}", element=element) for at in positions
+            ]
+        elif dtype not in NARROW:
             vectors = [self.value(store.term, at).to(element) for at in positions]
         else:
             whole = saturated([self.value(unsaturated(call.group, store), at) for at in positions], element)
@@ -208,7 +219,7 @@ class Scope:
 
     def _key(self, term: int, at: Position) -> tuple[object, ...]:
         place = (self.call.b.index(at[axis]) for axis in self.call.group.variation[term])
-        return term, self.along, self.lanes, self.occasion, *place
+        return self.call, term, self.along, self.lanes, self.occasion, *place
 
     def _compute(self, index: int, at: Position, operands: Sequence[Value]) -> Value:
         term, call = self.call.group.terms[index], self.call
@@ -225,6 +236,11 @@ class Scope:
         differs = operands and self.along in call.group.variation[term.operands[0]]
         beyond = [x.lane(lane).to(INDEX) for x in operands for lane in range(self.lanes if differs else 1)]
         return call.load(term.data, at, self.along, self.lanes, self.aligned, beyond or (0,))
+
+
+def widened(x: Value, dtype: DataType) -> Value:
+    """From its form in memory."""
+    return x.apply(f"from_{dtype.name.lower()}", element="float32") if dtype in HALVES else x.to(element_for(dtype))
 
 
 def moved(at: Position, axis: int, index: Index) -> Position:
@@ -276,7 +292,7 @@ def _offset(modes: Sequence[Mode], index: Index) -> Index:
 def _in_memory(dtype: DataType) -> str:
     if dtype == DataType.FLOAT:
         return "float32"
-    return f"{'int' if dtype != DataType.BOOL and dtype.is_signed() else 'uint'}{8 * element_bytes(dtype)}"
+    return f"{'int' if dtype.is_integer() and dtype.is_signed() else 'uint'}{8 * element_bytes(dtype)}"
 
 
 def _role(group: Group, operand: int) -> str:

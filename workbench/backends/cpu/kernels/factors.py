@@ -8,6 +8,7 @@ times the sum of (x - a). The sums start from those two corrections, which then 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -17,9 +18,10 @@ from onnx_ir import DataType
 from workbench._arithmetic import ceil_div
 from workbench.backends.cpu._layout import odd_lines
 from workbench.backends.cpu._target import Target
-from workbench.backends.cpu.kernels.call import Call, Range
+from workbench.backends.cpu.kernels.call import Call, Range, is_scattered
 from workbench.backends.cpu.kernels.panels import Panels
 from workbench.graph._quantisation import NIBBLES
+from workbench.graph._sizes import is_symbolic
 from workbench.loops._builder import Builder
 from workbench.loops._ir import Index, Pointer, Value
 from workbench.lower._formula import COLUMN
@@ -132,6 +134,26 @@ class Factors:
         return (ones >> 8 * panels.spare).where((word % panels.run_words).equals(panels.run_words - 1), ones)
 
     @property
+    def stacked(self) -> int:
+        """The words of a constant weight that are packed together. For floats a lane has eight 4-bit numbers."""
+        weight, nibbles = self.anchor.weight, self.right.dtype in NIBBLES and not self.in_bytes
+        return 8 if weight.constant and nibbles and (weight.group or self.panels.depth) % 8 == 0 else 1
+
+    @property
+    def square(self) -> int:
+        """If the right one's columns lie along the inner axis, as an attention's keys do: the words to turn at once."""
+        panels, view, weight = self.panels, self.right.view, self.anchor.weight
+        if weight.constant or weight.group or panels.run or is_symbolic(panels.depth):
+            return 0
+        turns = is_scattered(view, COLUMN) and view.axes[1] == ((panels.depth, 1),)
+        return count if turns and (count := math.gcd(panels.words, panels.lanes)) >= 4 else 0
+
+    @property
+    def lies_as_words(self) -> bool:
+        is_plain = (self.needs_row_sums or self.anchor.weight.zero is None) and not self.drop
+        return self.anchor.weight.constant and self.packed_bytes == 4 * self.panels.width and is_plain
+
+    @property
     def packed_bytes(self) -> int:
         """Of a constant weight, for each word across a panel."""
         return self.panels.width * self.panels.per_word * self.right.dtype.bitwidth // 8
@@ -185,12 +207,16 @@ class Left:
         """A word of each of the tile's rows, in every lane."""
         factors, call, lanes = self._factors, self._call, self._factors.panels.lanes
         if self._pitch and not factors.in_bytes:
-            return lambda word, _: [(self._staged(tile, line) + word).splat(lanes) for line in range(self._lines)]
+            return lambda word, further: [
+                (self._staged(tile, line) + (word + further)).splat(lanes) for line in range(self._lines)
+            ]
         starts = call.rows(source := factors.anchor.source, self._batch, self.first_row(tile), self._lines)
         if self._order is not None:
             starts = [call.address(source, (self._batch, self.row(tile, line), 0)) for line in range(self._lines)]
         if not factors.in_bytes:
-            return lambda word, _: [(start + word * factors.left.view.step(2)).splat(lanes) for start in starts]
+            return lambda word, further: [
+                (start + (word + further) * factors.left.view.step(2)).splat(lanes) for start in starts
+            ]
         table = call.b.table(factors.offsets, "offsets") if len(factors.left.view.axes[2]) > 1 else None
 
         def words(word: Value, further: int) -> list[Value]:
@@ -227,87 +253,3 @@ class Left:
                     total.add_product(x, real.bits("int8"), bounded=True)
             for line, total in enumerate(totals):
                 self.row_sum(tile, line, first).store((total.get() - count.get() * self.zero(tile, line)).lane(0))
-
-
-class Right:
-    """One panel. Where it does not lie as words, it is staged a chunk at a time."""
-
-    def __init__(self, factors: Factors, call: Call, batch: Value, panel: Value) -> None:
-        self._factors, self._call, self._batch, self._panel = factors, call, batch, panel
-        self._panels, self._weight = factors.panels, factors.anchor.weight
-        self._element = "int8" if factors.in_bytes else "float32"
-
-    def across(self, operand: int, row: Index, vector: Index) -> Value:
-        """A vector of a row of the weight, its scale or its zero point."""
-        at = self._batch, row, self._panels.column(self._call.b, self._panel, vector)
-        return self._call.load(operand, at, COLUMN, self._panels.filled).resized(self._panels.lanes)
-
-    def zero(self, word: Value, vector: int) -> Value:
-        """Once its numbers are dropped."""
-        nothing = self._call.b.zeros(self._panels.lanes, "int32")
-        given = nothing if self._weight.zero is None else self.across(self._weight.zero, word * 4, vector)
-        return given - self._factors.drop
-
-    def packed(self, word: Index) -> Pointer:
-        panels, batch = self._panels, self._batch * (self._factors.right.view.shape[0] != 1)
-        words = (batch * panels.count + self._panel) * panels.words + word
-        return self._call.operands[self._weight.numbers].as_pointer_to("uint8") + words * self._factors.packed_bytes
-
-    @property
-    def verdict(self) -> Pointer:
-        """Its `bounded_words`, which follows the last panel."""
-        words = self._factors.right.view.shape[0] * self._panels.count * self._panels.words
-        return self._call.operands[self._weight.numbers].as_pointer_to("uint8") + words * self._factors.packed_bytes
-
-    def chunk(self, start: Value, stop: Value, size: int, span: int) -> Words:
-        factors, panels, b = self._factors, self._panels, self._call.b
-        zero = None if factors.needs_row_sums else self._weight.zero
-        if self._weight.constant and factors.packed_bytes == 4 * panels.width and zero is None and not factors.drop:
-            words = self.packed(0).as_pointer_to(factors.products)
-        else:
-            words = b.stack(size * panels.width, "staged", factors.products) + start * -panels.width
-            for first in b.range(start, stop, span, "span"):
-                for vector in b.range(0, panels.vectors, name="vector"):
-                    less = self._taken(zero, first * panels.per_word, vector)
-                    for word in b.range(first, b.min(first + span, stop), name="k"):
-                        (words + (word * panels.width + vector * panels.lanes)).store(self._word(word, vector, less))
-
-        def vectors(word: Value, further: int) -> list[Value]:
-            row = words + word * panels.width + further * panels.width
-            return [(row + x).load(panels.lanes).bits(self._element) for x in range(0, panels.width, panels.lanes)]
-
-        return vectors
-
-    def _taken(self, zero: int | None, row: Value, vector: Value) -> Value | None:
-        """From each number, if anything."""
-        if zero is None and not self._factors.drop:
-            return None
-        drop = self._call.b.constant(self._factors.drop, "int32", self._panels.lanes)
-        return self._in_words([drop if zero is None else self.across(zero, row, vector)] * self._panels.per_word)
-
-    def _word(self, word: Value, vector: Value, less: Value | None) -> Value:
-        panels = self._panels
-        if self._weight.constant:
-            numbers = self._unpacked(word, vector)
-        else:
-            first = word * panels.per_word - word // panels.run_words * panels.spare
-            rows = ((first + at).at_most(panels.depth - 1) for at in range(panels.per_word))
-            numbers = self._in_words([self.across(self._weight.numbers, row, vector) for row in rows])
-        words = (numbers if less is None else numbers - less).bits(self._factors.products)
-        return words & self._factors.real(self._call.b, word) * 255 if panels.run else words
-
-    def _in_words(self, rows: list[Value]) -> Value:
-        """The low bytes of each row's lanes, side by side."""
-        if len(rows) == 1:
-            return rows[0].to("float32")
-        first, *others = ((row & 255) << 8 * at for at, row in enumerate(rows))
-        return sum(others, first).bits(self._element)
-
-    def _unpacked(self, word: Value, vector: Value) -> Value:
-        dtype, size = self._factors.right.dtype, self._factors.packed_bytes // self._panels.vectors
-        numbers = (self.packed(word) + vector * size).load(size)
-        if dtype in NIBBLES:
-            pairs = numbers.to("uint16")
-            numbers = ((pairs | pairs << 4) & 0x0F0F).bits("uint8")
-            numbers = (numbers ^ 8) - 8 if dtype.is_signed() else numbers
-        return numbers.bits("int8" if dtype.is_signed() else "uint8").to(self._element)

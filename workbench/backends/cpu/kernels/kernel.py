@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
@@ -190,6 +191,12 @@ class Kernel(Unit):
     def loops(self) -> Code:
         self.emit(call := Call(TargetBuilder(self.name, self.target), self.group))
         return call.b.finish()
+
+
+class Step(NamedTuple):
+    kernel: Kernel
+    schedule: Schedule
+    groups: Sequence[Group]  # with views of memory. Threads share the tasks of one, or in bands each has its own
 
 
 class Image(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 from onnx_ir import DataType
@@ -18,12 +18,13 @@ from workbench._arithmetic import ceil_div, even_piece, round_up
 from workbench.backends._packing import Packing
 from workbench.backends.cpu._layout import LINE
 from workbench.backends.cpu._target import Target
-from workbench.backends.cpu.kernels.call import Call, Scope, Sums, turns_tiles
-from workbench.backends.cpu.kernels.factors import Factors, Left, Right, Words, run_of
+from workbench.backends.cpu.kernels.call import Call, Range, Scope, Sums, turns_tiles
+from workbench.backends.cpu.kernels.factors import Factors, Left, Words, run_of
 from workbench.backends.cpu.kernels.kernel import Kernel, Tile, source_of
 from workbench.backends.cpu.kernels.margins import Margins
 from workbench.backends.cpu.kernels.panels import CheckedWeight, DenseWeight, Panels
-from workbench.graph._sizes import is_symbolic, typical
+from workbench.backends.cpu.kernels.right import Right, Span
+from workbench.graph._sizes import fixed_factor, is_symbolic, typical
 from workbench.loops._builder import Builder
 from workbench.loops._ir import Index, Pointer, Value, Variable
 from workbench.lower._formula import BATCH, COLUMN, ROW
@@ -61,23 +62,29 @@ def add_products(
     left: Words,
     right: Words,
     bounded: int = 0,
+    unrolled: int = 1,
 ) -> None:
     """`bounded` is how many words' products add up within int16."""
-    for word in b.range(first, stop, step := max(bounded, 1), "k"):
-        vectors, lines = ([side(word, at) for at in range(step)] for side in (right, left))
-        for line, *xs in zip(totals, *lines, strict=True):
-            for total, *ys in zip(line, *vectors, strict=True):
-                if bounded == 2:
-                    total.add_two_dots(*zip(xs, ys, strict=True))
-                else:
-                    total.add_product(xs[0], ys[0], bounded > 0)
+    step = max(bounded, 1)
+    for word in b.range(first, stop, max(step, unrolled), "k"):
+        for further in range(0, max(step, unrolled), step):
+            vectors, lines = ([side(word, further + at) for at in range(step)] for side in (right, left))
+            for line, *xs in zip(totals, *lines, strict=True):
+                for total, *ys in zip(line, *vectors, strict=True):
+                    if bounded == 2:
+                        total.add_two_dots(*zip(xs, ys, strict=True))
+                    else:
+                        total.add_product(xs[0], ys[0], bounded > 0)
 
 
-def _divisor(count: int, most: int) -> int:
-    return max(each for each in range(1, min(most, count) + 1) if count % each == 0)
+def _divisor(count: int, most: int, step: int = 1) -> int:
+    return max(each for each in range(step, min(most, count) + 1, step) if count % each == 0)
 
 
+@dataclass(frozen=True)
 class Product(Kernel):
+    band: int = 0  # if it is part of another kernel: the most rows that it is given at once
+
     name = "product"
 
     @classmethod
@@ -133,14 +140,14 @@ class Product(Kernel):
     @property
     def needs(self) -> list[tuple[int, int]]:
         pieces = zip(self.group.frame[ROW:], (self.tile.lines, self.panels.filled), strict=True)
-        return [(size, piece) for size, piece in pieces if is_symbolic(size) and piece > 1]
+        return [(size, piece) for size, piece in pieces if is_symbolic(size) and piece > fixed_factor(size)]
 
     @property
     def forms(self) -> list[Self]:
         """All have the same panels, if the weight is a constant."""
         forms, (_, rows, columns) = [self], self.group.frame
-        if is_symbolic(rows) and self.tile.lines > 1:
-            forms.append(replace(self, wanted=self.tile._replace(lines=1)))
+        if is_symbolic(rows) and self.tile.lines > (fewest := fixed_factor(rows)):
+            forms.append(replace(self, wanted=self.tile._replace(lines=fewest)))
         return [*forms, replace(forms[-1], narrow=True)] if is_symbolic(columns) else forms
 
     @property
@@ -158,8 +165,8 @@ class Product(Kernel):
 
     @property
     def block_rows(self) -> int:
-        if is_symbolic(self.tiles):
-            return round_up(_BLOCK_ROWS, self.tile.lines)
+        if self.band or is_symbolic(self.tiles):
+            return round_up(self.band or _BLOCK_ROWS, self.tile.lines)
         return ceil_div(self.tiles, self.blocks) * self.tile.lines
 
     @property
@@ -184,9 +191,15 @@ class Product(Kernel):
         if is_symbolic(self.depth):
             return most, most
         if not self.weight.group:
-            return (chunk := round_up(even_piece(self.panels.words, most), self.factors.most_words)), chunk
-        span = _divisor(self.weight.group // self.panels.per_word, most)
-        return min(most // span * span, self.panels.words), span
+            step = max(self.factors.most_words, self.factors.stacked, self.factors.square)
+            return (chunk := round_up(even_piece(self.panels.words, most), step)), chunk
+        span = _divisor(self.weight.group // self.panels.per_word, max(most, 8), self.factors.stacked)
+        return min(max(most // span, 1) * span, self.panels.words), span
+
+    @property
+    def stages(self) -> bool:
+        """Whether words that have to be made are worth keeping for other lines."""
+        return not self.weight.constant or self.tile.lines > 1 or self.factors.needs_column_sums
 
     @property
     def words_at_once(self) -> int:
@@ -213,24 +226,27 @@ class Product(Kernel):
 
     def packing(self, slot: Slot, zeros: float | None) -> Packing | None:
         form = CheckedWeight if self.factors.checks_pairs else DenseWeight
-        return form(slot, self.group.view(self.weight.numbers), self.panels)
+        panels = replace(self.panels, per_word=max(self.panels.per_word, self.factors.stacked))
+        return form(slot, self.group.view(self.weight.numbers), panels)
+
+    def scale_packing(self, slot: Slot) -> Packing:
+        assert self.weight.scale is not None
+        view = self.weight.by_group(self.group.view(self.weight.scale))
+        assert view is not None
+        return DenseWeight(slot, view, replace(self.panels, depth=view.shape[1], per_word=1, run=0))
 
     def emit(self, call: Call) -> None:
         for outer, panels in call.nested(self.panels.count, "block"):
             batched = self.group.frame[BATCH] != 1
             batch, block = (outer // self.blocks, outer % self.blocks) if batched else (call.b.index(0), outer)
             tiles = block * self.tiles // self.blocks, (block + 1) * self.tiles // self.blocks
-            left = Left(
-                self.factors,
-                call,
-                batch,
-                tiles,
-                self.tile.lines,
-                self.spans[1],
-                self.margins.order if self.margins else None,
-            )
-            for panel in call.b.range(*panels, name="panel"):
-                _Task(self, call, batch, left, panel).emit()
+            self.emit_block(call, batch, tiles, panels)
+
+    def emit_block(self, call: Call, batch: Value, tiles: Range, panels: Range) -> None:
+        order = self.margins.order if self.margins else None
+        left = Left(self.factors, call, batch, tiles, self.tile.lines, self.spans[1], order)
+        for panel in call.b.range(*panels, name="panel"):
+            _Task(self, call, batch, left, panel).emit()
 
 
 class _Task:
@@ -248,7 +264,7 @@ class _Task:
             Scope(self.call, COLUMN, panels.filled).hoist((self.batch, 0, column(vector)), ROW)
         for start in b.range(0, panels.words, chunk, "chunk"):
             stop = b.min(start + chunk, panels.words)
-            right = self.right.chunk(start, stop, chunk, span)
+            right = self.right.chunk(start, stop, chunk, span, kernel.stages)
             if self.factors.needs_column_sums:
                 self._add_up_columns(start, stop, right)
             for tile in b.range(*self.left.tiles, name="tile"):
@@ -265,9 +281,10 @@ class _Task:
                 with earlier:
                     self._store(place, whole)
 
-    def _sums(self, place: Pointer, tile: Value, start: Value, stop: Value, left: Words, right: Words) -> Sums:
+    def _sums(self, place: Pointer, tile: Value, start: Value, stop: Value, left: Words, right: Span) -> Sums:
         """Up to the end of this chunk. Between chunks they wait at `place`."""
         b, scale, span, lines = self.b, self.kernel.weight.scale, self.kernel.spans[1], self.kernel.tile.lines
+        unrolled = 1 if self.kernel.stages else self.factors.stacked
         if scale is None:
             totals = self._initial(tile, start, start)
             with b.when(start > 0):
@@ -276,16 +293,16 @@ class _Task:
                         total.set(total.get() + each if self.factors.in_bytes else each)
             for bounded in self.factors.ways(b, self.right.verdict, self.kernel.words_at_once):
                 for first, end in self._needed(tile, start, stop):
-                    add_products(b, totals, first, end, left, right, bounded)
+                    add_products(b, totals, first, end, left, right(start), bounded, unrolled)
             return [[total.get() for total in line] for line in totals]
         with b.when(start.equals(0)):
             self._store(place, [[b.zeros(self.panels.lanes)] * self.panels.vectors] * lines)
         for first in b.range(start, stop, span, "span"):
             totals = self._initial(tile, start, first)
             for bounded in self.factors.ways(b, self.right.verdict):
-                add_products(b, totals, first, first + span, left, right, bounded)
+                add_products(b, totals, first, first + span, left, right(first), bounded, unrolled)
             for vector in range(self.panels.vectors):
-                scales = self.right.across(scale, first * self.panels.per_word, vector)
+                scales = self.right.scale(first, vector)
                 for row, own in enumerate(totals):
                     at = place + (row * self.panels.vectors + vector) * scales.lanes
                     at.store(own[vector].get().to("float32").times_plus(scales, at.load(scales.lanes)))
@@ -328,14 +345,14 @@ class _Task:
     def _shares_zero(self) -> bool:
         return (zero := self.factors.anchor.zero) is None or not self.call.group.view(zero).varies_along(ROW)
 
-    def _add_up_columns(self, start: Value, stop: Value, right: Words) -> None:
+    def _add_up_columns(self, start: Value, stop: Value, right: Span) -> None:
         """They are the sums of a row of ones, negated. A zero point that all rows share goes in at once."""
         b, lanes, span = self.b, self.panels.lanes, self.kernel.spans[1]
         factor = 0 - self.factors.zero(self.call, self.batch, 0) if self._shares_zero else -1
         ones = [b.constant(1, "uint8", 4 * lanes)]
         for first in b.range(start, stop, span, "span") if self.kernel.weight.group else [start]:
             totals = [b.variable(b.zeros(lanes, "int32")) for _ in range(self.panels.vectors)]
-            add_products(b, [totals], first, b.min(first + span, stop), lambda *_: ones, right, bounded=1)
+            add_products(b, [totals], first, b.min(first + span, stop), lambda *_: ones, right(first), bounded=1)
             self._store(self._of_span(start, first), [[total.get() * factor for total in totals]])
 
     def _of_span(self, start: Value, first: Value) -> Pointer:
