@@ -22,6 +22,7 @@ REQUIRED = [
     "join-integers",
     "dequantise-weights",
     "weight-to-the-right",
+    "scale-the-queries",
     "state-sizes",
 ]
 

@@ -100,6 +100,10 @@ class Sizing:
                 symbols[unknown.name] = at_sizes(solution, symbols)
         return symbols
 
+    def implied(self, given: Symbols) -> dict[str, int]:
+        """The other symbols that can have only one value."""
+        return {each.name: size for each, size in self._solved if isinstance(size, int) and each.name not in given}
+
     def check(self, symbols: Symbols) -> None:
         def given() -> str:
             return ", ".join(f"{name} = {size}" for name, size in symbols.items())

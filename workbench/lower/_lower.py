@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -69,6 +69,8 @@ class _Lowering:
         self.fusion, self._own_code = Fusion(), own_code
         self._values: dict[ir.Value, Operand] = {}
         self._inputs: list[Buffer] = []
+        self._keys: dict[ir.Value | None, Hashable] = {}
+        self._made: dict[Hashable, ir.Node] = {}
         self._appends: dict[ir.Value, Append] = {}
         self._unplaced: dict[ir.Value, list[str]] = {}  # the nodes behind a value that have made no work so far
 
@@ -76,6 +78,9 @@ class _Lowering:
         f, code = self.fusion, self._own_code(node)
         if node.outputs and (sizes := elements_of(node.outputs[0])) is not None and sizes.size:
             return  # arithmetic on sizes does no work
+        if (first := self._first_like(node)) is not node:
+            self._values |= {own: self._values[other] for own, other in zip(node.outputs, first.outputs, strict=True)}
+            return
         require(code or is_op(node, *OPERATORS), f"there is no kernel for {node.op_type}")
         f.node, f.touched, earlier = name_of(node), None, len(f.groups)
         if append := append_of(node):
@@ -114,6 +119,21 @@ class _Lowering:
         for buffer in sorted(buffers, key=lambda buffer: not buffer.outside):
             buffer.name = name(buffer.name)
         return Program(groups, tuple(self._inputs), tuple(f.checks), tuple(self._appends.values()), f.limits)
+
+    def _first_like(self, node: ir.Node) -> ir.Node:
+        """Each layer of a decoder may make its mask anew. Only here is it known that their sizes are the same."""
+        keys = tuple(self._key(value) for value in node.inputs)
+        plain = all(isinstance(each, int | float | str | tuple) for each in attributes(node).values())
+        if len(node.outputs) != 1 or node.outputs[0].is_graph_output() or not plain or not any(isinstance(key, tuple) for key in keys):
+            return node
+        self._keys[node.outputs[0]] = (first := self._made.setdefault((node.op_type, repr(attributes(node)), keys), node),)
+        return first
+
+    def _key(self, value: ir.Value | None) -> Hashable:
+        """A tuple if it comes of symbolic sizes."""
+        if value is not None and (sizes := elements_of(value)) is not None:
+            return value.dtype, sizes.shape, *sizes.flat
+        return self._keys.get(value, value)
 
     def _append(self, node: ir.Node, append: Append) -> None:
         """Only what is new is written."""

@@ -18,6 +18,7 @@ from workbench.passes.rules._dequantise_weights import DEQUANTISE_WEIGHTS
 from workbench.passes.rules._fold_constants import FOLD_WEIGHTS
 from workbench.passes.rules._fold_shapes import FOLD_SHAPES
 from workbench.passes.rules._join_integers import JOIN_INTEGERS
+from workbench.passes.rules._scale_the_queries import SCALE_THE_QUERIES
 from workbench.passes.rules._state_sizes import STATE_SIZES
 from workbench.passes.rules._weight_to_the_right import WEIGHT_TO_THE_RIGHT
 
@@ -75,6 +76,7 @@ COMPILING = Purpose(
         replace(JOIN_INTEGERS, required="A Concat between layers in integers would otherwise be stored as floats."),
         replace(DEQUANTISE_WEIGHTS, required="Such a convolution has a kernel only for float weights."),
         replace(WEIGHT_TO_THE_RIGHT, required="Only the right operand of a contraction can be packed, or sparse."),
+        replace(SCALE_THE_QUERIES, required="Each call would otherwise make a scaled copy of the whole cache."),
         replace(STATE_SIZES, required="The sizes in the code must be ONNX Runtime's."),
     ],
     refused=_refusing(LAYOUT_PASSES, "Its operators would be made standard again. Use layout='channels_last'.")

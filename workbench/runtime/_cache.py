@@ -79,7 +79,8 @@ class Cache:
         sizes = {size for each in self._appends for size in self._sizing.inputs[each.past]}
         return {str(size) for size in sizes if not isinstance(size, int)}
 
-    def _start(self, symbols: Symbols) -> None:
+    def _start(self, symbols: dict[str, int]) -> None:
+        symbols |= self._sizing.implied(symbols)
         if missing := sorted(self._symbols() - symbols.keys()):
             raise WorkbenchError(f"No feed tells the cache's size {missing[0]}. Give it to wb.compile, in shapes=.")
         self._rooms, self._room = {}, 0

@@ -29,12 +29,12 @@ def with_attention(steps: Sequence[Step]) -> list[Step]:
         return min(readers) if len(readers) == 1 and min(readers) > at else None
 
     for first, step in enumerate(steps):
-        if found.get(first) is step and _multiplies_activations(step.kernel) and (middle := only_reader(first)):
-            last = only_reader(middle)
-            if last and all(found.get(at) is steps[at] for at in (middle, last)):
-                if joined := _joined(step, steps[middle], steps[last]):
-                    del found[first], found[middle]
-                    found[last] = joined
+        if not _multiplies_activations(step.kernel) or not (middle := only_reader(first)):
+            continue
+        are_free = (last := only_reader(middle)) and all(found.get(at) is steps[at] for at in (first, middle, last))
+        if last and are_free and (joined := _joined(step, steps[middle], steps[last])):
+            del found[first], found[middle]
+            found[last] = joined
     return list(found.values())
 
 

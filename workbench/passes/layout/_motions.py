@@ -116,6 +116,8 @@ def _broadcasting(node: ir.Node, opset: int) -> Motion:
 
 
 def _along_an_axis(node: ir.Node, opset: int) -> Motion:
+    if node.op_type == "Concat" and required(node, 0).is_graph_input() and node.outputs[0].is_graph_output():
+        raise Barrier("it adds to a cache, which a runtime can do in place")
     loops = _all(node)
     motion = _alike(node, _follow_axis(node, _axis(node, len(loops), _DEFAULT_AXIS[node.op_type])))
     return replace(motion, inputs=dict.fromkeys(range(len(node.inputs)), loops)) if node.op_type == "Concat" else motion
