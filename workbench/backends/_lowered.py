@@ -11,7 +11,7 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError
 from workbench.backends._packing import Packing, Plain
 from workbench.backends._partition import Part
-from workbench.backends._stage import Memory, Sizes, Stage, Values
+from workbench.backends._stage import Memory, Room, Sizes, Stage, Values
 from workbench.graph._dim_order import declared_order, empty_in_order, in_order
 from workbench.graph._nodes import constant, name_of
 from workbench.graph._permutations import Perm
@@ -55,6 +55,9 @@ class LoweredStage(Stage):
         self._computed = {x.place for x in program.checks if isinstance(x.place, Buffer)} - {*program.inputs}
         self._arrays |= {buffer.name: array(buffer.shape, buffer.dtype) for buffer in self._computed}
         self._written = [name for name in self.outputs if name not in cached] + [x.name for x in self._computed]
+        nodes = set(part.nodes)
+        read_later = {name_of(value) for value in part.outputs if not nodes.issuperset(value.consumers())}
+        self._handed_on = [append for append in program.appends if append.present in read_later]
         self._shapes = list(shapes)
         self._is_fixed = not is_symbolic(*(size for shape in shapes for size in shape))
 
@@ -101,17 +104,19 @@ class LoweredStage(Stage):
         room, rooms = max(shapes[self._arrays[each.present].shape][each.axis] for each in appends), {}
         for past, _, axis in appends:
             old = self._checked(past, values, shapes)
-            rooms[past] = np.empty((*old.shape[:axis], room, *old.shape[axis + 1 :]), old.dtype)
-            start_of(rooms[past], axis, old.shape[axis])[...] = old
+            rooms[past] = Room(old.shape, old.dtype, axis, room)
+            rooms[past].start(old.shape[axis])[...] = old
         return Sizes({**sizes.symbols, ROOM_NAME: room}, rooms)
 
-    def results(self, arrays: dict[str, np.ndarray], shapes: list[Shape], sizes: Sizes) -> dict[str, np.ndarray]:
+    def results(
+        self, arrays: dict[str, np.ndarray], shapes: list[Shape], sizes: Sizes, is_kept: bool = False
+    ) -> dict[str, np.ndarray]:
         outputs = {name: arrays[name] for name in self._written}
         for check in self.program.checks:
             if check.place in self._computed:
                 check(outputs.pop(check.place.name), sizes.symbols)
-        for past, present, axis in self.program.appends:
-            outputs[present] = start_of(sizes.rooms[past], axis, shapes[self._arrays[present].shape][axis])
+        for past, present, axis in self._handed_on if is_kept else self.program.appends:
+            outputs[present] = sizes.rooms[past].start(shapes[self._arrays[present].shape][axis])
         return outputs
 
     def _checked(self, name: str, values: Values, shapes: list[Shape]) -> np.ndarray:
@@ -120,7 +125,3 @@ class LoweredStage(Stage):
         if array.shape != shapes[shape] or array.dtype != dtype:
             raise WorkbenchError(f"'{name}' is {array.dtype}{array.shape}, not {dtype}{shapes[shape]}.")
         return in_order(array, order)
-
-
-def start_of(array: np.ndarray, axis: int, length: int) -> np.ndarray:
-    return array[(slice(None),) * axis + (slice(length),)]

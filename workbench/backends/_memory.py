@@ -9,7 +9,7 @@ import numpy as np
 from workbench._arithmetic import round_up
 from workbench._display import in_bytes
 from workbench._errors import WorkbenchError
-from workbench.graph._sizes import Evaluator, is_symbolic
+from workbench.graph._evaluator import Evaluator
 
 ALIGNMENT = 64
 
@@ -31,12 +31,13 @@ class Arena:
     """The block that native stages take turns in. With symbolic sizes it grows to the largest call so far."""
 
     def __init__(self, size: int) -> None:
-        self._size = Evaluator([size]) if is_symbolic(size) else None
-        self._hold(0 if self._size else size)
+        self._sizes = Evaluator()
+        self._size = self._sizes.of(size)
+        self._hold(0 if self._sizes.symbols else size)
 
     def address(self, symbols: Mapping[str, int]) -> int:
         """Any earlier one is void, so only a stage that has its turn may ask."""
-        if self._size and (size := self._size(symbols).item()) > len(self._block):
+        if symbols and (size := self._sizes(symbols)[self._size]) > len(self._block):
             self._hold(0)  # so as not to have both at once
             self._hold(size)
         return self._address

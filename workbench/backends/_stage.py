@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from workbench._errors import WorkbenchError
 from workbench.backends._memory import Arena
 from workbench.backends._packing import Packing
 from workbench.backends._partition import Part
@@ -26,11 +27,25 @@ Values = Mapping[str, Any]
 SIZES = ""  # no value has this name, so a call's `Sizes` go by it
 
 
+class Room:
+    """The array of one of a decoder's caches, with room to spare along an axis."""
+
+    def __init__(self, shape: Sequence[int], dtype: Any, axis: int, room: int) -> None:
+        try:
+            self._array, self._axis = np.empty((*shape[:axis], room, *shape[axis + 1 :]), dtype), axis
+        except MemoryError as error:
+            raise WorkbenchError(f"There is no memory for a cache of {room:,} tokens.") from error
+        self.address = self._array.ctypes.data
+
+    def start(self, length: int) -> np.ndarray:
+        return self._array[(slice(None),) * self._axis + (slice(length),)]
+
+
 class Sizes(NamedTuple):
     """Of one call."""
 
     symbols: Mapping[str, int] = {}
-    rooms: Mapping[str, np.ndarray] = {}  # by the name of a cache's input: a longer array that starts with it
+    rooms: Mapping[str, Room] = {}  # by the names of the `past` inputs, if the caller keeps those so
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -193,36 +193,6 @@ def typical(size: Size) -> int:
 @functools.lru_cache(4096)
 def _typical(size: Polynomial) -> int:
     return substituted(size, lambda unknown: None if unknown.op else _TYPICAL)
-
-
-class Evaluator:
-    """Many sizes at once, and quickly, since a decoder has new ones in every call. They must fit in 64 bits."""
-
-    def __init__(self, sizes: Sequence[Size]) -> None:
-        rows = {size: at for at, size in enumerate(dict.fromkeys(filter(is_symbolic, sizes)), 1)}
-        self._fixed = np.array([0 if size in rows else size for size in sizes], np.int64)
-        self._rows = np.array([rows.get(size, 0) for size in sizes], np.intp)
-        unknowns = sorted(unknowns_in(rows), key=lambda each: len(each.name))  # so each follows its operands
-        places = {unknown: at for at, unknown in enumerate(unknowns)}
-
-        def numbered(size: Size) -> list[tuple[list[int], int]]:
-            return [([places[each] for each in monomial], factor) for monomial, factor in terms_of(size)]
-
-        self._steps = [(each.name, each.op, [*map(numbered, each.operands)]) for each in unknowns]
-        monomials = list(dict.fromkeys(monomial for size in rows for monomial, _ in terms_of(size)))
-        self._monomials = [[places[each] for each in monomial] for monomial in monomials]
-        factors = [dict(terms_of(size)) for size in (0, *rows)]
-        self._factors = np.array([[own.get(each, 0) for each in monomials] for own in factors], np.int64)
-
-    def __call__(self, symbols: Mapping[str, int]) -> np.ndarray:
-        known = list[int]()
-        at = known.__getitem__
-        for name, op, operands in self._steps:
-            if op:
-                a, b = (sum([math.prod(map(at, each), start=n) for each, n in terms]) for terms in operands)
-            known.append(symbols[name] if not op else min(a, b) if op == "min" else b and a // b)
-        monomials = np.array([math.prod(map(at, each)) for each in self._monomials], np.int64)
-        return self._fixed + (self._factors @ monomials)[self._rows]
 
 
 def _derived(op: str, name: str, *operands: Size) -> Polynomial:

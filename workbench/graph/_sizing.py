@@ -15,9 +15,9 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
+from workbench.graph._evaluator import Evaluator
 from workbench.graph._nodes import constant, is_op, name_of, required, static_shape
 from workbench.graph._sizes import (
-    Evaluator,
     Size,
     Span,
     Unknown,
@@ -71,14 +71,13 @@ class Sizing:
             value.meta[_SHAPE] = shape if is_known(shape) else None
         for value, elements in facts.elements.items():
             value.meta[_ELEMENTS] = elements if is_known(elements) and not constant(value) else None
-        self._demands = [each for each in facts.demands if is_known(each[1:])]
         self._solved = [each for each in facts.solved if is_known(each[1:])]
 
         shapes = {shape for value in facts.shapes if not _is_only_joined(value) and (shape := shape_of(value))}
-        self._sides = sorted({size for shape in shapes for size in shape if is_symbolic(size)} | facts.sides, key=repr)
-        self._sides = [size for size in self._sides if is_known([size])]
-        self._volumes = set(map(math.prod, shapes))
-        self._evaluate = Evaluator([*(size for each in self._demands for size in each[1:]), *self._sides])
+        sides = sorted({size for shape in shapes for size in shape if is_symbolic(size)} | facts.sides, key=repr)
+        self._evaluate, self._volumes = Evaluator(), set(map(math.prod, shapes))
+        self._sides = [(size, self._evaluate.of(size)) for size in sides if is_known([size])]
+        self._demands = [(x, *map(self._evaluate.of, x[1:])) for x in facts.demands if is_known(x[1:])]
         self._checked: Symbols = {}  # sizes that are known not to be too large
 
     def solve(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
@@ -113,14 +112,14 @@ class Sizing:
                 self._checked = roomy
             elif not self._are_small(symbols):
                 raise WorkbenchError(f"With {given()}, a tensor is past the limit of {MOST_ELEMENTS:,} elements.")
-        numbers = self._evaluate(symbols).tolist()
-        for (node, first, second), a, b in zip(self._demands, numbers[::2], numbers[1::2], strict=False):
-            if a != b:
+        numbers = self._evaluate(symbols)
+        for (node, first, second), one, other in self._demands:
+            if (a := numbers[one]) != (b := numbers[other]):
                 sizes = (f"{size} = {n}" if is_symbolic(size) else str(n) for size, n in ((first, a), (second, b)))
                 kind = OtherSizesError if min(a, b) <= 1 else WorkbenchError  # it may broadcast, or be empty
                 raise kind(f"With {given()}, two sizes that meet at the node '{node}' differ: {' and '.join(sizes)}.")
-        for size, number in zip(self._sides, numbers[2 * len(self._demands) :], strict=True):
-            if number < 1:
+        for size, at in self._sides:
+            if (number := numbers[at]) < 1:
                 raise OtherSizesError(f"With {given()}, a tensor is empty: {size} is {number}.")
 
     def _are_small(self, symbols: Symbols) -> bool:
@@ -244,6 +243,10 @@ class _Assuming(Facts):
             own = [*(self._broadcast([a[:-2], b[:-2]]) or ()), *a[-2:-1], *b[1:][-1:]]
         elif is_op(node, "Flatten") and (a := shapes[0]):
             own = [math.prod(a[: (axis := node.attributes.get_int("axis", 1))]), math.prod(a[axis:])]
+        elif is_op(node, "Pad") and (a := shapes[0]):
+            own, pads = list(a), self._integers(node, "pads", 1)
+            for at, axis in enumerate(self._integers(node, "axes", 3, range(len(a)))):
+                own[axis] += pads[at] + pads[at + len(pads) // 2]
         else:
             own = super()._shape_of(node)  # type: ignore[assignment]
         if is_op(node, "Reshape") and own is not None and (source := self.shape(required(node, 0))) is not None:

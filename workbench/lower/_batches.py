@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from onnx_ir import DataType
 
-from workbench.graph._sizes import typical
+from workbench.graph._sizes import is_symbolic, typical
 from workbench.lower._formula import BATCH, ROW
 from workbench.lower._places import Buffer, Place, element_bytes
 from workbench.lower._program import Contraction, Group, Opaque, Program
@@ -42,7 +42,8 @@ def with_fixed_sizes(group: Group) -> Group:
         at: View(tuple(tuple(Mode(*map(typical, mode)) for mode in axis) for axis in view.axes))
         for at, (_, view) in enumerate(group.operands)
     }
-    return group.seeing(views, frame=tuple(map(typical, group.frame)))
+    terms = tuple(term._replace(data="1") if is_symbolic(term.data) else term for term in group.terms)
+    return group.seeing(views, frame=tuple(map(typical, group.frame)), terms=terms)
 
 
 def _shorter(buffer: Buffer, batch: int, images: int) -> Buffer:

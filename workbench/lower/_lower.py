@@ -124,9 +124,16 @@ class _Lowering:
         """Each layer of a decoder may make its mask anew. Only here is it known that their sizes are the same."""
         keys = tuple(self._key(value) for value in node.inputs)
         plain = all(isinstance(each, int | float | str | tuple) for each in attributes(node).values())
-        if len(node.outputs) != 1 or node.outputs[0].is_graph_output() or not plain or not any(isinstance(key, tuple) for key in keys):
+        if (
+            len(node.outputs) != 1
+            or node.outputs[0].is_graph_output()
+            or not plain
+            or not any(isinstance(key, tuple) for key in keys)
+        ):
             return node
-        self._keys[node.outputs[0]] = (first := self._made.setdefault((node.op_type, repr(attributes(node)), keys), node),)
+        self._keys[node.outputs[0]] = (
+            first := self._made.setdefault((node.op_type, repr(attributes(node)), keys), node),
+        )
         return first
 
     def _key(self, value: ir.Value | None) -> Hashable:

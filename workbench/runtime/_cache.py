@@ -9,11 +9,12 @@ import numpy as np
 
 from workbench._errors import WorkbenchError
 from workbench._forks import new_lock
-from workbench.backends._lowered import start_of
-from workbench.backends._stage import Sizes
+from workbench.backends._stage import Room, Sizes
 from workbench.graph._nodes import name_of
+from workbench.graph._sizes import is_symbolic
 from workbench.graph._sizing import Symbols, at_sizes, shape_of
 from workbench.lower._appends import ROOM_NAME
+from workbench.runtime._code import Code
 from workbench.runtime._feeds import Feeds
 from workbench.runtime._instance import Instance
 
@@ -37,7 +38,7 @@ class Cache:
         shapes = {name_of(value): shape_of(value) or () for value in code.source.model.graph.outputs}
         self._pasts = {str(self._sizing.inputs[each.past][each.axis]) for each in code.appends}  # their symbols
         self._ends = {shapes[each.present][each.axis] for each in code.appends}
-        self._rooms, self._room, self._length = dict[str, np.ndarray](), 0, 0
+        self._rooms, self._room, self._length = dict[str, Room](), 0, 0
         self._others: Symbols = {}  # the symbols of their other axes, such as the batch
 
     @property
@@ -88,11 +89,15 @@ class Cache:
     def _enlarge(self, room: int, symbols: Symbols) -> None:
         rooms = {}
         for past, _, axis in self._appends:
-            shape = [room if at == axis else at_sizes(n, symbols) for at, n in enumerate(self._sizing.inputs[past])]
-            try:
-                rooms[past] = np.empty(shape, self._instance.code.inputs[past].dtype)
-            except MemoryError as error:
-                raise WorkbenchError(f"There is no memory for a cache of {room:,} tokens.") from error
+            shape = [at_sizes(size, symbols) for size in self._sizing.inputs[past]]
+            rooms[past] = Room(shape, self._instance.code.inputs[past].dtype, axis, room)
             if self._length:
-                start_of(rooms[past], axis, self._length)[...] = start_of(self._rooms[past], axis, self._length)
+                rooms[past].start(self._length)[...] = self._rooms[past].start(self._length)
         self._rooms, self._room = rooms, room
+
+
+def takes_any_step(code: Code) -> bool:
+    """Whether it has a cache, and a call may add any number of tokens to that."""
+    graph = code.source.model.graph
+    shapes = {name_of(value): shape_of(value) or () for value in (*graph.inputs, *graph.outputs)}
+    return any(is_symbolic(shapes[present][axis] - shapes[past][axis]) for past, present, axis in code.appends)

@@ -19,7 +19,7 @@ from workbench.backends._schedule import Schedule
 from workbench.backends._stage import Timing
 from workbench.graph._model import Model
 from workbench.runtime._bundle import BundleView
-from workbench.runtime._cache import Cache
+from workbench.runtime._cache import Cache, takes_any_step
 from workbench.runtime._code import Code
 from workbench.runtime._collector import Collector, reader_for, weights_for
 from workbench.runtime._examples import example_feeds
@@ -119,7 +119,7 @@ class Function(Displayed):
     def cache(self) -> Cache:
         """For a decoder: an empty cache, whose `run` keeps each `present` as the next `past` without copying it."""
         instance = self._collected()
-        return Cache(instance if instance.code.appends else self._resizer.general() or instance)
+        return Cache(instance if takes_any_step(instance.code) else self._resizer.general() or instance)
 
     def save(self, path: StrPath, *, constants: bool | None = None) -> None:
         """Write it for `wb.runtime.load`, by default with its constants if it has them. No machine code is written."""

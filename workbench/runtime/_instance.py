@@ -31,7 +31,7 @@ class Instance:
         self._steps = [
             (
                 stage.bind(Memory(constants, self._arena, code.bundle.offsets.get(stage, {}), frugal)),
-                [name for name in stage.inputs if last_reader.get(name) is stage],
+                [name for name in stage.inputs if last_reader.get(name) is stage and stage is not code.stages[-1]],
             )
             for stage in code.stages
         ]

@@ -22,6 +22,7 @@ from workbench.backends.cpu._target import Target, host_target
 from workbench.backends.cpu._team import Team
 from workbench.backends.cpu.kernels.product import Product
 from workbench.backends.cpu.kernels.sparse_bytes import SparseBytes
+from workbench.backends.cpu.kernels.sparse_tokens import SparseTokens
 from workbench.graph._layers import Layer
 from workbench.graph._sizes import UnknownSizeError, is_symbolic
 from workbench.lower._batches import for_images, with_fixed_sizes
@@ -76,13 +77,13 @@ class Cpu:
     def _break_even(self, layer: Layer, group: Group | None, block: int) -> float | None:
         if group is None or not isinstance(anchor := group.anchor, Contraction) or not anchor.weight.constant:
             return None
-        if group.symbols:
-            return None
         if self._refusal(group):
             return 0
         dtype, view = group.operands[anchor.source]
         if layer.is_quantised == (dtype == DataType.FLOAT) or self._refusal(_sparse(group, block)):
             return None
+        if group.symbols and not layer.is_quantised:
+            return self._crossing(group, block)
         if layer.is_quantised:
             words_are_channels = group.view(anchor.weight.numbers).axes[1][-1].size == layer.inputs
             return self._crossing(group) if words_are_channels and layer.inputs % 4 == 0 else None
@@ -93,9 +94,12 @@ class Cpu:
         short = anchor.window and group.view(anchor.weight.numbers).shape[1] < _SHORT_ROW
         return _SHORT_BREAK_EVEN if short else max(1 - (1 - share) * _BLOCK_GAIN[block], _FEWEST)
 
-    def _crossing(self, group: Group) -> float:
-        """Where the two kernels for bytes take the same time, by their estimates, or 1 if the dense one always wins."""
-        dense, sparse = Product.of(self.target, group), SparseBytes.of(self.target, _sparse(group, 1))
+    def _crossing(self, group: Group, block: int = 1) -> float:
+        """Where the two kernels take the same time, by their estimates, or 1 if the dense one always wins."""
+        (kind,) = kinds_for(_sparse(group, block), self.target)
+        assert issubclass(kind, SparseBytes | SparseTokens)
+        fixed = with_fixed_sizes(group)
+        dense, sparse = Product.of(self.target, fixed), kind.of(self.target, _sparse(fixed, block))
         density = (dense.cycles - sparse.cycles_with(0)) / (sparse.cycles_with(1) - sparse.cycles_with(0))
         return round(min(max(1 - density, _FEWEST), 1), 2)
 

@@ -17,6 +17,7 @@ from workbench.backends.cpu.kernels.product_first import ProductFirst
 from workbench.backends.cpu.kernels.rows import Rows
 from workbench.backends.cpu.kernels.sparse import SparsePointwise
 from workbench.backends.cpu.kernels.sparse_bytes import SparseBytes
+from workbench.backends.cpu.kernels.sparse_tokens import SparseTokens
 from workbench.backends.cpu.kernels.sparse_window import SparseWindow
 from workbench.backends.cpu.kernels.window import Window
 from workbench.backends.cpu.kernels.window_last import WindowLast
@@ -51,6 +52,8 @@ def kinds_for(group: Group, target: Target) -> dict[Kind, str | None]:
     """Those for its anchor and its weight's format, each with its refusal, if any."""
     kinds: list[Kind]
     match group.anchor:
+        case Contraction(weight=weight, window=None) if weight.block and _is_for_tokens(group, target):
+            kinds = [SparseTokens]
         case Contraction(weight=weight, window=window) if group.multiplies_integers:
             kinds = [SparseBytes if weight.block else DepthwiseBytes if window else Product]
         case Contraction(weight=weight, window=window) if weight.block:
@@ -64,9 +67,17 @@ def kinds_for(group: Group, target: Target) -> dict[Kind, str | None]:
         case _:
             kinds = [Rows]
     return {
-        kind: _NEEDS_FIXED if group.symbols and kind not in (Product, Rows) else kind.refusal(group, target)
+        kind: _NEEDS_FIXED
+        if group.symbols and kind not in (Product, Rows, SparseTokens)
+        else kind.refusal(group, target)
         for kind in kinds
     }
+
+
+def _is_for_tokens(group: Group, target: Target) -> bool:
+    import os
+
+    return bool(group.symbols) or bool(os.environ.get("TOK"))
 
 
 def bridged(job: Job, channels_first: MutableSet[Place], copies: Copies) -> tuple[list[Job], Job, list[Job]]:

@@ -27,7 +27,7 @@ _PACKAGE = Path(__file__).parents[2]
 # All that decides what code is made.
 _SOURCES = (
     *("backends/cpu/**/*.py", "loops/*.py", "lower/*.py", "sparse/native/*.py"),
-    *("_arithmetic.py", "graph/_quantisation.py", "graph/_sizes.py", "graph/_window.py"),
+    *("_arithmetic.py", "graph/_evaluator.py", "graph/_quantisation.py", "graph/_sizes.py", "graph/_window.py"),
 )
 _MOST_REMEMBERED = 1024
 

@@ -11,7 +11,7 @@ from workbench.backends._memory import allocate
 from workbench.backends.cpu._layout import LINE
 from workbench.backends.cpu._objects import Unit, link
 from workbench.backends.cpu._target import Target, host_target
-from workbench.backends.cpu._team import CALL, Team
+from workbench.backends.cpu._team import Job, Team
 from workbench.loops._builder import Builder
 from workbench.loops._ir import Code, Pointer
 
@@ -65,13 +65,13 @@ def _best_time(loop: _Loop, threads: int, runs: int) -> float:
     team, library = Team(loop.target, threads), link([loop], loop.target)
     memory = allocate(threads * 4 * max(loop.floats, 2 * _CHAINS * LINE)).reshape(threads, -1)
     memory[:] = 0  # pages that were never written are all one page
-    calls = np.array([[(library.address(loop.symbol), 0, own.ctypes.data, 0, 1) for own in memory]], CALL)
+    calls = np.array([(library.address(loop.symbol), 0, own.ctypes.data, 0, 1) for own in memory], np.int64)
+    nothing, one = np.zeros(0, np.int64), np.ones(2, np.int64)
 
-    best, ticks = np.inf, np.zeros(2, np.int64)
-    run = team.runner(calls, ticks)
+    best, job = np.inf, Job(one, nothing, nothing, calls, np.zeros(1, np.int64), image=0, batch=1, images=1)
     with team.lock:
         for _ in range(runs):
             start = time.perf_counter()
-            run()
+            team.run(job)
             best = min(best, time.perf_counter() - start)
     return best

@@ -94,6 +94,7 @@ class _Bound:
             stage.all,
             lambda step: [list(self._operands(group)) for group in step.groups],
             lambda step: memory.offsets.get(_scratch(step), 0),
+            len(names),
             (batch, stage.images) if (batch := batch_of(stage.program)) != stage.images else (1, 1),
             stage.library,
             stage.team,
@@ -104,15 +105,16 @@ class _Bound:
         shapes = stage.shapes_at(sizes.symbols)
         for check, indices in self._indices:
             check(indices, sizes.symbols)
-        arrays, sizes = stage.arrays(values, shapes, sizes.symbols), stage.with_rooms(values, shapes, sizes)
+        is_kept, arrays = bool(sizes.rooms), stage.arrays(values, shapes, sizes.symbols)
+        sizes = stage.with_rooms(values, shapes, sizes)
         addresses = [array.ctypes.data for array in arrays.values()]
-        addresses += [sizes.rooms[append.past].ctypes.data for append in stage.program.appends]
+        addresses += [sizes.rooms[append.past].address for append in stage.program.appends]
         with stage.team.lock:
             arena, start = self._memory.arena.address(sizes.symbols), time.perf_counter()
             self._table.run(sizes.symbols, arena, addresses)
             if timings is not None:
                 timings += self._timings(time.perf_counter() - start, sizes.symbols)
-        return stage.results(arrays, shapes, sizes)
+        return stage.results(arrays, shapes, sizes, is_kept)
 
     def _operands(self, group: Group) -> Iterator[Word]:
         stage, memory = self._stage, self._memory
@@ -130,7 +132,7 @@ class _Bound:
 
     def _timings(self, seconds: float, symbols: Symbols) -> list[Timing]:
         """The counter's rate is not known, so the call's time is shared out in proportion."""
-        stage, found, spent = self._stage, dict[str, Timing](), self._table.spent
+        stage, found, spent = self._stage, dict[str, Timing](), self._table.ticks
         for step, share in zip(stage.all, (spent / max(spent.sum(), 1)).tolist(), strict=True):
             name, calls = step.groups[0].name, self._table.turns * len(step.groups)
             counts = _work(step, {x: self._memory.constants[x] for x in stage.constants[name].values()})

@@ -1,10 +1,11 @@
 """The table of calls that the team walks: for each step and thread a kernel, its operands' addresses and its tasks.
 
-It is written down once, in terms of the symbolic sizes, and worked out whenever a call has other ones.
+What depends on a call's sizes or on its arrays is left open, with the steps that work it out. The leader does that.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,9 +13,10 @@ import numpy as np
 
 from workbench.backends._memory import aligned
 from workbench.backends.cpu._jit import Library
-from workbench.backends.cpu._team import CALL, Team
+from workbench.backends.cpu._team import CALL, Job, Team
 from workbench.backends.cpu.kernels.kernel import Kernel, Step
-from workbench.graph._sizes import Evaluator, alone
+from workbench.graph._evaluator import OPS, Evaluator
+from workbench.graph._sizes import alone, is_symbolic, least
 from workbench.graph._sizing import Symbols
 
 ABSOLUTE, ARENA = -2, -1  # any other base is one of the caller's arrays, by its number
@@ -28,79 +30,103 @@ class Word(NamedTuple):
     each_image: int = 0  # bytes, where the batch goes through in turns
 
 
+class _Entry(NamedTuple):
+    """A number of the table."""
+
+    fixed: int
+    register: int | None = None  # that is added to it
+
+
 class Table:
     def __init__(
         self,
         steps: Sequence[Step],
         words: Callable[[Step], list[list[Word]]],
         scratch: Callable[[Step], int],
+        arrays: int,
         turns: tuple[int, int],
         library: Library,
         team: Team,
     ) -> None:
         """`words` gives those of each of a step's groups. `turns` is the batch, and the images in a turn."""
-        self._team, threads = team, team.threads
-        kernels = {kernel: at for at, kernel in enumerate(dict.fromkeys(step.kernel for step in steps))}
-        self._forms = [[(library.address(x.symbol), [n for _, n in x.needs]) for x in each.forms] for each in kernels]
-        self._kernels = np.array([kernels[step.kernel] for step in steps], np.intp)
+        self._library, self._team, self._sizes = library, team, Evaluator()
+        self._image, self._arena, *self._arrays = (self._sizes.fresh() for _ in range(2 + arrays))
+        batch, images = turns
+        self._batch, self._images = self._sizes.of(batch), images
+        shares = functools.cache(self._shares)
 
-        # In bands each thread has a group of its own. Otherwise they share the tasks of one.
-        every, self._starts = list[Word](), np.zeros((len(steps), threads), np.int64)
-        for at, step in enumerate(steps):
-            for thread, own in enumerate(words(step)):
-                self._starts[at, thread:] = 8 * len(every)
-                every += [*own, *(Word(ABSOLUTE, alone(each)) for each in step.kernel.group.symbols)]  # type: ignore[arg-type]
-        self._bands = np.array([len(step.groups) * bool(step.schedule.band) for step in steps], np.int64)[:, None]
-        self._bases, self._each_image = np.array([(x.base, x.each_image) for x in every], np.int64).reshape(-1, 2).T
+        calls, operands = list[_Entry](), list[_Entry]()
+        for step in steps:
+            starts = []
+            for own in words(step):
+                starts.append(8 * (len(CALL) * len(steps) * team.threads + len(operands)))
+                symbols = (Word(ABSOLUTE, alone(each)) for each in step.kernel.group.symbols)  # type: ignore[arg-type]
+                operands += map(self._address, (*own, *symbols))
+            # In bands each thread has a group of its own. Otherwise they share the tasks of one.
+            for thread, (kernel, further, *tasks) in enumerate(shares(step.kernel, step.schedule.band and len(starts))):
+                own_scratch = self._sum(self._address(Word(ARENA, scratch(step))), further)
+                calls += kernel, _Entry(starts[min(thread, len(starts) - 1)]), own_scratch, *tasks
 
-        of_forms = [size for each in kernels for form in each.forms for size in _sizes_of(form)]
-        parts = [x.offset for x in every], [*map(scratch, steps)], turns, of_forms
-        self._evaluate, self._cuts = Evaluator([x for part in parts for x in part]), np.cumsum([*map(len, parts[:-1])])
-        self._made_for: tuple[Symbols, int] | None = None
-        self.turns = 0
+        entries = [*calls, *operands]
+        self._table = np.array([each.fixed for each in entries], np.int64)
+        self._table[CALL.index("operands") : len(calls) : len(CALL)] += self._table.ctypes.data
+        patches = [(at, *each) for at, each in enumerate(entries) if each.register is not None]
+        program = [(list(OPS).index(op), *registers) for op, *registers in self._sizes.steps]
+        self._registers, self.ticks = np.array(self._sizes.registers, np.int64), np.zeros(len(steps), np.int64)
+        parts = self._registers, np.array(program, np.int64), np.array(patches, np.int64), self._table, self.ticks
+        self._job, self._raw = Job(*parts, self._image, self._batch, images), self._registers.data
+
+    @property
+    def turns(self) -> int:
+        """Of the last call, whose `ticks` are for each step."""
+        return -(-self._raw[self._batch] // self._images)
 
     def run(self, symbols: Symbols, arena: int, arrays: Sequence[int]) -> None:
         """Hold the team's lock. `arrays` are addresses."""
-        if self._made_for != (symbols, arena):
-            self._made_for = None
-            self._work_out(symbols, arena)
-            self._made_for = symbols, arena
-        for at, base, offset in self._outside:
-            self._raw[at] = arrays[base] + offset
-        self._run()
+        registers = self._raw
+        for name, at in self._sizes.symbols.items():
+            registers[at] = symbols[name]
+        for at, address in enumerate((arena, *arrays), self._arena):
+            registers[at] = address
+        self._team.run(self._job)
 
-    @property
-    def spent(self) -> np.ndarray:
-        """The ticks of each step in the last call."""
-        return np.diff(self._ticks).reshape(self.turns, -1).sum(axis=0)
+    def _address(self, word: Word) -> _Entry:
+        entry = self._entry(word.offset)
+        if word.base != ABSOLUTE:
+            entry = self._sum(entry, _Entry(0, self._arena if word.base == ARENA else self._arrays[word.base]))
+        if word.each_image:
+            entry = self._sum(entry, _Entry(0, self._sizes.apply("*", self._image, self._sizes.of(word.each_image))))
+        return entry
 
-    def _work_out(self, symbols: Symbols, arena: int) -> None:
-        offsets, scratch, (batch, images), of_forms = np.split(self._evaluate(symbols), self._cuts)
-        numbers, chosen = iter(of_forms.tolist()), []
-        for forms in self._forms:
-            found = [(address, [next(numbers) for _ in range(3 + len(needs))], needs) for address, needs in forms]
-            chosen.append(next((at, *own[:3]) for at, own, needs in found if all(map(int.__ge__, own[3:], needs))))
-        address, tasks, worth, each_scratch = np.array(chosen, np.int64).reshape(-1, 4)[self._kernels].T[..., None]
+    def _shares(self, kernel: Kernel, bands: int | None) -> list[list[_Entry]]:
+        """For each thread: the code, how far along its scratch is, and its first task and its last's end."""
+        threads, rows = range(self._team.threads), list[list[_Entry]]()
+        for form in reversed(kernel.forms):
+            tasks, code = form.tasks, self._library.address(form.symbol)
+            sharing = 1 if bands else least(form.worth_sharing, 1) * (len(threads) - 1) + 1
+            # Rounding up gives the leader a lone task.
+            cuts = [least((tasks * share + sharing - 1) // sharing, tasks) for share in range(len(threads) + 1)]
+            spans = [(0, tasks * (at < bands)) if bands else cuts[at : at + 2] for at in threads]
+            own = [[*map(self._entry, (code, at * aligned(4 * form.scratch), *spans[at]))] for at in threads]
+            pairs = zip(own, rows, strict=True)
+            rows = [[self._if_met(form, *pair) for pair in zip(*each, strict=True)] for each in pairs] if rows else own
+        return rows
 
-        thread = np.arange(self._team.threads)
-        sharing = np.where((self._bands > 0) | (worth == 0), 1, np.clip(tasks, 1, len(thread)))
-        share = np.where(thread < self._bands, 0, np.minimum(thread, sharing))
-        calls = np.zeros(self._starts.shape, CALL)
-        calls["kernel"], calls["scratch"] = address, arena + scratch[:, None] + thread * each_scratch
-        calls["first"], calls["stop"] = share * tasks // sharing, np.minimum(share + 1, sharing) * tasks // sharing
+    def _if_met(self, form: Kernel, then: _Entry, otherwise: _Entry) -> _Entry:
+        sizes, (x, y) = self._sizes, (self._register(each) for each in (then, otherwise))
+        gain = sizes.apply("+", x, sizes.apply("*", y, sizes.of(-1)))
+        for size, fewest in form.needs:
+            gain = sizes.apply("*", gain, sizes.of(least(size // fewest, 1)))
+        return _Entry(0, sizes.apply("+", y, gain))
 
-        # Turns differ only in their part of the caller's arrays. If they do not divide the batch, the last overlaps.
-        firsts = np.minimum(np.arange(0, batch, images), batch - images)
-        words = (offsets + arena * (self._bases == ARENA) + firsts[:, None] * self._each_image).ravel()
-        bases = np.tile(self._bases, len(firsts))
-        (outside,) = np.nonzero(bases >= 0)
-        self._outside = list(zip(outside.tolist(), bases[outside].tolist(), words[outside].tolist(), strict=True))
-        calls["operands"] = words.ctypes.data + self._starts
-        self._calls = np.tile(calls, (len(firsts), 1))
-        self._calls["operands"] += 8 * len(offsets) * np.arange(len(firsts)).repeat(len(calls))[:, None]
-        self.turns, self._ticks = len(firsts), np.zeros(len(self._calls) + 1, np.int64)
-        self._raw, self._run = words.data, self._team.runner(self._calls, self._ticks)
+    def _entry(self, size: int) -> _Entry:
+        return _Entry(0, self._sizes.of(size)) if is_symbolic(size) else _Entry(int(size))
 
+    def _sum(self, a: _Entry, b: _Entry) -> _Entry:
+        if a.register is None or b.register is None:
+            return _Entry(a.fixed + b.fixed, b.register if a.register is None else a.register)
+        return _Entry(a.fixed + b.fixed, self._sizes.apply("+", a.register, b.register))
 
-def _sizes_of(form: Kernel) -> list[int]:
-    return [form.tasks, form.worth_sharing, aligned(4 * form.scratch), *(size for size, _ in form.needs)]
+    def _register(self, entry: _Entry) -> int:
+        fixed = self._sizes.of(entry.fixed)
+        return fixed if entry.register is None else self._sizes.apply("+", entry.register, fixed)

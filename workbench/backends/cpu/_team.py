@@ -13,7 +13,6 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,13 +22,14 @@ from workbench.backends._memory import allocate
 from workbench.backends.cpu._jit import define
 from workbench.backends.cpu._objects import Unit, link
 from workbench.backends.cpu._target import Target
+from workbench.graph._evaluator import OPS
 from workbench.loops._builder import Builder
 from workbench.loops._ir import INDEX, Code, Index, Pointer, Statement, Value, Variable
 
 # A kernel's address and its arguments. The table has one for each step and thread.
-CALL = np.dtype([(name, "i8") for name in ("kernel", "operands", "scratch", "first", "stop")])
+CALL = ("kernel", "operands", "scratch", "first", "stop")
 
-_WORDS = CALL.itemsize // 8
+_WORDS = len(CALL)
 _SLOT = 16  # words, so that no two slots share a cache line. Slot 0 says whether a call is under way.
 _STATE, _CALL = range(2)
 _IDLE, _POSTED, _TAKEN = range(3)
@@ -47,16 +47,37 @@ class Team:
         self._helpers = [_Helper(self._driver, self._slots, part) for part in range(1, threads)]
         weakref.finalize(self, _dismiss, self._helpers).atexit = False
 
-    def runner(self, calls: np.ndarray, ticks: np.ndarray) -> Callable[[], None]:
-        """Hold `lock` while calling it, and keep both arrays. `ticks` gets a counter's reading before the first step
-        and after each."""
-        addresses = calls.ctypes.data, len(calls), ticks.ctypes.data
-        return lambda: self.run(*addresses)
-
-    def run(self, calls: int, steps: int, ticks: int) -> None:
+    def run(self, job: Job) -> None:
+        """Hold `lock`."""
         for helper in self._helpers:
             helper.wake()
-        self._driver.lead(calls, steps, self._slots_address, self.threads, ticks)
+        self._driver.lead(job.address, self._slots_address, self.threads)
+
+
+class Job:
+    """A table of calls to walk, once for each turn of a batch. Before each, a program fills in what is open in it.
+
+    program: rows of an `Evaluator`'s op, and the registers of its result and its operands.
+    patches: rows of a place in the table, a number, and a register to add to that.
+    ticks:   gets the time that each step took, by the processor's counter.
+    image, batch: the registers for a turn's first image, and for how many there are in all.
+    """
+
+    def __init__(
+        self,
+        registers: np.ndarray,
+        program: np.ndarray,
+        patches: np.ndarray,
+        table: np.ndarray,
+        ticks: np.ndarray,
+        image: int,
+        batch: int,
+        images: int,
+    ) -> None:
+        self._kept = registers, program, patches, table, ticks
+        counts = len(program), len(patches), len(ticks), image, batch, images
+        self._words = np.array([*(array.ctypes.data for array in self._kept), *counts], np.int64)
+        self.address = self._words.ctypes.data
 
 
 class _Helper(threading.Thread):
@@ -89,7 +110,7 @@ class _Driver:
         self._library = link(units := [Lead(target), Serve(target)], target)
         self.lead, self.serve = (
             ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)(self._library.address(unit.symbol))
-            for unit, count in zip(units, (5, 2), strict=True)
+            for unit, count in zip(units, (3, 2), strict=True)
         )
 
 
@@ -102,12 +123,27 @@ class Lead(Unit):
 
     def loops(self) -> Code:
         b = Builder("lead")
-        calls, steps, slots = b.parameter(Pointer, "calls"), b.parameter(Value, "steps"), b.parameter(Pointer, "slots")
-        threads, ticks = b.parameter(Value, "threads"), b.parameter(Pointer, "ticks")
-        counter = "llvm.readcyclecounter" if self.target.is_x86 else "llvm.readsteadycounter"
+        job, slots, threads = b.parameter(Pointer, "job"), b.parameter(Pointer, "slots"), b.parameter(Value, "threads")
+        registers, program, patches, calls, ticks = ((job + at).pointer(INDEX) for at in range(5))
+        length, patched, steps, image, batch, images = ((job + at).load() for at in range(5, 11))
 
+        for step in b.range(0, steps):
+            (ticks + step).store(b.index(0))
         _release(slots, 1)
-        ticks.store(b.add(Value, "call", INDEX, 0, data=counter))
+        last = (registers + batch).load() - images
+        for turn in b.range(0, (last + 2 * images - 1) // images):
+            (registers + image).store((turn * images).at_most(last))  # so the last may overlap the one before it
+            _evaluate(b, registers, program, length)
+            for at in b.range(0, patched):
+                place, fixed, register = ((patches + 3 * at + word).load() for word in range(3))
+                (calls + place).store(fixed + (registers + register).load())
+            self._walk(b, calls, steps, slots, threads, ticks)
+        _release(slots, 0)
+        return b.finish()
+
+    def _walk(self, b: Builder, calls: Pointer, steps: Value, slots: Pointer, threads: Value, ticks: Pointer) -> None:
+        counter = "llvm.readcyclecounter" if self.target.is_x86 else "llvm.readsteadycounter"
+        then = b.variable(b.add(Value, "call", INDEX, 0, data=counter))
         for step in b.range(0, steps):
             first = step * threads * _WORDS
             for thread in b.range(1, threads):
@@ -125,9 +161,18 @@ class Lead(Unit):
                 state, spins = slots + thread * _SLOT + _STATE, b.variable(b.index(0))
                 with b.repeat_while(lambda: _acquire(state).differs(_IDLE)):  # noqa: B023
                     _relax(b, spins, self.target)
-            (ticks + step + 1).store(b.add(Value, "call", INDEX, 0, data=counter))
-        _release(slots, 0)
-        return b.finish()
+            now = b.add(Value, "call", INDEX, 0, data=counter)
+            (ticks + step).store((ticks + step).load() + (now - then.get()))
+            then.set(now)
+
+
+def _evaluate(b: Builder, registers: Pointer, program: Pointer, length: Value) -> None:
+    for at in b.range(0, length):
+        op, result, *operands = ((program + 4 * at + word).load() for word in range(4))
+        x, y = ((registers + each).load() for each in operands)
+        for number, name in enumerate(OPS):
+            with b.when(op.equals(number)):
+                (registers + result).store(x.apply(name, y.at_least(1) if name == "//" else y))
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from workbench._arithmetic import ceil_div, even_piece
 from workbench.backends._packing import Packing
+from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.call import Call, Range, Scope
 from workbench.backends.cpu.kernels.kernel import ChannelsFirst, Tile, source_of
 from workbench.backends.cpu.kernels.sparse_weight import HEAD, SparseRows, SparseWeight
@@ -88,27 +90,58 @@ class Sparse(ChannelsFirst):
         self, call: Call, source: Pointer, vectors: int, rows: Range, with_zeros: Value, slab: Index = 0
     ) -> Iterator[tuple[Value, list[list[Value]]]]:
         """For each row, its first channel, and its sums for the tile that starts at `source`."""
-        b, lanes, table, block = call.b, self.lanes, self.table, self.weight.block
-        entries = call.operands[self.weight.numbers] + HEAD * table.runs
+        entries = Entries(call, self.table, call.operands[self.weight.numbers], self.offsets(), self.lanes)
+        return entries.sums(source, vectors, rows, with_zeros, slab, functools.partial(self.waiting, call))
+
+    def waiting(self, call: Call, channel: Value, vector: int) -> Pointer:
+        """Where sums wait between slabs."""
+        return call.scratch + (channel * self.tile.vectors + vector) * self.lanes
+
+
+@dataclass(frozen=True)
+class Entries:
+    """The loops over a `SparseWeight`."""
+
+    call: Call
+    table: SparseRows
+    heads: Pointer
+    offsets: np.ndarray
+    lanes: int
+    in_bytes: bool = False
+    bounded: bool = False
+
+    def sums(
+        self,
+        source: Pointer,
+        vectors: int,
+        rows: Range,
+        with_zeros: Value | None,
+        slab: Index,
+        waiting: Callable[[Value, int], Pointer],
+    ) -> Iterator[tuple[Value, list[list[Value]]]]:
+        call, b, lanes, table, block = self.call, self.call.b, self.lanes, self.table, self.table.block
+        entries, (x, w) = self.heads + HEAD * table.runs, ("uint8", "int8") if self.in_bytes else ("float32",) * 2
 
         def add(totals: list[list[Variable]], offset: Value, weights: list[Value]) -> None:
             for v in range(vectors):
-                vector = (source + offset + v * lanes).load(lanes)
+                vector = (source + offset + v * lanes).load(lanes).bits(x)
                 for line, weight in zip(totals, weights, strict=True):
-                    line[v].add_product(weight, vector)
+                    line[v].add_product(vector, weight.bits(w), self.bounded)
 
         for row in b.range(*rows, name="row"):
-            head = call.operands[self.weight.numbers] + (row + slab * table.rows) * HEAD
-            channel = (head + 2).integer().named("channel")
-            initial = [[call.bias((0, 0, channel + c), ROW, lanes) for c in range(block)], [b.zeros(lanes)] * block]
-            chains = [[[b.variable(x) for _ in range(vectors)] for x in each] for each in initial[: table.chains]]
+            head = self.heads + (row + slab * table.rows) * HEAD
+            channel, nothing = (head + 2).integer().named("channel"), [b.zeros(lanes, source.element)] * block
+            biases = nothing if self.in_bytes else [call.bias((0, 0, channel + c), ROW, lanes) for c in range(block)]
+            chains = [
+                [[b.variable(x) for _ in range(vectors)] for x in each] for each in (biases, nothing)[: table.chains]
+            ]
             with b.when(b.index(slab) > 0):
                 for c, line in enumerate(chains[0]):
                     for v, total in enumerate(line):
-                        total.set(self.waiting(call, channel + c, v).load(lanes))
-            rarely, usually = b.either(with_zeros, rarely=True)
+                        total.set(waiting(channel + c, v).load(lanes))
+            rarely, usually = b.either(b.constant(False, "bool") if with_zeros is None else with_zeros, rarely=True)
             with rarely:
-                for offset, weights in self._every_term(b, head, entries, slab):
+                for offset, weights in () if with_zeros is None else self._every_term(head, entries, slab):
                     add(chains[0], offset, weights)
             with usually:
                 for e in b.range(head.integer(), (head + 1).integer(), table.chains, "entry"):
@@ -118,23 +151,29 @@ class Sparse(ChannelsFirst):
             parts = [[[totals[c][v].get() for totals in chains] for v in range(vectors)] for c in range(block)]
             yield channel, [[sum(rest, first) for first, *rest in line] for line in parts]
 
-    def waiting(self, call: Call, channel: Value, vector: int) -> Pointer:
-        """Where sums wait between slabs."""
-        return call.scratch + (channel * self.tile.vectors + vector) * self.lanes
-
-    def _every_term(
-        self, b: Builder, head: Pointer, entries: Pointer, slab: Index
-    ) -> Iterator[tuple[Value, list[Value]]]:
+    def _every_term(self, head: Pointer, entries: Pointer, slab: Index) -> Iterator[tuple[Value, list[Value]]]:
         """The offsets and the weights of a row, with the zeros between its entries."""
-        offsets, block = self.offsets(), self.weight.block
-        group = (head + 2).integer() // (self.channels // len(offsets))
+        b, offsets, block = self.call.b, self.offsets, self.table.block
+        group = (head + 2).integer() // (self.table.rows * block // len(offsets))
         first = group * int(offsets[1 % len(offsets), 0] - offsets[0, 0])
         table, e = b.table(offsets[0], "offsets"), b.variable(head.integer(), "entry")
         for term in b.range(self.table.first_term(slab), self.table.first_term(slab + 1), name="k"):
             offset, entry = first + (table + term).integer(), entries + e.get() * (1 + block)
             found = (e.get() < (head + 1).integer()) & entry.integer().equals(offset)
             e.add(found.to("int64"))
-            yield offset, [(entry + 1 + c).splat(self.lanes).where(found, 0) for c in range(block)]
+            yield offset, [(entry + 1 + c).splat(self.lanes).bits("float32").where(found, 0) for c in range(block)]
+
+
+def slabs_for(target: Target, pixels: int, depth: int) -> int:
+    """Where even a narrow tile is far larger than the first-level cache, it takes some input planes at a time.
+    The entries and the sums pass through that cache too."""
+    needed = 4 * pixels * depth / (7 * _room(target) / 8)
+    return min(math.ceil(needed), depth) if needed > 2 else 1
+
+
+def _room(target: Target) -> int:
+    """Bytes of the first-level cache for a tile's inputs. Tiles for more than 32 KiB have not been tuned."""
+    return min(target.l1, 2**15)
 
 
 class SparsePointwise(Sparse):
@@ -142,15 +181,10 @@ class SparsePointwise(Sparse):
     def vectors(self) -> int:
         return ceil_div(self.pixels, self.lanes)
 
-    @property
-    def room(self) -> int:
-        """Bytes of the first-level cache for its inputs. Tiles for more than 32 KiB have not been tuned."""
-        return min(self.target.l1, 2**15)
-
     def proposal(self) -> Tile:
         """Few enough vectors that its slice of every input plane stays in the first-level cache, but enough to pay for
         loading each weight and offset."""
-        fitting = self.room // (4 * self.lanes * self.depth)
+        fitting = _room(self.target) // (4 * self.lanes * self.depth)
         return Tile(self.weight.block, even_piece(self.vectors, min(max(fitting, 7), self.widest)))
 
     def largest_tile(self) -> Tile:
@@ -162,10 +196,7 @@ class SparsePointwise(Sparse):
 
     @property
     def slabs(self) -> int:
-        """Where even a narrow tile is far larger than the first-level cache, it takes some input planes at a time.
-        The entries and the sums pass through that cache too."""
-        needed = 4 * self.lanes * self.tile.vectors * self.depth / (7 * self.room / 8)
-        return min(math.ceil(needed), self.depth) if needed > 2 else 1
+        return slabs_for(self.target, self.lanes * self.tile.vectors, self.depth)
 
     @property
     def scratch(self) -> int:

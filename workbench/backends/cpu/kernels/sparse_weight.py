@@ -10,7 +10,7 @@ import numpy as np
 from workbench._arithmetic import ceil_div
 from workbench.backends._packing import Packing, Read, count_nonzero
 from workbench.backends.cpu._layout import LINE
-from workbench.backends.cpu.kernels.panels import seen
+from workbench.backends.cpu.kernels.panels import bounded_words, seen
 from workbench.lower._view import View
 
 HEAD = 3  # words that describe a row: its first entry, its end, and its first channel
@@ -55,12 +55,15 @@ class SparseWeight(Packing):
     @property
     def nbytes(self) -> int:
         table = self.table
-        entries = ceil_div(count_nonzero(self.slot, self.zeros), table.block) + (table.chains - 1) * table.runs
+        entries = (
+            ceil_div(count_nonzero(self.slot, self.zeros), table.block * self._per_word)
+            + (table.chains - 1) * table.runs
+        )
         return 4 * (HEAD * table.runs + (1 + table.block) * entries + LINE)  # the slow way looks past the last
 
     def pack(self, read: Read) -> np.ndarray:
         table, offsets = self.table, self._offsets
-        blocks = self._seen(np.ascontiguousarray(read(self.slot))).view(np.float32).reshape(table.rows, table.block, -1)
+        blocks = self._words(read(self.slot))
         row, term = np.divmod(
             np.flatnonzero(blocks[:, 0] != 0 if table.block == 1 else (blocks != 0).any(1)), table.depth
         )
@@ -83,17 +86,29 @@ class SparseWeight(Packing):
 
     def unpack(self, raw: np.ndarray) -> np.ndarray:
         (heads, entries), offsets, table = self._parts(raw), self._offsets.ravel(), self.table
-        weights, order = entries[:, 1:].view(np.float32), np.argsort(offsets)
+        weights, order = entries[:, 1:].view(self._word), np.argsort(offsets)
         real = (weights != 0).any(1)  # the others only fill up a row
         terms = order[np.searchsorted(offsets, entries[real, 0], sorter=order)] % table.depth
-        blocks = np.zeros((table.rows, table.block, table.depth), np.float32)
+        blocks = np.zeros((table.rows, table.block, table.depth), self._word)
         blocks[np.repeat(heads[:, 2] // table.block, heads[:, 1] - heads[:, 0])[real], :, terms] = weights[real]
-        places = self._seen(array := np.empty(self.slot.shape, np.float32))
+        places = self._seen(array := np.empty(self.slot.shape, self.slot.dtype.numpy()))
         places[...] = blocks.view(places.dtype).reshape(places.shape)
         return array
 
     def count(self, raw: np.ndarray) -> int:
-        return int(np.count_nonzero(self._parts(raw)[1][:, 1:]))
+        return self._per_word * int(np.count_nonzero(self._parts(raw)[1][:, 1:]))
+
+    @property
+    def _per_word(self) -> int:
+        return 32 // self.slot.dtype.bitwidth
+
+    @property
+    def _word(self) -> type:
+        return np.float32 if self._per_word == 1 else np.int32
+
+    def _words(self, array: np.ndarray) -> np.ndarray:
+        rows = np.ascontiguousarray(self._seen(np.ascontiguousarray(array)))
+        return rows.reshape(self.table.rows, self.table.block, -1).view(self._word)
 
     @property
     def _offsets(self) -> np.ndarray:
@@ -105,3 +120,23 @@ class SparseWeight(Packing):
     def _parts(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         heads, entries = np.split(raw.view(np.int32)[:-LINE], [HEAD * self.table.runs])
         return heads.reshape(-1, HEAD), entries.reshape(-1, 1 + self.table.block)
+
+
+class SummedWeight(SparseWeight):
+    """Of bytes, four to a word. Before the table come their `bounded_words`, and the sum of each channel."""
+
+    @staticmethod
+    def head(table: SparseRows) -> int:
+        return 1 + table.rows * table.block
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.head(self.table) + super().nbytes
+
+    def pack(self, read: Read) -> np.ndarray:
+        numbers = self._words(array := read(self.slot)).view(np.int8)
+        head = np.append(bounded_words(numbers.reshape(1, 1, -1)), numbers.sum(-1)).astype(np.int32)
+        return np.append(head.view(np.uint8), super().pack(lambda _: array))
+
+    def _parts(self, raw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return super()._parts(raw[4 * self.head(self.table) :])
