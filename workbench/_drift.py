@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 Outputs = Mapping[str, Any]
+_CACHE = re.compile(r"present\.\d+\.(key|value)")
+
+
+def answers(outputs: Outputs) -> Outputs:
+    """Those that a model is judged by. A language model's cache is only there to be fed back."""
+    return {name: each for name, each in outputs.items() if not _CACHE.fullmatch(name)} or outputs
 
 
 def pairs(outputs: Outputs, reference: Outputs) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:

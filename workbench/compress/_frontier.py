@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from workbench._drift import answers
 from workbench._onnxruntime import Session
 from workbench.backends._partition import cut_out
 from workbench.compress._samples import THREADS, Samples
@@ -42,7 +43,8 @@ class Pieces:
         self._born = dict.fromkeys(model.graph.inputs, 0)
         self._born |= {value: at + 1 for at, node in enumerate(self.nodes) for value in node.outputs}
         self._dies = {value: at for at, node in enumerate(self.nodes) for value in reads(node) if value in self._born}
-        self._dies |= {value: len(self.nodes) for value in model.graph.outputs if value in self._born}
+        outputs = answers({name_of(value): value for value in model.graph.outputs}).values()
+        self._dies |= {value: len(self.nodes) for value in outputs if value in self._born}
         self._defaults = {name_of(v): recipe.evaluate() for v in model.graph.inputs if (recipe := held_by(v))}
         self._types: dict[str, ir.TensorType] = {}  # ONNX infers none after an operator of another domain
         self._session = functools.lru_cache(maxsize=4)(self._open)

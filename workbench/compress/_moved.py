@@ -9,9 +9,10 @@ from typing import TypedDict
 import numpy as np
 
 from workbench._display import counted, in_bytes
-from workbench._drift import drift_of, pairs
+from workbench._drift import answers, drift_of, pairs
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
+from workbench.compress._heap import trim_heap
 from workbench.compress._samples import THREADS, finite
 from workbench.graph._model import Model, weight_bytes
 from workbench.graph._session import open_session
@@ -31,13 +32,17 @@ def moved(before: Model, after: Model, samples: Sequence[Feeds] = ()) -> Moved:
     """The worst drift of any output on any of a few samples, or on made-up inputs."""
     if weight_bytes(before._ir) > _MOST_BYTES:
         return Moved(drift=None, drift_note=f"the model is over {in_bytes(_MOST_BYTES)}; wb.diff compares it")
+    trim_heap()
     try:
         chosen = _telling(samples) or [example_feeds(before)]
-        first, second = (open_session(each, threads=THREADS, optimized=False, spin=False) for each in (before, after))
+        first, second = (
+            open_session(each, threads=THREADS, optimized=False, spin=False, arena=False, lean=True)
+            for each in (before, after)
+        )
         drifts = [
             drift
             for feeds in progress("Comparing outputs", chosen)
-            for _, got, expected in pairs(second.run(feeds), first.run(feeds))
+            for _, got, expected in pairs(second.run(feeds), answers(first.run(feeds)))
             if (drift := _change(got, expected)) is not None
         ]
     except WorkbenchError as error:  # no reason to lose the result

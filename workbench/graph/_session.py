@@ -15,6 +15,8 @@ from workbench.graph._model import PROTOBUF_LIMIT, Model, weight_bytes
 from workbench.graph._sticks import is_stick_op
 from workbench.graph.io._save import save
 
+_MOST_COPIED = 2**27  # bytes
+
 
 def refuse_sticks(nodes: Iterable[ir.Node]) -> None:
     if any(map(is_stick_op, nodes)):
@@ -24,9 +26,12 @@ def refuse_sticks(nodes: Iterable[ir.Node]) -> None:
         )
 
 
-def open_session(model: Model, *, threads: int = 1, optimized: bool, spin: bool = True, arena: bool = True) -> Session:
+def open_session(
+    model: Model, *, threads: int = 1, optimized: bool, spin: bool = True, arena: bool = True, lean: bool = False
+) -> Session:
+    """Handing a model over in memory takes two more copies of it. So a large one that is `lean` goes through a file."""
     refuse_sticks(model._ir.graph)
-    if weight_bytes(model._ir) <= PROTOBUF_LIMIT:
+    if weight_bytes(model._ir) <= (_MOST_COPIED if lean else PROTOBUF_LIMIT):
         return Session(model.to_onnx(), threads=threads, optimized=optimized, spin=spin, arena=arena)
     with as_file(model) as path:
         return Session(str(path), threads=threads, optimized=optimized, spin=spin, arena=arena)

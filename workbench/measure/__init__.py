@@ -7,6 +7,7 @@ from workbench.measure._fault import find_fault
 from workbench.measure._frontier import frontier
 from workbench.measure._grid import sweep_grid
 from workbench.measure._layouts import trace_layouts
+from workbench.measure._perplexity import perplexity
 from workbench.measure._pipelines import compare_pipelines
 from workbench.measure._record import Record
 from workbench.measure._simulator import predict_memory
@@ -23,6 +24,7 @@ __all__ = [
     "example_feeds",
     "find_fault",
     "frontier",
+    "perplexity",
     "predict_memory",
     "stickification",
     "sweep_density",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench._dataset import Dataset, check_scores, labels_of
-from workbench._drift import Outputs, drift_of, pairs
+from workbench._drift import Outputs, answers, drift_of, pairs
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.graph._model import Model
@@ -83,8 +83,9 @@ def leeway(model: Model, feeds: Feeds, reference: Outputs, session: Engine | Non
 
 
 def drift(outputs: Outputs, reference: Outputs) -> float | None:
-    """Of all the floats together. None where that is no finite number."""
-    found = drift_of((got, expected) for _, got, expected in pairs(outputs, reference) if expected.dtype.kind == "f")
+    """Of all the floats together, but for a cache. None where that is no finite number."""
+    both = pairs(outputs, answers(reference))
+    found = drift_of((got, expected) for _, got, expected in both if expected.dtype.kind == "f")
     return None if found == math.inf else found
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
+from workbench.graph._language import IDS, MASK, POSITIONS, TIME, past_inputs
 from workbench.graph._model import Model, check_model
-from workbench.graph._nodes import describe_type, name_of
+from workbench.graph._nodes import describe_type, dims_of, name_of
 from workbench.runtime._feeds import Shapes, settle_shapes
 from workbench.runtime._integer_inputs import Use, integer_uses
 
@@ -19,6 +20,7 @@ def example_feeds(model: Model, shapes: Shapes | None = None) -> dict[str, np.nd
     an integer that few values suit, such as a size, is one. So is a single boolean.
 
     A symbolic size that `shapes` does not give is 1 for a batch, 224 for a side of an image, and otherwise 32.
+    A language model's cache is empty unless `shapes` implies a length, and its mask and positions fit that.
     """
     check_model(model)
     graph = model._ir.graph
@@ -36,6 +38,11 @@ def example_feeds(model: Model, shapes: Shapes | None = None) -> dict[str, np.nd
             feeds[name] = np.asarray(rng.standard_normal(ones.shape, np.float32)).astype(ones.dtype)
         else:
             feeds[name] = np.asarray(_whole_numbers(name, ones, uses.get(name, Use()), rng)).astype(ones.dtype)
+    if past := past_inputs(graph):
+        if MASK in feeds:
+            feeds[MASK][...] = 1
+        if POSITIONS in feeds:
+            feeds[POSITIONS][...] = settled[name_of(past[0])][TIME] + np.arange(settled[POSITIONS][-1])
     return feeds
 
 
@@ -71,7 +78,36 @@ def _padded(ones: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def usual_shapes(graph: ir.Graph, shapes: Shapes | None) -> dict[str, tuple[int, ...]]:
-    return settle_shapes(graph, shapes, guess=_usual_size)
+    settled = settle_shapes(graph, shapes, guess=_usual_size)
+    is_decoder = past_inputs(graph) and all(len(settled.get(name, ())) == 2 for name in (IDS, MASK))
+    return _with_one_past(graph, settled, shapes or {}) if is_decoder else settled
+
+
+def _with_one_past(graph: ir.Graph, settled: dict[str, tuple[int, ...]], given: Shapes) -> dict[str, tuple[int, ...]]:
+    """The mask spans the past and the new tokens, which no dimension's name can say."""
+    dims = {name_of(value): dims_of(value) for value in graph.inputs}
+    news = {name: 1 for name in (IDS, POSITIONS) if len(settled.get(name, ())) == 2}
+    parts = news, {name_of(value): TIME for value in past_inputs(graph)}, {MASK: 1}
+
+    def stated(axes: Mapping[str, int]) -> int | None:
+        sizes = (settled[name][at] for name, at in axes.items() if name in given or (dims[name] or ())[at] is not None)
+        return next(sizes, None)
+
+    tokens, past, total = map(stated, parts)
+    if tokens is None:
+        tokens = settled[IDS][1] if total is None else max(total - (past or 0), 1)
+    if past is None:
+        past = 0 if total is None else max(total - tokens, 0)
+    if total not in (None, past + tokens):
+        if MASK not in given:  # a cache of a fixed size, which is written in place
+            return settled
+        raise WorkbenchError(f"'{MASK}' must span the {past} past tokens and the {tokens} new ones, not {total}.")
+    return settled | {
+        name: (*settled[name][:at], size, *settled[name][at + 1 :])
+        for axes, size in zip(parts, (tokens, past, past + tokens), strict=True)
+        for name, at in axes.items()
+        if name not in given
+    }
 
 
 def shapes_of(feeds: Mapping[str, np.ndarray]) -> dict[str, list[int]]:

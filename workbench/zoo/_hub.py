@@ -17,6 +17,7 @@ from workbench.graph.io._binary import parse_without_weights
 from workbench.graph.io._load import load_file
 from workbench.graph.io._save import save
 from workbench.graph.io._side_files import side_files_of
+from workbench.passes._pipeline import optimize
 from workbench.zoo._processors import SETTINGS, preprocessing_on_hub
 from workbench.zoo._repository import PREFIX, NotDownloaded, Repository, is_within, need_transformers, split
 from workbench.zoo._resnet import resnet
@@ -26,6 +27,8 @@ MOBILENET, RESNET, VIT = "google/mobilenet_v2_1.0_224", "microsoft/resnet-50", "
 GPT2, MINILM = "openai-community/gpt2", "Xenova/all-MiniLM-L6-v2"
 _ONNX_FILES = {MINILM: "onnx/model.onnx"}
 _WEIGHTS = "model.safetensors"
+# Most of a traced decoder's nodes work out sizes. Our folding also leaves a tied embedding as one tensor.
+_TIDYING = ("dead-nodes", "identities", "fold-constants", "simplify-shapes", "common-subexpressions")
 
 
 def load_from_hub(name: str) -> Model:
@@ -90,10 +93,10 @@ def _by_transformers(repository: Repository, shards: list[Path]) -> Path:
     if is_classifier := "ForImageClassification" in str(repository.json("config.json").get("architectures")):
         with contextlib.suppress(NotDownloaded):
             sources.append(repository.download(SETTINGS))
-    path = _in_cache(sources, ("torch", "transformers"), ("_transformers.py",))
+    path = _in_cache(sources, ("torch", "transformers"), ("_transformers.py", "_causal.py", "_hub.py"))
     if path.is_file():
         return path
-    from workbench.zoo import _transformers
+    from workbench.zoo import _causal, _transformers
 
     size = None
     with contextlib.suppress(WorkbenchError):  # then the model's own settings give the size
@@ -104,10 +107,11 @@ def _by_transformers(repository: Repository, shards: list[Path]) -> Path:
         progress(f"Exporting {repository}", total=3) as bar,
     ):
         network, task = _transformers.pretrained(config.parent, size)
+        task, is_causal = _causal.with_cache(network, task), task.loader == _transformers.CAUSAL
         bar.update()
-        _transformers.export(network, task, raw := folder / "model.onnx", task.needs_dynamo)
+        _transformers.export(network, task, raw := folder / "model.onnx", task.needs_dynamo, fold=not is_causal)
         bar.update()
-        save(load_file(raw), path)
+        save(optimize(load_file(raw), passes=_TIDYING).model if is_causal else load_file(raw), path)
     return path
 
 

@@ -9,10 +9,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from workbench._errors import WorkbenchError, missing_extra
+from workbench.graph._language import POSITIONS, past_inputs
 from workbench.graph._model import Model, check_model
-from workbench.graph._nodes import name_of
+from workbench.graph._nodes import describe_type, dims_of, name_of
 from workbench.zoo._repository import Repository, split
 
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
@@ -25,6 +27,7 @@ def texts(model: Model, strings: Iterable[str], tokenizer: str | None = None) ->
     """Feeds for a text model, one for each string. The tokenizer is that of the model's repository, or of this one.
 
     A text is cut, with a warning, only where it is longer than the model takes. For a fixed length it is padded.
+    A language model gets an empty cache, and positions if it takes them.
     """
     check_model(model)
     given = list(strings) if isinstance(strings, Iterable) and not isinstance(strings, str) else [strings]
@@ -34,9 +37,10 @@ def texts(model: Model, strings: Iterable[str], tokenizer: str | None = None) ->
         raise missing_extra("tokenizers", "hub")
     from tokenizers import Tokenizer
 
-    inputs = [value for value in model._ir.graph.inputs if not value.is_initializer()]
+    cache = {name_of(value): _empty(value) for value in past_inputs(model._ir.graph)}
+    inputs = [value for value in model._ir.graph.inputs if not value.is_initializer() and value.name not in cache]
     types = {name_of(value): value.dtype.numpy() for value in inputs if value.dtype}
-    if unknown := [name for name in types if name not in _FIELDS]:
+    if unknown := [name for name in types if name not in (*_FIELDS, POSITIONS)]:
         raise WorkbenchError(f"A tokenizer does not give the input '{unknown[0]}'.")
     repository, _ = split(model._label if tokenizer is None else tokenizer)
     path = repository.download("tokenizer.json")
@@ -61,9 +65,19 @@ def texts(model: Model, strings: Iterable[str], tokenizer: str | None = None) ->
     if fixed and "attention_mask" in types:
         for each in encoded:
             each.pad(fixed, pad_id=_count(config.get("pad_token_id")) or 0)
-    return [
-        {name: np.array([getattr(each, _FIELDS[name])], dtype) for name, dtype in types.items()} for each in encoded
-    ]
+    first = 2 * (config.get("model_type") in _LIKE_ROBERTA)
+
+    def row(encoding: Any, name: str) -> Iterable[int]:
+        return range(first, first + len(encoding)) if name == POSITIONS else getattr(encoding, _FIELDS[name])
+
+    return [{name: np.array([row(each, name)], dtype) for name, dtype in types.items()} | cache for each in encoded]
+
+
+def _empty(past: ir.Value) -> np.ndarray:
+    _, heads, length, size = dims_of(past) or ()
+    if past.dtype is None or heads is None or size is None or length:
+        raise WorkbenchError(f"Cannot make an empty cache for the input '{past.name}', {describe_type(past)}.")
+    return np.zeros((1, heads, 0, size), past.dtype.numpy())
 
 
 def _most_tokens(config: dict[str, Any], repository: Repository) -> int | None:

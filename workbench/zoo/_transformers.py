@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,12 @@ from workbench._errors import WorkbenchError, listed
 
 Size = int | Sequence[int]
 
+CAUSAL = "AutoModelForCausalLM"
 _BATCH, _TOKENS = {0: "N"}, {0: "N", 1: "tokens"}
+
+
+def _call(model: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+    return model(**inputs)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Task:
     inputs: Mapping[str, tuple[str, torch.Tensor, Mapping[int, str]]]  # by our name: its own, an example, its free axes
     outputs: Mapping[str, Mapping[int, str]]
     needs_dynamo: bool = False  # tracing fails on it
+    run: Callable[[torch.nn.Module, Mapping[str, torch.Tensor]], Mapping[str, torch.Tensor]] = _call
 
     @classmethod
     def of(cls, config: Any, size: Size | None = None) -> Task:
@@ -43,7 +49,7 @@ class Task:
                 "AutoModelForObjectDetection", {"image": ("pixel_values", image, {0: "N", 2: "H", 3: "W"})}, boxes
             )
         if kind.endswith(("LMHeadModel", "ForCausalLM")):
-            return cls("AutoModelForCausalLM", text, {"logits": _TOKENS})
+            return cls(CAUSAL, text, {"logits": _TOKENS})
         if kind.endswith("ForSequenceClassification"):
             return cls("AutoModelForSequenceClassification", text, {"logits": _BATCH})
         if kind.endswith("BertModel"):
@@ -66,7 +72,8 @@ class _Plain(torch.nn.Module):
         self.model, self._task = model, task
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = self.model(**{own: x for (own, _, _), x in zip(self._task.inputs.values(), inputs, strict=True)})
+        named = {own: x for (own, _, _), x in zip(self._task.inputs.values(), inputs, strict=True)}
+        results = self._task.run(self.model, named)
         return tuple(results[name] for name in self._task.outputs)
 
 
@@ -87,13 +94,17 @@ def pretrained(folder: Path, size: Size | None = None) -> tuple[torch.nn.Module,
     return network, task
 
 
-def export(model: torch.nn.Module, task: Task, path: Path, dynamo: bool = False) -> None:
-    """By default by tracing, which names each node after its module. The newer exporter only numbers them."""
+def export(model: torch.nn.Module, task: Task, path: Path, dynamo: bool = False, fold: bool = True) -> None:
+    """By default by tracing, which names each node after its module. The newer exporter only numbers them.
+
+    Tracing can `fold` constants, and then stores a tied embedding a second time, transposed.
+    """
     axes = {name: dict(own) for name, (_, _, own) in task.inputs.items()}
     if dynamo:
         options: dict[str, Any] = {"dynamic_shapes": (tuple(axes.values()),), "verbose": False}
     else:
         options = {"dynamic_axes": axes | {name: dict(own) for name, own in task.outputs.items()}, "opset_version": 17}
+        options["do_constant_folding"] = fold
     examples = tuple(example for _, example, _ in task.inputs.values())
     with warnings.catch_warnings(action="ignore"):  # that tracing is old, and that it fixes some conditions
         names: dict[str, Any] = {"input_names": list(task.inputs), "output_names": list(task.outputs)}

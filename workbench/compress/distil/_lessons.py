@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from workbench._drift import answers
 from workbench._errors import WorkbenchError
 from workbench.compress._outputs import comparison_for
 from workbench.compress.distil._network import Feeds, Network, to_numpy
@@ -34,7 +35,7 @@ class Imitation:
         own, theirs = student(example, names), teacher(example, names)
         self._features = [x for x in student.features() if x in theirs and theirs[x].shape == own[x].shape]
         self._outputs = []  # the student's value, the teacher's, and whether they are scores
-        for value in teacher.model.graph.outputs:
+        for value in answers({name_of(value): value for value in teacher.model.graph.outputs}).values():
             ours, taught = student.outputs[name_of(value)], teacher.outputs[name_of(value)]
             if theirs[taught].is_floating_point():
                 self._outputs.append((ours, taught, comparison_for(value, to_numpy(theirs[taught])) == "top"))

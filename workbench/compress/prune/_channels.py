@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from workbench._drift import drift_of, pairs
+from workbench._drift import answers, drift_of, pairs
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench._sampling import Sample
@@ -154,9 +154,9 @@ class Channels:
         """For each group, the outputs' squared drift over its readers' squared error."""
         feeds = [samples[index] for index in range(min(len(samples), _PROBE_SAMPLES))]
 
-        def outputs(counts: Sequence[int]) -> list[dict[str, np.ndarray]]:
+        def outputs(counts: Sequence[int]) -> list[Values]:
             session = open_session(self._without(counts), threads=THREADS, optimized=True, spin=False)
-            return [session.run(each) for each in feeds]
+            return [answers(session.run(each)) for each in feeds]
 
         nothing, gains = [0] * len(self.groups), []
         expected = outputs(nothing)

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench._dataset import Dataset, check_scores
-from workbench._drift import Outputs
+from workbench._drift import Outputs, answers
 from workbench._errors import WorkbenchError, check_choice, is_share
 from workbench._progress import progress
 from workbench.compress._augment import is_pictures, zoomed
@@ -146,14 +146,14 @@ class Judge:
 def _comparisons(graph: ir.Graph, outputs: Outputs, given: Compare) -> dict[str, str]:
     values = {name_of(value): value for value in graph.outputs}
     if given is None:
-        found = {name: comparison_for(value, np.asarray(outputs[name])) for name, value in values.items()}
+        found = {name: comparison_for(value, np.asarray(outputs[name])) for name, value in answers(values).items()}
         if unknown := [name for name, kind in found.items() if kind is None]:
             raise WorkbenchError(
                 f"The output '{unknown[0]}' is not plainly scores or an embedding. Say how each output that matters is "
                 f"judged, as in compare={{'{unknown[0]}': 'cosine'}}, by its 'top' answer, by 'cosine' or as 'equal'."
             )
         return {name: kind for name, kind in found.items() if kind}
-    chosen = dict(given) if isinstance(given, Mapping) and given else dict.fromkeys(values, given)
+    chosen = dict(given) if isinstance(given, Mapping) and given else dict.fromkeys(answers(values), given)
     for name, kind in chosen.items():
         check_choice("output", name, values)
         check_choice("comparison", kind, COMPARISONS)
