@@ -41,7 +41,9 @@ def mixed(feeds: Feed, rng: np.random.Generator) -> Feed:
 
 
 def is_pictures(batch: np.ndarray) -> bool:
-    return batch.dtype.kind == "f" and batch.ndim == 4 and (batch.shape[1] <= 4) != (batch.shape[3] <= 4)
+    """A language model's empty cache has their rank, and may have as few heads as they have colours."""
+    is_stack = batch.dtype.kind == "f" and batch.ndim == 4 and all(batch.shape[1:])
+    return is_stack and (batch.shape[1] <= 4) != (batch.shape[3] <= 4)
 
 
 def sides_of(pictures: np.ndarray) -> tuple[int, int]:

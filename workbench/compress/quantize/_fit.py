@@ -22,6 +22,7 @@ from workbench.compress.quantize._weights import Grid, Rounded, rounded
 from workbench.graph._nodes import dims_of, is_op, name_of, required
 
 _MOST_COMPENSATED = 2**14  # inputs of a layer, whose moments then take about 8 GB to factor
+_HEAD_DAMPING = 0.1  # holds a head's weights near their own values, which are also a tied table's embeddings
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,13 @@ def fit_layers(
     """`least` gathers each weight's least scales, so the last fit of a shared weight suits all of its readers."""
     first, scheme, matrices = sites[0], sites[0].scheme, [_matrix(site) for site in sites]
     smooth = smooth and not any(site.shares_weight for site in sites)  # or each would need a copy of its own
-    grids = [scheme.grid(site.name, matrix.shape[1]) for site, matrix in zip(sites, matrices, strict=True)]
     inputs = [values[name_of(required(first.node, 0))] for values in samples]
     seen = Observed.of(name_of(required(first.node, 0)), inputs, first.rows) if samples else None
     if seen and seen.is_silent and scheme.is_static:
         return
+    narrow = scheme.if_compensated if seen and _can_narrow(first, seen) else None
+    scheme = narrow or scheme
+    grids = [scheme.grid(site.name, matrix.shape[1]) for site, matrix in zip(sites, matrices, strict=True)]
 
     quantiser = Quantiser.dynamic(scheme.activation_type(signed=False)) if scheme.has_activations else None
     if quantiser and seen:
@@ -55,6 +58,8 @@ def fit_layers(
         rows = seen.rows * factors
         rows /= np.abs(rows).max() or 1
         moments = rows.T @ rows
+        if narrow:
+            moments[np.diag_indices_from(moments)] += _HEAD_DAMPING * moments.diagonal().mean()
 
     def received(x: np.ndarray) -> np.ndarray:
         return quantiser.round_trip(quantiser.smoothed(x, first.inner_axis), first.shared_axes(0)) if quantiser else x
@@ -102,6 +107,13 @@ def fit_attention(site: Site, samples: Sequence[Values]) -> Iterator[Fit]:
     error = relative_error((x @ y, left.round_trip(x) @ right.round_trip(y, site.shared_axes(1))) for x, y in judged)
     row = QuantizedLayer(site.name, site.kind, "-", "-", _described_activations([left, right]), False, None, error)
     yield Fit(site, [left, right], None, row)
+
+
+def _can_narrow(head: Site, seen: Observed) -> bool:
+    """It takes groups, and a token for each of the head's inputs."""
+    (tokens, width), narrow = seen.rows.shape, head.scheme.if_compensated
+    is_compensated = seen.is_telling and not head.shares_weight and width <= min(tokens, _MOST_COMPENSATED)
+    return bool(narrow and is_compensated and narrow.grid(head.name, width).group)
 
 
 def _observed(name: str, arrays: Sequence[np.ndarray]) -> Observed:

@@ -27,6 +27,7 @@ from workbench.compress.quantize._sites import (
     nothing_to_quantise,
 )
 from workbench.compress.quantize._sparing import too_slow, too_wrong
+from workbench.compress.quantize._ties import ties
 from workbench.graph._model import Model, Result, check_model, weight_bytes
 from workbench.graph._nodes import is_op, required
 from workbench.graph._opset import with_opset
@@ -74,7 +75,8 @@ def quantize(
     timed:       also time such a network's layers on this machine, and leave those in floats that are faster so.
     layers:      node names, or kinds: "matmul", "pointwise", "depthwise", "convolution", "attention". By default all,
                  but for a convolution that alone moves the outputs by over 5%; and a language model's head keeps int8
-                 weights, and float activations unless they are asked for or calibrated.
+                 weights unless int4 is calibrated, and float activations unless they are asked for or calibrated.
+                 An embedding table that is tied to the head shares its integers.
     passes, disable, options: the passes to run first, as for `optimize`. The default leaves out `fold-transposes`.
     """
     check_model(model)
@@ -86,6 +88,7 @@ def quantize(
     exposed = expose_weights(copy)
     with inferred_shapes(copy):
         sites, stayed_float = find_sites(copy.graph, layers, scheme)
+        tied = {tie.head.node: tie for tie in ties(copy.graph)}
         sites = list(in_float32(sites, editor := Editor(copy)))
         samples = None if calibration is None else Samples(copy, calibration, views=False)
         with np.errstate(all="ignore"):  # an overflow is reported where it reaches an activation
@@ -105,9 +108,13 @@ def quantize(
         rounded = {fit.site.weight_key: fit.weight for fit in fits.values() if fit.weight}  # the last fit of each
         rewriter = Rewriter(editor)
         for fit in (fits[site] for site in sites if site in fits):
-            if fit.weight:
+            if fit.weight and (tie := tied.pop(fit.site.node, None)):
+                rewriter.put_table(fit.site, fit.weight, tie, fit.quantisers[0].factors if fit.quantisers else None)
+            elif fit.weight:
                 rewriter.put_weight(fit.site, rounded[fit.site.weight_key])
             rewriter.put_activations(fit.site, fit.quantisers)
+        for tie in tied.values():
+            tie.restore(editor)
         for node in list(copy.graph) if images else ():
             rewriter.shield(node)
     quantised, given = Model(copy, model._label), samples.given if samples else Sample([], 0)

@@ -11,9 +11,10 @@ import onnx_ir as ir
 from workbench.compress.quantize._activations import LEAST_SCALE, Quantiser
 from workbench.compress.quantize._convolution import Numbers
 from workbench.compress.quantize._sites import Site
-from workbench.compress.quantize._weights import Rounded
+from workbench.compress.quantize._ties import Tie
+from workbench.compress.quantize._weights import Grid, Rounded
 from workbench.graph._layers import as_quantised_layer
-from workbench.graph._nodes import attributes, constant, is_op, only_reader, operand, rank, required
+from workbench.graph._nodes import attributes, constant, is_op, name_of, only_reader, operand, rank, required
 from workbench.graph._quantisation import NIBBLES, dequantising
 from workbench.passes._editor import Editor
 from workbench.passes._permuting import set_argument
@@ -31,7 +32,7 @@ class Rewriter:
     def put_weight(self, site: Site, weight: Rounded) -> None:
         assert site.layer is not None
         node, shape, channels = site.node, site.layer.weight.shape, site.layer.output_axis
-        name, grid = required(node, 1).name, weight.grid
+        name, grid = name_of(required(node, 1)), weight.grid
 
         def laid_out(matrix: np.ndarray) -> np.ndarray:
             return np.ascontiguousarray(matrix.reshape(*matrix.shape, *shape[2:]).swapaxes(0, channels))
@@ -44,6 +45,55 @@ class Rewriter:
             numbers = self._constant(key[0], f"{name}.quantised", laid_out(weight.numbers), grid.dtype)
             self._weights[key] = numbers, self._constant(key[0], f"{name}.scale", scales)
         result = self._add(node, f"{name}.dequantised", "DequantizeLinear", self._weights[key], **given)
+        self._give_weight(site, result, name, grid)
+
+    def put_table(self, site: Site, weight: Rounded, tie: Tie, factors: np.ndarray | None) -> None:
+        """One constant serves the head and the lookups. Those undo the `factors` that the head's weight has taken in."""
+        name, grid, readers = name_of(tie.table), weight.grid, {site.node, *tie.lookups}
+        dtype, first = tie.head.weight.dtype, next(node for node in site.node.graph or () if node in readers)
+        scales = weight.scales if grid.group else weight.scales.reshape(-1 if grid.per_channel else ())
+        given = {"axis": 1, "block_size": grid.group} if grid.group else {"axis": 0}
+        stored = (
+            self._constant(tie.table, f"{name}.quantised", np.ascontiguousarray(weight.numbers), grid.dtype),
+            self._constant(tie.table, f"{name}.scale", scales),
+        )
+        # Gather takes no 4-bit type, so such a table is looked up in the floats that the head reads.
+        in_floats = grid.dtype in NIBBLES
+        table = self._add(first if in_floats else site.node, f"{name}.dequantised", "DequantizeLinear", stored, **given)
+        for node in tie.lookups:
+            ids = required(node, 1)
+            rows = (
+                self._add(node, f"{node.name}.rows", "Gather", [table, ids])
+                if in_floats
+                else self._rows(node, *stored, grid)
+            )
+            if factors is not None:
+                rows = self._add(
+                    node, f"{node.name}.unsmoothed", "Mul", [rows, self._constant(node, f"{name}.factors", factors)]
+                )
+            if dtype != ir.DataType.FLOAT:
+                rows = self._add(node, f"{node.name}.cast", "Cast", [rows], to=int(dtype))
+            self._editor.replace(node, rows, keep_names=True)
+        if tie.head.output_axis:
+            table = self._add(site.node, f"{name}.transposed", "Transpose", [table], perm=[1, 0])
+        self._give_weight(site, table, name, grid)
+
+    def _rows(self, lookup: ir.Node, numbers: ir.Value, scales: ir.Value, grid: Grid) -> ir.Value:
+        """Only the rows that are picked are dequantised."""
+        name, ids = lookup.name, required(lookup, 1)
+        rows = self._add(lookup, f"{name}.numbers", "Gather", [numbers, ids])
+        if grid.per_channel:
+            scales = self._add(lookup, f"{name}.scales", "Gather", [scales, ids])
+        if grid.group:
+            return self._add(lookup, f"{name}.rows", "DequantizeLinear", [rows, scales], axis=-1, block_size=grid.group)
+        last = self._constant(lookup, f"{name}.axes", [-1], ir.DataType.INT64)
+        scales = self._add(lookup, f"{name}.column", "Unsqueeze", [scales, last])
+        rows = self._add(lookup, f"{name}.floats", "Cast", [rows], to=int(ir.DataType.FLOAT))
+        return self._add(lookup, f"{name}.rows", "Mul", [rows, scales])
+
+    def _give_weight(self, site: Site, result: ir.Value, name: str, grid: Grid) -> None:
+        assert site.layer is not None
+        node, shape = site.node, site.layer.weight.shape
         if (grid.group and grid.dtype == ir.DataType.INT8) or not (site.scheme.has_activations or is_op(node, "Conv")):
             # Without this Reshape, ONNX Runtime's optimiser takes int8 groups for channels, and it rounds float
             # activations to int8. Either gives a wrong result.

@@ -22,6 +22,7 @@ class Scheme:
     group_size: int
     dynamic: bool | None  # None leaves it to the samples
     head_activations: str  # of a language model's head
+    if_compensated: Scheme | None = None  # a narrower one, for where the samples can steer the rounding
 
     @classmethod
     def of(
@@ -55,9 +56,14 @@ class Scheme:
         return cls(weights, activations, scales, size, dynamic if calibrated else True, head)
 
     def for_head(self) -> Scheme:
-        """The layer that scores every token of a vocabulary can lose more than all the others together."""
+        """The layer that scores every token of a vocabulary can lose more than all the others together.
+
+        Rounded to the nearest int4, it can treble the perplexity. In groups, and compensated, it adds a few percent.
+        """
+        own = replace(self, activations=self.head_activations)
+        narrow = own if (self.weights, self.scales) == ("int4", "group") else None
         scales = self.scales if self.weights == "int8" else "channel"
-        return replace(self, weights="int8", activations=self.head_activations, scales=scales)
+        return replace(own, weights="int8", scales=scales, if_compensated=narrow)
 
     @property
     def has_activations(self) -> bool:

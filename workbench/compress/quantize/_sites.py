@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from workbench._errors import WorkbenchError, check_choices
 from workbench.compress.quantize._scheme import Scheme
+from workbench.compress.quantize._ties import heads
 from workbench.graph._layers import LAYER_OPS, Layer, as_layer, may_be_layer, why_not_constant
 from workbench.graph._nodes import constant, is_op, name_of, operand, rank, required
 from workbench.graph._quantisation import why_no_integers
@@ -83,9 +84,9 @@ def find_sites(graph: ir.Graph, wanted: Iterable[str] | None, scheme: Scheme) ->
     products = [node for node in graph.all_nodes() if _is_product(node)]
     known = dict.fromkeys(["all", *KINDS, *map(name_of, products)])
     names = set(check_choices("layer", "all" if wanted is None else wanted, known))
-    sites, floats, heads = [], {}, _heads(graph) if wanted is None else ()
+    sites, floats, last = [], {}, [head.node for head in heads(graph) if wanted is None]
     for node in products:
-        site = Site(node, _layer(node), scheme.for_head() if node in heads else scheme)
+        site = Site(node, _layer(node), scheme.for_head() if node in last else scheme)
         reason = _obstacle(site)
         if not reason and node.graph is not graph and (site.scheme.is_static or site.kind in WINDOWED):
             reason = "it is in a subgraph, where no sample is seen, and "
@@ -138,14 +139,6 @@ def _window_obstacle(node: ir.Node) -> str | None:
 
 def has_constant_bias(node: ir.Node) -> bool:
     return operand(node, 2) is None or constant(operand(node, 2)) is not None
-
-
-def _heads(graph: ir.Graph) -> list[ir.Node]:
-    """The last layer of a graph or a branch, if it has a channel for each row of an embedding table."""
-    tables = (constant(node.inputs[0]) for node in graph.all_nodes() if is_op(node, "Gather"))
-    vocabularies = {table.shape[0] for table in tables if table and len(table.shape) == 2}
-    last = {node.graph: layer for node in graph.all_nodes() if (layer := as_layer(node))}
-    return [layer.node for layer in last.values() if layer.channels in vocabularies]
 
 
 def _is_product(node: ir.Node) -> bool:

@@ -91,6 +91,8 @@ class _Sweep:
         return node if motion and len(motion.inputs) == 1 else None
 
     def _motion(self, node: ir.Node) -> Motion:
+        if _dequantises_a_table(node):
+            raise Barrier("its constant is also looked up, and would be stored twice")
         count = rank(node.outputs[0]) if node.outputs else None
         turns = self._rule.takes_flags(node, self._opset) and operand(node, 2) is None
         # Turning a product round puts its weight on the left, where it is no layer. ONNX Runtime does so to a Gemm.
@@ -123,6 +125,12 @@ class _Sweep:
     def _is_free(self, value: ir.Value, dims: Dims, perm: Perm, reader: ir.Node | None, position: int) -> bool:
         flag = reader is not None and is_flag(position, perm) and self._rule.takes_flags(reader, self._opset)
         return flag or as_reshape(dims, perm) is not None
+
+
+def _dequantises_a_table(node: ir.Node) -> bool:
+    if not is_op(node, "DequantizeLinear") or not constant(numbers := required(node, 0)):
+        return False
+    return any(is_op(reader, "Gather") for value in (numbers, node.outputs[0]) for reader in value.consumers())
 
 
 def _folds(value: ir.Value) -> bool:
