@@ -2,12 +2,9 @@
 
 from pydoc_data.topics import topics
 
-import numpy as np
-from scipy.special import log_softmax
-
 import workbench as wb
 from benchmarks._table import print_targets
-from workbench.graph._session import open_session
+from workbench.measure import perplexity
 from workbench.measure._quality import accuracy
 
 RESNET = "microsoft/resnet-50"
@@ -22,14 +19,6 @@ WIDTHS = {
         "channels and int8 activations": {"scales": "channel", "activations": "int8"},
     },
 }
-
-
-def perplexity(model, texts):
-    session, losses = open_session(model, threads=2, optimized=False), []
-    for feeds in texts:
-        scores, tokens = log_softmax(next(iter(session.run(feeds).values()))[0, :-1], -1), feeds["input_ids"][0, 1:]
-        losses.extend(-scores[np.arange(len(tokens)), tokens])
-    return float(np.exp(np.mean(losses)))
 
 
 def classifiers(mobilenet):

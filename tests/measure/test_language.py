@@ -92,6 +92,8 @@ def test_texts_get_positions_and_an_empty_cache(cache):  # noqa: F811
     (feeds,) = wb.zoo.texts(bigrams(), "a a", tokenizer=NAME)
     assert (feeds["position_ids"].tolist(), feeds[PAST].shape) == ([[0, 1, 2]], (1, 1, 0, 4))
     assert reference(bigrams(), feeds)["present.0.key"].shape == (1, 1, 3, 4)
+    (merged := bigrams().to_onnx()).graph.input.append(parse("g (bool[1] use_cache_branch) => () {}").graph.input[0])
+    assert wb.zoo.texts(wb.load(merged), "a", tokenizer=NAME)[0]["use_cache_branch"].tolist() == [False]
     with pytest.raises(wb.WorkbenchError, match="Cannot make an empty cache"):
         wb.zoo.texts(bigrams(size="size"), "a a", tokenizer=NAME)
 

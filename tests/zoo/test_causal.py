@@ -1,6 +1,5 @@
 """Language models with a cache: their export beside transformers itself, their feeds, and what is done with them."""
 
-import json
 from unittest import mock
 
 import numpy as np
@@ -40,8 +39,8 @@ def exported(tmp_path_factory):
         words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(WORDS)}, "0"))
         words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
         words.save(str(folder / "tokenizer.json"))
-        (folder / "tokenizer_config.json").write_text(json.dumps({}))
-        texts = [" ".join(map(str, row)) for row in np.random.default_rng(1).integers(WORDS, size=(12, 10))]
+        (folder / "tokenizer_config.json").write_text("{}")
+        texts = [" ".join(map(str, row)) for row in np.random.default_rng(1).integers(WORDS, size=(4, 10))]
         with mock.patch("huggingface_hub.hf_hub_download", lambda _, file: str(folder / file)):
             model = wb.load("hf://owner/model")
             return network, model, wb.zoo.texts(model, texts)
@@ -64,7 +63,8 @@ def test_padded_batches_in_steps_match_each_text_alone(exported, kind):
         step, *cache = opened.run(None, feeds | {"input_ids": ROWS[:, start:stop], "attention_mask": mask[:, :stop]})
         feeds = dict(zip([each.name for each in opened.get_inputs()[2:]], cache, strict=True))
         logits.append(step)
-    assert np.isfinite(logits := np.concatenate(logits, 1)).all()
+    logits = np.concatenate(logits, 1)
+    assert np.isfinite(logits).all()
     for row, own, kept in zip(ROWS, logits, mask > 0, strict=True):
         assert_same({"y": own[kept]}, {"y": logits_of(network, row[kept])}, 1e-4)
 
@@ -116,8 +116,14 @@ def test_reports_go_by_the_logits(exported, shrink):
     assert result.report.drift == pytest.approx(max(np.linalg.norm(a - b) / np.linalg.norm(a) for a, b in both), 1e-3)
 
 
+def test_attention_over_a_cache_stays_float_unless_it_is_asked_for(exported):
+    model = exported("llama")[1]
+    assert ["cache" in why for why in wb.quantize(model).report.stayed_float.values()] == [True] * 4
+    assert wb.quantize(model, layers="all").report.stayed_float == {}
+
+
 def test_a_search_goes_by_the_logits(exported):
     _, model, texts = exported("llama")
-    report = wb.accelerate(model, texts[:6], texts[6:], agreement=0.1, minutes=0.2, ways=["int8"]).report
+    report = wb.accelerate(model, texts[:2], texts[2:], agreement=0.1, minutes=0.1, ways=["int8"]).report
     assert dict(report.compared) == {"logits": "top"}
     assert len(report.candidates) > 1

@@ -41,7 +41,7 @@ def example_feeds(model: Model, shapes: Shapes | None = None) -> dict[str, np.nd
     if past := past_inputs(graph):
         if MASK in feeds:
             feeds[MASK][...] = 1
-        if POSITIONS in feeds:
+        if POSITIONS in feeds and settled[POSITIONS]:
             feeds[POSITIONS][...] = settled[name_of(past[0])][TIME] + np.arange(settled[POSITIONS][-1])
     return feeds
 

@@ -20,6 +20,7 @@ from workbench.zoo._repository import Repository, split
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 # These number their positions from 2.
 _LIKE_ROBERTA = "camembert data2vec-text ibert longformer luke mpnet roberta xlm-roberta xlm-roberta-xl xmod".split()
+_HAS_PAST = "use_cache_branch"  # where optimum has merged the first step and the later ones
 _NO_LIMIT = 10**9  # transformers writes a huge number for none
 
 
@@ -38,6 +39,8 @@ def texts(model: Model, strings: Iterable[str], tokenizer: str | None = None) ->
     from tokenizers import Tokenizer
 
     cache = {name_of(value): _empty(value) for value in past_inputs(model._ir.graph)}
+    if cache and any(value.name == _HAS_PAST for value in model._ir.graph.inputs):
+        cache[_HAS_PAST] = np.array([False])
     inputs = [value for value in model._ir.graph.inputs if not value.is_initializer() and value.name not in cache]
     types = {name_of(value): value.dtype.numpy() for value in inputs if value.dtype}
     if unknown := [name for name in types if name not in (*_FIELDS, POSITIONS)]:

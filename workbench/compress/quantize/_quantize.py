@@ -76,7 +76,7 @@ def quantize(
     layers:      node names, or kinds: "matmul", "pointwise", "depthwise", "convolution", "attention". By default all,
                  but for a convolution that alone moves the outputs by over 5%; and a language model's head keeps int8
                  weights unless int4 is calibrated, and float activations unless they are asked for or calibrated.
-                 An embedding table that is tied to the head shares its integers.
+                 An embedding table that is tied to the head shares its integers. Attention over a cache stays float.
     passes, disable, options: the passes to run first, as for `optimize`. The default leaves out `fold-transposes`.
     """
     check_model(model)

@@ -48,7 +48,7 @@ class Rewriter:
         self._give_weight(site, result, name, grid)
 
     def put_table(self, site: Site, weight: Rounded, tie: Tie, factors: np.ndarray | None) -> None:
-        """One constant serves the head and the lookups. Those undo the `factors` that the head's weight has taken in."""
+        """One constant serves the head and the lookups. Those undo the `factors` that smoothing put in it."""
         name, grid, readers = name_of(tie.table), weight.grid, {site.node, *tie.lookups}
         dtype, first = tie.head.weight.dtype, next(node for node in site.node.graph or () if node in readers)
         scales = weight.scales if grid.group else weight.scales.reshape(-1 if grid.per_channel else ())
@@ -61,16 +61,13 @@ class Rewriter:
         in_floats = grid.dtype in NIBBLES
         table = self._add(first if in_floats else site.node, f"{name}.dequantised", "DequantizeLinear", stored, **given)
         for node in tie.lookups:
-            ids = required(node, 1)
-            rows = (
-                self._add(node, f"{node.name}.rows", "Gather", [table, ids])
-                if in_floats
-                else self._rows(node, *stored, grid)
-            )
+            if in_floats:
+                rows = self._add(node, f"{node.name}.rows", "Gather", [table, required(node, 1)])
+            else:
+                rows = self._rows(node, *stored, grid)
             if factors is not None:
-                rows = self._add(
-                    node, f"{node.name}.unsmoothed", "Mul", [rows, self._constant(node, f"{name}.factors", factors)]
-                )
+                undoing = self._constant(node, f"{name}.factors", factors)
+                rows = self._add(node, f"{node.name}.unsmoothed", "Mul", [rows, undoing])
             if dtype != ir.DataType.FLOAT:
                 rows = self._add(node, f"{node.name}.cast", "Cast", [rows], to=int(dtype))
             self._editor.replace(node, rows, keep_names=True)

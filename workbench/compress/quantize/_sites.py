@@ -13,6 +13,7 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError, check_choices
 from workbench.compress.quantize._scheme import Scheme
 from workbench.compress.quantize._ties import heads
+from workbench.graph._language import past_inputs
 from workbench.graph._layers import LAYER_OPS, Layer, as_layer, may_be_layer, why_not_constant
 from workbench.graph._nodes import constant, is_op, name_of, operand, rank, required
 from workbench.graph._quantisation import why_no_integers
@@ -85,12 +86,15 @@ def find_sites(graph: ir.Graph, wanted: Iterable[str] | None, scheme: Scheme) ->
     known = dict.fromkeys(["all", *KINDS, *map(name_of, products)])
     names = set(check_choices("layer", "all" if wanted is None else wanted, known))
     sites, floats, last = [], {}, [head.node for head in heads(graph) if wanted is None]
+    spares_attention = wanted is None and bool(past_inputs(graph))
     for node in products:
         site = Site(node, _layer(node), scheme.for_head() if node in last else scheme)
         reason = _obstacle(site)
         if not reason and node.graph is not graph and (site.scheme.is_static or site.kind in WINDOWED):
             reason = "it is in a subgraph, where no sample is seen, and "
             reason += "dynamic=False" if site.scheme.is_static else "its window needs a static scale"
+        if not reason and spares_attention and site.kind == "attention":
+            reason = "the model has a cache, all of which would be rounded again for each token"
         if reason or names.isdisjoint(("all", site.kind, site.name)):
             floats[site.name] = reason or "it is not among the layers that were asked for"
         else:

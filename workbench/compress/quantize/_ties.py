@@ -58,7 +58,7 @@ def _is_weight_of(head: Layer, table: Recipe) -> bool:
     if head.kind != "matmul":
         return False
     weight, rows = head.weight.transpose(1, 0) if head.output_axis else head.weight, range(table.shape[0])
-    return (weight.shape, weight.dtype) == (table.shape, table.dtype) and all(
-        np.array_equal(*(each.slice(0, rows[start : start + _ROWS]).evaluate() for each in (weight, table)))
-        for start in rows[::_ROWS]
-    )
+    if (weight.shape, weight.dtype) != (table.shape, table.dtype):
+        return False
+    parts = (rows[start : start + _ROWS] for start in rows[::_ROWS])
+    return all(np.array_equal(weight.slice(0, part).evaluate(), table.slice(0, part).evaluate()) for part in parts)
