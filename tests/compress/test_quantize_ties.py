@@ -9,21 +9,22 @@ from tests.compress.test_quantize import checked
 from tests.helpers import assert_same, noise, op_types, parse, reference, weights_of
 from workbench.measure._quality import drift
 
-WORDS, WIDTH = 300, 64  # too large for folding to copy
+WORDS, WIDTH = 1100, 64  # too large for folding to copy
 TABLE, LOUDNESS = noise(WORDS, WIDTH) * np.abs(noise(WORDS, 1)), np.geomspace(1, 30, WIDTH, dtype=np.float32)
 SAMPLES = [{"ids": np.arange(start, WORDS, 3)[None]} for start in range(3)]
-FEEDS = {"ids": np.array([[5, 299, 0], [-1, 5, 17]])}
+FEEDS = {"ids": np.array([[5, WORDS - 1, 0], [-1, 5, 17]])}
 HEADS = {
     "transposed": "t = Transpose(table) y = MatMul(h, t)",
     "copied": "y = MatMul(h, copy)",
     "gemm": "f = Flatten<axis=2>(h) y = Gemm<transB=1>(f, table)",
 }
+PARTED = {"parted": "p = Hardmax(h) t = Transpose(table) y = MatMul(p, t)"}
 
 
 def tied(head="transposed", copy=TABLE.T, dtype="float"):
     shape = "M" if head == "gemm" else "N,T"
     text = f"""g (int64[N,T] ids) => ({dtype}[{shape},{WORDS}] y, {dtype}[N,T,{WIDTH}] e) {{
-        e = Gather(table, ids) h = MatMul(e, w) {HEADS[head]} }}"""
+        e = Gather(table, ids) h = MatMul(e, w) {(HEADS | PARTED)[head]} }}"""
     weights = {"table": TABLE, "w": noise(WIDTH, WIDTH) * LOUDNESS / 64} | ({"copy": copy} if head == "copied" else {})
     return parse(text, **{name: x.astype("float32" if dtype == "float" else dtype) for name, x in weights.items()})
 
@@ -58,7 +59,9 @@ def test_it_is_stored_once_in_integers(head, options, stored, most):
 
 @pytest.mark.parametrize("options", [{}, {"calibration": SAMPLES}, {"weights": "int4", "calibration": SAMPLES}])
 def test_the_head_is_a_product_with_integers(options):
-    (stage,) = wb.compile(wb.quantize(wb.load(tied()), **options).model, {"ids": (1, 3)})._code.stages
+    """Even where ONNX Runtime has to run a node between the lookup and the head."""
+    *_, stage = stages = wb.compile(wb.quantize(wb.load(tied("parted")), **options).model, {"ids": (1, 3)})._code.stages
+    assert len(stages) == 3
     head = next(group for group in stage.program.groups if "y" in group.nodes and group.anchor)
     assert head.places[head.anchor.weight.numbers].dtype.name == options.get("weights", "int8").upper()
     assert head.anchor.weight.constant

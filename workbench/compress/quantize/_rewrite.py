@@ -49,42 +49,40 @@ class Rewriter:
 
     def put_table(self, site: Site, weight: Rounded, tie: Tie, factors: np.ndarray | None) -> None:
         """One constant serves the head and the lookups. Those undo the `factors` that smoothing put in it."""
-        name, grid, readers = name_of(tie.table), weight.grid, {site.node, *tie.lookups}
-        dtype, first = tie.head.weight.dtype, next(node for node in site.node.graph or () if node in readers)
+        name, grid, dtype = name_of(tie.table), weight.grid, tie.head.weight.dtype
         scales = weight.scales if grid.group else weight.scales.reshape(-1 if grid.per_channel else ())
         given = {"axis": 1, "block_size": grid.group} if grid.group else {"axis": 0}
         stored = (
             self._constant(tie.table, f"{name}.quantised", np.ascontiguousarray(weight.numbers), grid.dtype),
             self._constant(tie.table, f"{name}.scale", scales),
         )
-        # Gather takes no 4-bit type, so such a table is looked up in the floats that the head reads.
-        in_floats = grid.dtype in NIBBLES
-        table = self._add(first if in_floats else site.node, f"{name}.dequantised", "DequantizeLinear", stored, **given)
         for node in tie.lookups:
-            if in_floats:
-                rows = self._add(node, f"{node.name}.rows", "Gather", [table, required(node, 1)])
-            else:
-                rows = self._rows(node, *stored, grid)
+            rows = self._rows(node, *stored, weight)
             if factors is not None:
                 undoing = self._constant(node, f"{name}.factors", factors)
                 rows = self._add(node, f"{node.name}.unsmoothed", "Mul", [rows, undoing])
             if dtype != ir.DataType.FLOAT:
                 rows = self._add(node, f"{node.name}.cast", "Cast", [rows], to=int(dtype))
             self._editor.replace(node, rows, keep_names=True)
+        table = self._add(site.node, f"{name}.dequantised", "DequantizeLinear", stored, **given)
         if tie.head.output_axis:
             table = self._add(site.node, f"{name}.transposed", "Transpose", [table], perm=[1, 0])
         self._give_weight(site, table, name, grid)
 
-    def _rows(self, lookup: ir.Node, numbers: ir.Value, scales: ir.Value, grid: Grid) -> ir.Value:
+    def _rows(self, lookup: ir.Node, numbers: ir.Value, scales: ir.Value, weight: Rounded) -> ir.Value:
         """Only the rows that are picked are dequantised."""
-        name, ids = lookup.name, required(lookup, 1)
+        name, ids, grid, width = lookup.name, required(lookup, 1), weight.grid, weight.numbers.shape[1]
+        if grid.dtype in NIBBLES:  # which Gather does not take. A runtime folds this Cast as it loads the model
+            numbers = self._add(lookup, f"{name}.bytes", "Cast", [numbers], to=int(ir.DataType.INT8))
         rows = self._add(lookup, f"{name}.numbers", "Gather", [numbers, ids])
         if grid.per_channel:
             scales = self._add(lookup, f"{name}.scales", "Gather", [scales, ids])
-        if grid.group:
-            return self._add(lookup, f"{name}.rows", "DequantizeLinear", [rows, scales], axis=-1, block_size=grid.group)
-        last = self._constant(lookup, f"{name}.axes", [-1], ir.DataType.INT64)
-        scales = self._add(lookup, f"{name}.column", "Unsqueeze", [scales, last])
+        if grid.group:  # OpenVINO refuses a DequantizeLinear in blocks on a symbolic shape
+            groups = self._constant(lookup, f"{name}.groups", np.arange(width) // grid.group, ir.DataType.INT64)
+            scales = self._add(lookup, f"{name}.spread", "Gather", [scales, groups], axis=-1)
+        else:
+            last = self._constant(lookup, f"{name}.axes", [-1], ir.DataType.INT64)
+            scales = self._add(lookup, f"{name}.spread", "Unsqueeze", [scales, last])
         rows = self._add(lookup, f"{name}.floats", "Cast", [rows], to=int(ir.DataType.FLOAT))
         return self._add(lookup, f"{name}.rows", "Mul", [rows, scales])
 

@@ -130,7 +130,8 @@ class _Sweep:
 def _dequantises_a_table(node: ir.Node) -> bool:
     if not is_op(node, "DequantizeLinear") or not constant(numbers := required(node, 0)):
         return False
-    return any(is_op(reader, "Gather") for value in (numbers, node.outputs[0]) for reader in value.consumers())
+    widened = [reader.outputs[0] for reader in numbers.consumers() if is_op(reader, "Cast")]
+    return any(is_op(reader, "Gather") for value in (numbers, *widened) for reader in value.consumers())
 
 
 def _folds(value: ir.Value) -> bool:
