@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 Outputs = Mapping[str, Any]
+_AT_ONCE = 2**20  # elements. A long text's logits would take gigabytes in float64
 _CACHE = re.compile(r"present\.\d+\.(key|value)")
 
 
@@ -38,10 +39,12 @@ def drift_of(floats: Iterable[tuple[np.ndarray, np.ndarray]]) -> float | None:
     for got, expected in floats:
         if got.shape != expected.shape:
             return math.inf
-        wanted = expected[finite := np.isfinite(expected)].astype(np.float64)
-        difference += np.square(got[finite] - wanted).sum()
-        length += np.square(wanted).sum()
-        count += wanted.size
+        for start in range(0, expected.size, _AT_ONCE):
+            ours, theirs = (each.flat[start : start + _AT_ONCE] for each in (got, expected))
+            wanted = theirs[finite := np.isfinite(theirs)].astype(np.float64)
+            difference += np.square(ours[finite] - wanted).sum()
+            length += np.square(wanted).sum()
+            count += wanted.size
     if not count:
         return None
     return math.sqrt(difference / (length or 1)) if math.isfinite(difference) else math.inf

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.helpers import noise, parse, reference
+from tests.helpers import allocating_less_than, noise, parse, reference
 from tests.zoo.test_repositories import NAME, cache, publish_encoder  # noqa: F401
 from workbench.measure._quality import drift
 
@@ -96,6 +96,13 @@ def test_texts_get_positions_and_an_empty_cache(cache):  # noqa: F811
     assert wb.zoo.texts(wb.load(merged), "a", tokenizer=NAME)[0]["use_cache_branch"].tolist() == [False]
     with pytest.raises(wb.WorkbenchError, match="Cannot make an empty cache"):
         wb.zoo.texts(bigrams(size="size"), "a a", tokenizer=NAME)
+
+
+def test_drift_of_large_logits_takes_less_memory_than_they_do():
+    expected = np.ones(2**24, np.float32)
+    (got := expected.copy())[-1] += 2**12
+    with allocating_less_than(expected.nbytes):
+        assert drift({"logits": got}, {"logits": expected}) == 1
 
 
 def test_drift_leaves_the_cache_out():
