@@ -11,6 +11,7 @@ import numpy as np
 from workbench._display import counted, in_bytes
 from workbench._drift import answers, drift_of, pairs
 from workbench._errors import WorkbenchError
+from workbench._onnxruntime import Session
 from workbench._progress import progress
 from workbench.compress._heap import trim_heap
 from workbench.compress._samples import THREADS, finite
@@ -39,12 +40,7 @@ def moved(before: Model, after: Model, samples: Sequence[Feeds] = ()) -> Moved:
             open_session(each, threads=THREADS, optimized=False, spin=False, arena=False, lean=True)
             for each in (before, after)
         )
-        drifts = [
-            drift
-            for feeds in progress("Comparing outputs", chosen)
-            for _, got, expected in pairs(second.run(feeds), answers(first.run(feeds)))
-            if (drift := _change(got, expected)) is not None
-        ]
+        drifts = [drift for feeds in progress("Comparing outputs", chosen) for drift in _drifts(first, second, feeds)]
     except WorkbenchError as error:  # no reason to lose the result
         return Moved(drift=None, drift_note=str(error).rstrip("."))
     on = f"{len(chosen)} of the samples" if len(chosen) < len(samples) else counted(len(chosen), "sample")
@@ -53,6 +49,14 @@ def moved(before: Model, after: Model, samples: Sequence[Feeds] = ()) -> Moved:
         why = "an output changed its size, or gained NaN or infinity" if drifts else "they hold no finite number"
         return Moved(drift=None, drift_note=f"on {on}, {why}")
     return Moved(drift=max(drifts), drift_note=on)
+
+
+def _drifts(first: Session, second: Session, feeds: Feeds) -> list[float]:
+    expected = answers(first.run(feeds))
+    trim_heap()  # or what each length of text has freed adds up
+    changes = [_change(got, wanted) for _, got, wanted in pairs(second.run(feeds), expected)]
+    trim_heap()
+    return [each for each in changes if each is not None]
 
 
 def in_words(drift: float | None, note: str) -> str:
