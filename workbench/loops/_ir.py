@@ -184,9 +184,10 @@ class Variable(Statement):
     def add(self, value: Value | float) -> None:
         self.set(self.get() + value)
 
-    def add_two_dots(self, first: Sequence[Value], second: Sequence[Value]) -> None:
-        """Each of an x of uint8 and a y of int8. The four products that share 16 bits must add up within int16."""
-        self.set(self.code.pure(Value, "dot", self.element, self.lanes, self.get(), *first, *second, data=True))
+    def add_dots(self, *pairs: Sequence[Value]) -> None:
+        """Each of an x of uint8 and a y of int8. All the products that share 16 bits must add up within int16."""
+        operands = (each for pair in pairs for each in pair)
+        self.set(self.code.pure(Value, "dot", self.element, self.lanes, self.get(), *operands, data=True))
 
     def add_product(self, x: Value, y: Value, bounded: bool = False) -> None:
         self.set(self.get().plus_dot(x, y, bounded))

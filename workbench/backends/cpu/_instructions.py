@@ -39,20 +39,20 @@ def _x86(instruction: str, element: str, lanes: int, *operands: Value) -> Value:
     return operands[0].code.add(Value, "call", element, lanes, *operands, data=f"llvm.x86.{name}")
 
 
-def _dot(statement: Statement, target: Target, total: Value, x: Value, y: Value, *second: Value) -> Value:
+def _dot(statement: Statement, target: Target, total: Value, x: Value, y: Value, *more: Value) -> Value:
     if x.element == "int16":
         return total + _pairs(target, x, y)
     if target.vnni and _has(target, "vpdpbusd", total.lanes):
         total = _x86("vpdpbusd", "int32", total.lanes, total, x.bits("int32"), y.bits("int32"))
     elif statement.data and _has(target, "pmaddubsw", total.lanes):
         products = functools.partial(_x86, "pmaddubsw", "int16", 2 * total.lanes)
-        halves = products(x, y) + products(*second) if second else products(x, y)
+        halves = sum(map(products, more[::2], more[1::2]), products(x, y))
         return total + _pairs(target, halves, halves.constant(1))
     else:
         left, right = x.bits("uint16"), y.bits("int16")  # the even bytes and then the odd ones, in 16 bits
         total += _pairs(target, (left & 255).bits("int16"), right << 8 >> 8)
         total += _pairs(target, (left >> 8).bits("int16"), right >> 8)
-    return _dot(statement, target, total, *second) if second else total
+    return _dot(statement, target, total, *more) if more else total
 
 
 def _pairs(target: Target, x: Value, y: Value) -> Value:

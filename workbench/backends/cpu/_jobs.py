@@ -10,6 +10,7 @@ from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.channelwise_last import DepthwiseLast, PoolLast
 from workbench.backends.cpu.kernels.depthwise import Depthwise
 from workbench.backends.cpu.kernels.depthwise_bytes import DepthwiseBytes
+from workbench.backends.cpu.kernels.digits import Digits
 from workbench.backends.cpu.kernels.kernel import Kernel
 from workbench.backends.cpu.kernels.own import Own
 from workbench.backends.cpu.kernels.product import Product
@@ -58,6 +59,8 @@ def kinds_for(group: Group, target: Target) -> dict[Kind, str | None]:
             kinds = [SparseBytes if weight.block else DepthwiseBytes if window else Product]
         case Contraction(weight=weight, window=window) if weight.block:
             kinds = [SparseWindow if window else SparsePointwise]
+        case Contraction(window=None) if Digits.suits(group, target):
+            kinds = [Digits]
         case Contraction(window=window):
             kinds = [WindowLast, Winograd, DepthwiseLast, Window, Depthwise] if window else [Product, ProductFirst]
         case Pool():
@@ -68,7 +71,7 @@ def kinds_for(group: Group, target: Target) -> dict[Kind, str | None]:
             kinds = [Rows]
     return {
         kind: _NEEDS_FIXED
-        if group.symbols and kind not in (Product, Rows, SparseTokens)
+        if group.symbols and kind not in (Digits, Product, Rows, SparseTokens)
         else kind.refusal(group, target)
         for kind in kinds
     }

@@ -41,7 +41,7 @@ class _Loop(Unit):
                         total.add((own + start + stream * length).load(lanes))
                     elif self.in_bytes:  # with a fixed operand, its products would be made only once
                         y = total.get()
-                        total.add_two_dots((x.bits("uint8"), y.bits("int8")), (y.bits("uint8"), x.bits("int8")))
+                        total.add_dots((x.bits("uint8"), y.bits("int8")), (y.bits("uint8"), x.bits("int8")))
                     else:
                         total.set(total.get().times_plus(x, x))
         for chain, total in enumerate(sums):

@@ -7,6 +7,7 @@ the panel stays in the first-level cache while the block's tiles go by.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -33,6 +34,8 @@ from workbench.lower._program import Contraction, Group
 
 PRODUCT = 0.56  # cycles for a vector of them, in a tile that waits for nothing
 _BLOCK_ROWS = 256
+_CHAINS = 8  # of sums, that keep the multipliers busy
+AHEAD = 8192  # bytes of a weight that streams by
 _MANY = 720720  # stands for a symbolic size where a tile is chosen, since any tile divides it
 Totals = list[list[Variable]]  # by line, and by vector
 
@@ -64,17 +67,22 @@ def add_products(
     bounded: int = 0,
     unrolled: int = 1,
 ) -> None:
-    """`bounded` is how many words' products add up within int16."""
-    step = max(bounded, 1)
+    """`bounded` is how many words' products add up within int16. An unrolled loop takes turns among several chains of
+    sums, so that a small tile does not wait for its last product."""
+    step, count = max(bounded, 1), min(unrolled, ceil_div(_CHAINS, len(totals) * len(totals[0])))
+    chains = [totals, *([[b.variable(x.get().like(0)) for x in line] for line in totals] for _ in range(count - 1))]
     for word in b.range(first, stop, max(step, unrolled), "k"):
         for further in range(0, max(step, unrolled), step):
             vectors, lines = ([side(word, further + at) for at in range(step)] for side in (right, left))
-            for line, *xs in zip(totals, *lines, strict=True):
+            for line, *xs in zip(chains[further % count], *lines, strict=True):
                 for total, *ys in zip(line, *vectors, strict=True):
                     if bounded == 2:
-                        total.add_two_dots(*zip(xs, ys, strict=True))
+                        total.add_dots(*zip(xs, ys, strict=True))
                     else:
                         total.add_product(xs[0], ys[0], bounded > 0)
+    for total, *others in zip(*(itertools.chain(*chain) for chain in chains), strict=True):
+        for other in others:
+            total.add(other.get())
 
 
 def _divisor(count: int, most: int, step: int = 1) -> int:
@@ -197,9 +205,15 @@ class Product(Kernel):
         return min(max(most // span, 1) * span, self.panels.words), span
 
     @property
-    def stages(self) -> bool:
-        """Whether words that have to be made are worth keeping for other lines."""
-        return not self.weight.constant or self.tile.lines > 1 or self.factors.needs_column_sums
+    def streams(self) -> bool:
+        """Whether each word of a constant weight serves one line. Then memory sets the pace, and nothing is staged."""
+        return self.weight.constant and self.tile.lines == 1
+
+    @property
+    def unrolled(self) -> int:
+        if not self.streams or self.factors.in_bytes:
+            return 1
+        return max(self.factors.stacked, math.gcd(4, self.panels.words, *self.spans))
 
     @property
     def words_at_once(self) -> int:
@@ -264,7 +278,7 @@ class _Task:
             Scope(self.call, COLUMN, panels.filled).hoist((self.batch, 0, column(vector)), ROW)
         for start in b.range(0, panels.words, chunk, "chunk"):
             stop = b.min(start + chunk, panels.words)
-            right = self.right.chunk(start, stop, chunk, span, kernel.stages)
+            right = self.right.chunk(start, stop, chunk, span, staged=not kernel.streams)
             if self.factors.needs_column_sums:
                 self._add_up_columns(start, stop, right)
             for tile in b.range(*self.left.tiles, name="tile"):
@@ -284,7 +298,7 @@ class _Task:
     def _sums(self, place: Pointer, tile: Value, start: Value, stop: Value, left: Words, right: Span) -> Sums:
         """Up to the end of this chunk. Between chunks they wait at `place`."""
         b, scale, span, lines = self.b, self.kernel.weight.scale, self.kernel.spans[1], self.kernel.tile.lines
-        unrolled = 1 if self.kernel.stages else self.factors.stacked
+        unrolled = self.kernel.unrolled
         if scale is None:
             totals = self._initial(tile, start, start)
             with b.when(start > 0):
@@ -349,10 +363,14 @@ class _Task:
         """They are the sums of a row of ones, negated. A zero point that all rows share goes in at once."""
         b, lanes, span = self.b, self.panels.lanes, self.kernel.spans[1]
         factor = 0 - self.factors.zero(self.call, self.batch, 0) if self._shares_zero else -1
-        ones = [b.constant(1, "uint8", 4 * lanes)]
+
+        def ones(word: Value, further: int) -> list[Value]:
+            return [b.constant(1, "uint8", 4 * lanes)]
+
+        left = self._streaming(ones) if self.kernel.streams else ones
         for first in b.range(start, stop, span, "span") if self.kernel.weight.group else [start]:
             totals = [b.variable(b.zeros(lanes, "int32")) for _ in range(self.panels.vectors)]
-            add_products(b, [totals], first, b.min(first + span, stop), lambda *_: ones, right(first), bounded=1)
+            add_products(b, [totals], first, b.min(first + span, stop), left, right(first), bounded=1)
             self._store(self._of_span(start, first), [[total.get() * factor for total in totals]])
 
     def _of_span(self, start: Value, first: Value) -> Pointer:
@@ -364,6 +382,8 @@ class _Task:
         kernel, chunk, size = self.kernel, self.kernel.spans[0], self.factors.packed_bytes
         if not kernel.weight.constant or size * self.panels.words * self.panels.count <= kernel.target.l1:
             return left
+        if kernel.streams:
+            return left if self.factors.needs_column_sums else self._streaming(left)
         tiles = kernel.tiles // kernel.blocks
         step = ceil_div(size, tiles)
         ahead = self.right.packed(start + chunk) + (turn * chunk - start) * step
@@ -371,6 +391,17 @@ class _Task:
         def words(word: Value, further: int) -> list[Value]:
             if not further or 2 * typical(step) > 4 * LINE:
                 (ahead + (word + further) * step).prefetch(2)
+            return left(word, further)
+
+        return words
+
+    def _streaming(self, left: Words) -> Words:
+        """Each cache line is asked for some way ahead."""
+        size = self.factors.packed_bytes
+
+        def words(word: Value, further: int) -> list[Value]:
+            for offset in range(round_up(further * size, 4 * LINE), (further + 1) * size, 4 * LINE):
+                (self.right.packed(word) + (offset + AHEAD)).prefetch()
             return left(word, further)
 
         return words

@@ -13,6 +13,7 @@ from workbench.loops._builder import transposed
 from workbench.loops._ir import Index, Pointer, Value
 from workbench.lower._formula import COLUMN, ROW
 
+_SCALES_AHEAD = 512  # of them. They stream by as the numbers do
 Span = Callable[[Value], Words]  # from the first word of a span
 
 
@@ -30,14 +31,16 @@ class Right:
         at = self._batch, row, self._panels.column(self._call.b, self._panel, vector)
         return self._call.load(operand, at, COLUMN, self._panels.filled).resized(self._panels.lanes)
 
-    def scale(self, word: Value, vector: int) -> Value:
+    def scale(self, word: Value, vector: Index) -> Value:
         weight, panels = self._weight, self._panels
         assert weight.scale is not None
         assert weight.group is not None
         if not weight.constant_scale:
             return self.across(weight.scale, word * panels.per_word, vector)
         row = self._among_panels * (panels.depth // weight.group) + word // (weight.group // panels.per_word)
-        numbers = (self._call.operands[weight.scale] + (row * panels.width + vector * panels.lanes)).load(panels.lanes)
+        place = self._call.operands[weight.scale] + (row * panels.width + vector * panels.lanes)
+        (place + _SCALES_AHEAD).prefetch()
+        numbers = place.load(panels.lanes)
         return widened(numbers, self._call.group.operands[weight.scale].dtype)
 
     def zero(self, word: Value, vector: int) -> Value:
