@@ -20,9 +20,10 @@ from workbench.backends.cpu.kernels.call import Call
 from workbench.backends.cpu.kernels.kernel import Kernel
 from workbench.backends.cpu.kernels.product import Product
 from workbench.backends.cpu.kernels.rows import Rows
-from workbench.graph._sizes import enough_for, fixed_factor, least
+from workbench.graph._sizes import enough_for, fixed_factor, is_symbolic, least
 from workbench.loops._ir import Index
-from workbench.lower._formula import BATCH, ROW
+from workbench.lower._formula import BATCH, COLUMN, ROW
+from workbench.lower._places import element_bytes
 from workbench.lower._program import Group
 
 _ROWS = 128  # in a band. Each band stages the keys and the values again
@@ -118,10 +119,23 @@ class Attention(Kernel):
                 origin = (call.scratch + start).as_pointer_to("uint8") + (head * rows + first) * -size
                 for at in own:
                     operands[at] = origin.as_pointer_to(operands[at].element).named("scores")
-            for part in self.parts:
-                own_call = call.for_part(part.group, operands, call.scratch + self._starts[-1])
+            counts = itertools.accumulate((len(part.group.operands) for part in self.parts), initial=0)
+            scratch = call.scratch + self._starts[-1]
+            calls = [call.for_part(x.group, operands[at:], scratch) for x, at in zip(self.parts, counts, strict=False)]
+            if self.parts[0].tile.lines == fixed_factor(rows):
+                _fetch(self.parts[0], calls[0], head, COLUMN)
+                _fetch(self.parts[2], calls[2], head, ROW)
+            for part, own_call in zip(self.parts, calls, strict=True):
                 _emit_rows(part, own_call, head, first, stop)
-                del operands[: len(part.group.operands)]
+
+
+def _fetch(part: Kernel, call: Call, head: Index, along: int) -> None:
+    """A head's keys or values. With so few rows, staging them would be mostly a wait for memory."""
+    (dtype, view), across = part.group.operands[part.weight.numbers], ROW + COLUMN - along
+    if view.is_dense_along(across) and not is_symbolic(size := view.shape[across]):
+        for token in call.b.range(0, view.shape[along], name="token"):
+            for at in call.b.range(0, size, 4 * LINE // element_bytes(dtype)):
+                call.address(part.weight.numbers, (head, token, at) if along == ROW else (head, at, token)).prefetch(2)
 
 
 def _emit_rows(part: Kernel, call: Call, head: Index, first: Index, stop: Index) -> None:
