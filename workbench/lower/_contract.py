@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from onnx_ir import DataType
 
 from workbench.graph._quantisation import NARROW, check_sum, longest_sum
 from workbench.graph._sizes import common_divisor, is_symbolic
-from workbench.graph._window import Axis
 from workbench.lower._draft import Draft
 from workbench.lower._fusion import Fusion
 from workbench.lower._operands import Computed, Elements, Operand, Quantised, common_shape, require
@@ -78,11 +78,12 @@ def _scaled(f: Fusion, total: Elements, scales: Sequence[Elements]) -> Elements:
     return f.map(lambda x, *s: x.to("float32") * math.prod(s[1:], start=s[0]), total, *scales) if scales else total
 
 
-def note_padding(sums: Elements, axes: Sequence[Axis]) -> None:
-    """Of the source of a product that has just been made. A kernel may then leave out the taps that read it."""
+def noting(sums: Elements, **facts: Any) -> Elements:
+    """Of the source of a product that has just been made, for a backend to choose its kernel by."""
     assert isinstance(sums.source, Computed)
     if isinstance(anchor := sums.source.group.anchor, Contraction):
-        sums.source.group.anchor = replace(anchor, padded=tuple(axes))
+        sums.source.group.anchor = replace(anchor, **facts)
+    return sums
 
 
 def is_whole_constant(x: Operand) -> bool:

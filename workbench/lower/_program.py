@@ -68,6 +68,7 @@ class Contraction:
     zero: int | None = None  # [batch, row, 1], or with a window [image, pixel, channel]
     window: Window | None = None
     padded: tuple[Axis, ...] = ()  # if the source's rows are windows, a tap after another, and its padding is `zero`
+    of_tokens: bool = False  # the source's rows are those of sequences
 
 
 @dataclass(frozen=True)

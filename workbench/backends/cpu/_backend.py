@@ -14,7 +14,7 @@ from workbench.backends._backend import Choose
 from workbench.backends._partition import Part
 from workbench.backends._schedule import Schedule
 from workbench.backends._stage import Stage
-from workbench.backends.cpu._jobs import kinds_for
+from workbench.backends.cpu._jobs import is_staged, kinds_for
 from workbench.backends.cpu._own import defined_now
 from workbench.backends.cpu._stage import CpuStage
 from workbench.backends.cpu._steps import Steps, images_in_a_turn
@@ -82,7 +82,7 @@ class Cpu:
         dtype, view = group.operands[anchor.source]
         if layer.is_quantised == (dtype == DataType.FLOAT) or self._refusal(_sparse(group, block)):
             return None
-        if group.symbols and not layer.is_quantised:
+        if not layer.is_quantised and not anchor.window and is_staged(_sparse(group, block), self.target):
             return self._crossing(group, block)
         if layer.is_quantised:
             words_are_channels = group.view(anchor.weight.numbers).axes[1][-1].size == layer.inputs
@@ -96,7 +96,7 @@ class Cpu:
 
     def _crossing(self, group: Group, block: int = 1) -> float:
         """Where the two kernels take the same time, by their estimates, or 1 if the dense one always wins."""
-        (kind,) = kinds_for(_sparse(group, block), self.target)
+        kind, *_ = kinds_for(_sparse(group, block), self.target)
         assert issubclass(kind, SparseBytes | SparseTokens)
         fixed = with_fixed_sizes(group)
         dense, sparse = Product.of(self.target, fixed), kind.of(self.target, _sparse(fixed, block))

@@ -53,8 +53,8 @@ def kinds_for(group: Group, target: Target) -> dict[Kind, str | None]:
     """Those for its anchor and its weight's format, each with its refusal, if any."""
     kinds: list[Kind]
     match group.anchor:
-        case Contraction(weight=weight, window=None) if weight.block and _is_for_tokens(group, target):
-            kinds = [SparseTokens]
+        case Contraction(weight=weight, window=None) if weight.block and is_staged(group, target):
+            kinds = [SparseTokens] if group.symbols or group.multiplies_integers else [SparseTokens, SparsePointwise]
         case Contraction(weight=weight, window=window) if group.multiplies_integers:
             kinds = [SparseBytes if weight.block else DepthwiseBytes if window else Product]
         case Contraction(weight=weight, window=window) if weight.block:
@@ -77,10 +77,10 @@ def kinds_for(group: Group, target: Target) -> dict[Kind, str | None]:
     }
 
 
-def _is_for_tokens(group: Group, target: Target) -> bool:
-    import os
-
-    return bool(group.symbols) or bool(os.environ.get("TOK"))
+def is_staged(group: Group, target: Target) -> bool:
+    """Whether a sparse product may have the kernel for tokens. Among images the others were tuned, and are kept."""
+    assert isinstance(group.anchor, Contraction)
+    return bool(group.symbols) or (group.anchor.of_tokens and not SparseTokens.refusal(group, target))
 
 
 def bridged(job: Job, channels_first: MutableSet[Place], copies: Copies) -> tuple[list[Job], Job, list[Job]]:

@@ -16,7 +16,7 @@ from workbench.graph._nodes import attributes, is_op
 from workbench.graph._permutations import Perm, identity, inverse, to_first, to_last
 from workbench.graph._quantisation import has_integer_form, is_small_window, patch_axes
 from workbench.graph._window import Axis, spread_axes, window_axes
-from workbench.lower._contract import convolve, is_whole_constant, multiply, multiply_integers, note_padding
+from workbench.lower._contract import convolve, is_whole_constant, multiply, multiply_integers, noting
 from workbench.lower._formula import Expr
 from workbench.lower._fusion import Fusion, V, memory_order
 from workbench.lower._operands import Elements, Operand, Quantised, UnsupportedError, require
@@ -105,7 +105,7 @@ def _gathering(f: Fusion, node: ir.Node, product: Product[V], x: V, w: V) -> Ele
     w = f.transpose(f.reshape(w, (groups, each, *w.shape[1:])), (0, *(axis + 1 for axis in inner), 1))
     y = product(f.reshape(x, (groups, images * math.prod(sizes), depth)), f.reshape(w, (groups, depth, each)))
     if last and not apart:
-        note_padding(y, axes)
+        noting(y, padded=tuple(axes))  # a kernel may leave out the taps that read it
     return f.reshape(f.transpose(y, (1, 0, 2)), (images, *sizes, groups * each))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from workbench.lower._contract import multiply, multiply_integers
+from workbench.lower._contract import multiply, multiply_integers, noting
 from workbench.lower._fusion import Fusion, V
 from workbench.lower._operands import Elements, Operand, require
 from workbench.lower.operators._quantising import quantised, with_parameters
@@ -19,6 +19,7 @@ def _matmul_by(f: Fusion, product: Callable[[V, V], Elements], a: V, b: V) -> El
     require(a.shape and b.shape, "an operand is a scalar")
     row, column = len(a.shape) == 1, len(b.shape) == 1
     y = product(f.reshape(a, (1, *a.shape)) if row else a, f.reshape(b, (*b.shape, 1)) if column else b)
+    y = noting(y, of_tokens=len(a.shape) > 2)
     return f.reshape(y, (*y.shape[:-2], *y.shape[-2:-1] * (not row), *y.shape[-1:] * (not column)))
 
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from workbench._arithmetic import ceil_div, even_piece
 from workbench.backends._packing import Packing
-from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.call import Call, Range, Scope
 from workbench.backends.cpu.kernels.kernel import ChannelsFirst, Tile, source_of
 from workbench.backends.cpu.kernels.sparse_weight import HEAD, SparseRows, SparseWeight
@@ -109,6 +108,7 @@ class Entries:
     lanes: int
     in_bytes: bool = False
     bounded: bool = False
+    ahead: int = 0  # words of the entries to fetch early
 
     def sums(
         self,
@@ -145,6 +145,8 @@ class Entries:
                     add(chains[0], offset, weights)
             with usually:
                 for e in b.range(head.integer(), (head + 1).integer(), table.chains, "entry"):
+                    if self.ahead:
+                        (entries + e * (1 + block) + self.ahead).prefetch()
                     for turn, totals in enumerate(chains):
                         entry = entries + (e + turn) * (1 + block)
                         add(totals, entry.integer(), [(entry + 1 + c).splat(lanes) for c in range(block)])
@@ -164,27 +166,20 @@ class Entries:
             yield offset, [(entry + 1 + c).splat(self.lanes).bits("float32").where(found, 0) for c in range(block)]
 
 
-def slabs_for(target: Target, pixels: int, depth: int) -> int:
-    """Where even a narrow tile is far larger than the first-level cache, it takes some input planes at a time.
-    The entries and the sums pass through that cache too."""
-    needed = 4 * pixels * depth / (7 * _room(target) / 8)
-    return min(math.ceil(needed), depth) if needed > 2 else 1
-
-
-def _room(target: Target) -> int:
-    """Bytes of the first-level cache for a tile's inputs. Tiles for more than 32 KiB have not been tuned."""
-    return min(target.l1, 2**15)
-
-
 class SparsePointwise(Sparse):
     @property
     def vectors(self) -> int:
         return ceil_div(self.pixels, self.lanes)
 
+    @property
+    def room(self) -> int:
+        """Bytes of the first-level cache for its inputs. Tiles for more than 32 KiB have not been tuned."""
+        return min(self.target.l1, 2**15)
+
     def proposal(self) -> Tile:
         """Few enough vectors that its slice of every input plane stays in the first-level cache, but enough to pay for
         loading each weight and offset."""
-        fitting = _room(self.target) // (4 * self.lanes * self.depth)
+        fitting = self.room // (4 * self.lanes * self.depth)
         return Tile(self.weight.block, even_piece(self.vectors, min(max(fitting, 7), self.widest)))
 
     def largest_tile(self) -> Tile:
@@ -196,7 +191,10 @@ class SparsePointwise(Sparse):
 
     @property
     def slabs(self) -> int:
-        return slabs_for(self.target, self.lanes * self.tile.vectors, self.depth)
+        """Where even a narrow tile is far larger than the first-level cache, it takes some input planes at a time.
+        The entries and the sums pass through that cache too."""
+        needed = 4 * self.lanes * self.tile.vectors * self.depth / (7 * self.room / 8)
+        return min(math.ceil(needed), self.depth) if needed > 2 else 1
 
     @property
     def scratch(self) -> int:

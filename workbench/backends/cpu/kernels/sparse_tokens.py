@@ -21,7 +21,7 @@ from workbench.backends.cpu.kernels.call import Call, Range, Scope
 from workbench.backends.cpu.kernels.factors import Factors
 from workbench.backends.cpu.kernels.kernel import Kernel, Tile, source_of
 from workbench.backends.cpu.kernels.product import PRODUCT
-from workbench.backends.cpu.kernels.sparse import Entries, slabs_for
+from workbench.backends.cpu.kernels.sparse import Entries
 from workbench.backends.cpu.kernels.sparse_weight import SparseRows, SparseWeight, SummedWeight
 from workbench.graph._sizes import is_symbolic, typical
 from workbench.loops._builder import transposed
@@ -29,6 +29,8 @@ from workbench.loops._ir import Index, Pointer, Value
 from workbench.lower._formula import BATCH, COLUMN, ROW
 from workbench.lower._places import Slot
 from workbench.lower._program import Contraction, Group
+
+_WIDEST, _AHEAD = 80, 512  # tokens in a tile, and words of the entries that are fetched early
 
 
 class SparseTokens(Kernel):
@@ -70,7 +72,9 @@ class SparseTokens(Kernel):
     @property
     def widest(self) -> int:
         """Vectors. Each has two chains of sums, and bytes may need registers to widen their products."""
-        return min(7, (self.target.registers - 2 - 2 * self.factors.in_bytes) // max(self.weight.block, 2))
+        return min(
+            _WIDEST // self.lanes, (self.target.registers - 2 - 2 * self.factors.in_bytes) // max(self.weight.block, 2)
+        )
 
     def proposal(self) -> Tile:
         most = self.widest
@@ -94,8 +98,11 @@ class SparseTokens(Kernel):
 
     @functools.cached_property
     def table(self) -> SparseRows:
-        block, slabs = self.weight.block, slabs_for(self.target, self.pitch, self.words)
-        return SparseRows(self.group.frame[COLUMN] // block, block, self.words, 1 + (block == 1), slabs)
+        """A slab of a tile's words stays in the first-level cache."""
+        block, slabs = self.weight.block, ceil_div(4 * self.pitch * self.words, 5 * self.target.l1 // 6)
+        return SparseRows(
+            self.group.frame[COLUMN] // block, block, self.words, 1 + (block == 1), min(slabs, self.words)
+        )
 
     @property
     def tiles(self) -> int:
@@ -107,17 +114,18 @@ class SparseTokens(Kernel):
 
     @property
     def scratch(self) -> int:
-        """The words of a tile, the tokens' own sums, and then the sums of a bundle's channels."""
-        return (self.words + 1 + ceil_div(self.table.rows, self.table.bundles) * self.table.block) * self.pitch
+        """The words of a tile, the tokens' own sums, and then those of the channels."""
+        return (self.words + 1 + self.group.frame[COLUMN]) * self.pitch
 
     def cycles_with(self, density: float) -> float:
         """In units of a dense product's word, as measured on Zen 5."""
-        each = density * self.words * 1.5 + 3 * self.table.slabs + 8
+        each = density * self.words * (2.4 if self.factors.in_bytes else 2.1) + 4 * self.table.slabs + 12
         return PRODUCT * typical(self.vectors) * (self.group.frame[COLUMN] * each + 5 * self.words)
 
     @property
     def cycles(self) -> float:
-        return self.cycles_with(0.25)
+        """On the scale of the channels-first kernel's estimate. It took a tenth less time than that on ViT-B/16."""
+        return 0.9 * self.group.frame[COLUMN] * self.vectors * (4 + self.words / 4)
 
     @property
     def offsets(self) -> np.ndarray:
@@ -134,12 +142,11 @@ class SparseTokens(Kernel):
             first, stop = ((index + end) * self.vectors // self.tiles for end in (0, 1))
             tile = _Tile(self, call, first, stop - first, asymmetric)
             tile.stage()
-            for bundle in b.range(*bundles, name="bundle"):
-                rows = table.first_row(bundle), table.first_row(bundle + 1)
-                for width in range(fewest, self.tile.vectors + 1):
-                    with b.when((stop - first).equals(width)):
-                        tile.multiply(rows, width)
-                tile.finish(rows[0] * table.block, rows[1] * table.block)
+            rows = table.first_row(b.index(bundles[0])), table.first_row(b.index(bundles[1]))
+            for width in range(fewest, self.tile.vectors + 1):
+                with b.when((stop - first).equals(width)):
+                    tile.multiply(rows, width)
+            tile.finish(rows[0] * table.block, rows[1] * table.block)
 
 
 class _Tile:
@@ -174,16 +181,14 @@ class _Tile:
         weights = self._weights + SummedWeight.head(table) * factors.in_bytes
         with_zeros = None if factors.in_bytes else self._not_finite
         for bounded in factors.ways(self.b, self._weights) if factors.in_bytes else [0]:
-            entries = Entries(self.call, table, weights, kernel.offsets, self.lanes, factors.in_bytes, bounded > 0)
-
-            def waiting(channel: Value, vector: int) -> Pointer:
-                return self._sums(channel - rows[0] * table.block, vector)
-
+            entries = Entries(
+                self.call, table, weights, kernel.offsets, self.lanes, factors.in_bytes, bounded > 0, _AHEAD
+            )
             for slab in self.b.range(0, table.slabs, name="slab"):
-                for channel, sums in entries.sums(self._words, vectors, rows, with_zeros, slab, waiting):
+                for channel, sums in entries.sums(self._words, vectors, rows, with_zeros, slab, self._sums):
                     for c, line in enumerate(sums):
                         for v, total in enumerate(line):
-                            waiting(channel + c, v).store(total)
+                            self._sums(channel + c, v).store(total)
 
     def finish(self, first: Index, stop: Index) -> None:
         b, lanes = self.b, self.lanes
@@ -192,7 +197,7 @@ class _Tile:
             channel = start.at_most(stop - lanes)
             scope.hoist((0, 0, channel), ROW)
             for v in b.range(0, self._vectors, name="vector"):
-                turned = transposed([self._sums(channel - first + line, v).load(lanes) for line in range(lanes)])
+                turned = transposed([self._sums(channel + line, v).load(lanes) for line in range(lanes)])
                 if self.factors.in_bytes:
                     turned = self._less_zero_points(turned, v, channel)
                 scope.finish([[each] for each in turned], lambda x, _: (0, self._token(v, x), channel))  # noqa: B023
