@@ -47,7 +47,8 @@ def test_every_number_converts_as_in_numpy(name, isa):
     )
     x = np.append(x, np.float32([65519.996, 65520, 1e5, 3.4e38, -3.4e38]))
     to = getattr(onnx.TensorProto, name.upper())
-    text = f"g (float[{len(x)}] x) => (y, back) {{ y = Cast<to={to}>(x)  again = Cast<to={to}>(x)  back = Cast<to=1>(again) }}"
+    body = f"y = Cast<to={to}>(x)  again = Cast<to={to}>(x)  back = Cast<to=1>(again)"
+    text = f"g (float[{len(x)}] x) => (y, back) {{ {body} }}"
     fn = wb.compile(wb.load(parse(text)))
     with np.errstate(over="ignore", invalid="ignore"):
         wanted = x.astype(TYPES[name]).astype(np.float32)

@@ -2,6 +2,7 @@
 
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -46,6 +47,38 @@ def test_quantised_kernels_give_what_those_for_fixed_sizes_do(scheme):
         found, wanted = run_as_compiled(fn, feeds)["y"], fixed.run(feeds)["y"]
         assert np.median(abs(found - wanted)) < 1e-5
         assert abs(found - reference(model, feeds)["y"]).mean() < 0.01
+
+
+@pytest.mark.parametrize("group", [0, 8, 16, 32, 96])
+@pytest.mark.parametrize(("dtype", "has_zero"), [("int4", False), ("int4", True), ("uint4", True), ("uint4", False)])
+def test_one_row_by_nibbles_is_as_exact_as_floats(isa, group, dtype, has_zero):
+    rng, depth, columns = np.random.default_rng(0), 192, 70
+    low, shape = -8 * (dtype == "int4"), (depth // group, columns) if group else (columns,)
+    w, zero, scale = rng.integers(low, low + 16, (depth, columns)), rng.integers(low, low + 16, shape), noise(*shape)
+    how = f"axis=0, block_size={group}" if group else "axis=1"
+    body = f"d = DequantizeLinear<{how}>(w, scale{', zero' * has_zero})  m = MatMul(x, d)  y = Add(m, bias)"
+    held = {"w": w.astype(getattr(ml_dtypes, dtype)), "scale": scale, "bias": noise(columns) / 1e6}
+    held |= {"zero": zero.astype(getattr(ml_dtypes, dtype))} if has_zero else {}
+    fn = wb.compile(wb.load(parse(f"g (float[L,192] x) => (y) {{ {body} }}", 21, **held)), threads=2)
+    each = [np.repeat(x, group, 0) if group else x for x in (zero * has_zero, scale)]
+    exact = (w - each[0]) * each[1].astype(float)
+
+    x = noise(7, depth) * np.float32([[1], [1e-5], [1e20], [0], [1], [1], [1]])
+    x[0, ::37] *= 300
+    x[4, 5], x[5, 190] = np.inf, np.nan
+    for rows in (x, x[:5], *x[:, None]):
+        with np.errstate(invalid="ignore"):
+            wanted, error = rows @ exact + held["bias"], 1e-6 * (abs(rows) @ abs(exact)) + 1e-12
+        found, finite = run_as_compiled(fn, {"x": rows})["y"], np.isfinite(wanted)
+        assert (abs(found[finite] - wanted[finite]) <= error[finite]).all()
+        assert not np.isfinite(found[~finite]).any()
+
+
+def test_a_table_of_nibbles_is_looked_up_as_it_is():
+    table = np.random.default_rng(0).integers(-8, 8, (9, 6)).astype(ml_dtypes.int4)
+    proto = parse("g (int64[L] i) => (y) { wide = Cast<to=3>(table)  y = Gather(wide, i) }", 21, table=table)
+    fn = check(proto, lambda: {"i": np.array([8, -9, 3])}, [()], passes=[])
+    assert len(fn.kernels) == 1
 
 
 def test_the_scores_are_never_whole():
@@ -97,9 +130,12 @@ def test_sparse_bytes_are_exact(isa, zero, signed):
         "y = ReduceMax<axes=[1]>(x)",
         "n = Neg(x)  y = Concat<axis=1>(x, n, x)",
         "y = Slice(x, last, end, one)",
-        "n = Shape<start=1,end=2>(x)  m = Neg(x)  c = Concat<axis=1>(x, m)  f = Mul(n, last)  y = Slice(c, f, end, one)",
+        "n = Shape<start=1,end=2>(x)  m = Neg(x)  c = Concat<axis=1>(x, m)  f = Mul(n, last)  y = Slice(c,f,end,one)",
         "y = Slice(x, zero, end, one, two)",
         "y = Pad(x, pads)",
+        "y = Tile(x, times)",
+        "t = Transpose<perm=[0,2,1]>(x)  i = Cast<to=7>(t)  y = CumSum(i, final)",
+        "i = Cast<to=6>(x)  y = CumSum<exclusive=1, reverse=1>(i, final)",
         "y = Flatten<axis=2>(x)",
         "y = Shape(x)",
         "n = Size(x)  f = Cast<to=1>(n)  y = Div(x, f)",
@@ -113,7 +149,7 @@ def test_sparse_bytes_are_exact(isa, zero, signed):
 )
 def test_operators(body):
     given = {"zero": [0], "one": [1], "two": [2], "last": [-1], "end": [2**63 - 1], "pads": [0, 2, 1, 0, 2, 0]}
-    given |= {"first": 1, "big": 2**40, "wide": np.float32(1e6)}
+    given |= {"times": [2, 3, 1], "final": -1, "first": 1, "big": 2**40, "wide": np.float32(1e6)}
     used = {name: value for name, value in given.items() if name in body}
     proto = parse(f"g (float[N,L,20] x) => (y) {{ {body} }}", **used)
     check(proto, lambda *sizes: {"x": 3 * noise(*sizes, 20)}, SIZES[:-1])
@@ -140,9 +176,7 @@ def random_graph(seed):
                 perm = pick.sample(range(len(shape)), len(shape))
                 add(f"Transpose<perm={perm}>({x})", [shape[at] for at in perm])
             case 2:
-                fitting = [
-                    name for name, own in others if len(own) == 3 and all(a in (1, b) for a, b in zip(own, shape))
-                ]
+                fitting = [name for name, own in others if all(own[at] in (1, shape[at]) for at in range(3))]
                 add(f"{pick.choice(['Add', 'Mul', 'Max'])}({x}, {pick.choice(fitting)})", shape)
             case 3:
                 add(f"Softmax<axis={axis}>({x})", shape)

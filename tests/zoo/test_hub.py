@@ -144,7 +144,7 @@ def test_gpt2_and_its_tokenizer_at_any_length(hub):
         model, {name: x.shape for name, x in wb.measure.example_feeds(model, {"input_ids": (1, 4)}).items()}
     )
     fn.collect_constants(model)
-    assert not any(name.endswith(("MatMul", "Gemm", "Softmax")) for name in fn.fallback_nodes)
+    assert fn.fallback_nodes == []
     for feeds, ids in zip(wb.zoo.texts(model, ["a b b c", "b"]), ([1, 2, 2, 0], [2]), strict=True):
         expected = network(torch.tensor([ids])).logits.detach().numpy()
         assert_same({"logits": fn.run(feeds)["logits"]}, {"logits": expected}, 1e-4)

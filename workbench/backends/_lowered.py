@@ -79,8 +79,8 @@ class LoweredStage(Stage):
         if self._is_fixed:
             return self._shapes
         for size, most in self.program.limits.items():
-            if at_sizes(size, symbols) > most:
-                raise OtherSizesError(f"An integer sum of {size} products could overflow: the limit is {most:,}.")
+            if (length := at_sizes(size, symbols)) > most:
+                raise OtherSizesError(f"The code adds up at most {most:,} integers, and {size} is {length:,}.")
         return [tuple([at_sizes(size, symbols) for size in shape]) for shape in self._shapes]
 
     def arrays(self, values: Values, shapes: list[Shape], symbols: Symbols) -> dict[str, np.ndarray]:

@@ -18,6 +18,7 @@ import numpy as np
 
 _MOST_TERMS, _MOST_FACTORS, _LONGEST_NAME = 256, 16, 2**12
 _TYPICAL = 96
+_remembered = functools.lru_cache(4096)  # a network asks the same few questions again and again
 
 
 class UnknownSizeError(TypeError):
@@ -38,6 +39,8 @@ Terms = tuple[tuple[Monomial, int], ...]
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
+    function = _remembered(function)
+
     def method(self: Polynomial, other: Any) -> Any:
         if not isinstance(other, int | np.integer | Polynomial):
             return NotImplemented
@@ -65,6 +68,13 @@ class Polynomial:
     __sub__, __rsub__ = (_arithmetic(lambda a, b: a + b * -1, side) for side in (False, True))
     __floordiv__, __rfloordiv__ = (_arithmetic(_floor, side) for side in (False, True))
     __mod__, __rmod__ = (_arithmetic(lambda a, b: a - a // b * b, side) for side in (False, True))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
 
     def __neg__(self) -> Size:
         return self * -1
@@ -125,6 +135,7 @@ def is_natural(size: Size) -> bool:
     return all(factor >= 0 for _, factor in terms_of(size))
 
 
+@_remembered
 def least(a: Size, b: Size) -> Any:
     if is_natural(b - a) or is_natural(a - b):
         return a if is_natural(b - a) else b
@@ -190,7 +201,7 @@ def typical(size: Size) -> int:
     return _typical(size) if isinstance(size, Polynomial) else size
 
 
-@functools.lru_cache(4096)
+@_remembered
 def _typical(size: Polynomial) -> int:
     return substituted(size, lambda unknown: None if unknown.op else _TYPICAL)
 

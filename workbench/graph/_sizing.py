@@ -77,7 +77,9 @@ class Sizing:
         sides = sorted({size for shape in shapes for size in shape if is_symbolic(size)} | facts.sides, key=repr)
         self._evaluate, self._volumes = Evaluator(), set(map(math.prod, shapes))
         self._sides = [(size, self._evaluate.of(size)) for size in sides if is_known([size])]
-        self._demands = [(x, *map(self._evaluate.of, x[1:])) for x in facts.demands if is_known(x[1:])]
+        self._demands = [
+            (x, self._evaluate.of(x.first), self._evaluate.of(x.second)) for x in facts.demands if is_known(x[1:])
+        ]
         self._checked: Symbols = {}  # sizes that are known not to be too large
 
     def solve(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
@@ -243,6 +245,8 @@ class _Assuming(Facts):
             own = [*(self._broadcast([a[:-2], b[:-2]]) or ()), *a[-2:-1], *b[1:][-1:]]
         elif is_op(node, "Flatten") and (a := shapes[0]):
             own = [math.prod(a[: (axis := node.attributes.get_int("axis", 1))]), math.prod(a[axis:])]
+        elif is_op(node, "Tile") and (a := shapes[0]):
+            own = [size * times for size, times in zip(a, self._integers(node, "repeats", 1), strict=True)]
         elif is_op(node, "Pad") and (a := shapes[0]):
             own, pads = list(a), self._integers(node, "pads", 1)
             for at, axis in enumerate(self._integers(node, "axes", 3, range(len(a)))):

@@ -163,8 +163,9 @@ class Fusion:
     def checked(self, indices: Elements, sizes: Shape) -> None:
         """Has the stage look at them. Unless they are the whole of what it is given, they are written out for that."""
         place = indices.source
-        is_given = isinstance(place, Slot) or (isinstance(place, Buffer) and place.outside)
-        if not is_given or indices.view != View.contiguous(indices.shape) or math.prod(indices.shape) != place.size:
+        is_given = not isinstance(place, Buffer) or place.outside
+        is_whole = indices.view == View.contiguous(indices.shape)
+        if not isinstance(place, Slot | Buffer) or not (is_whole and is_given and indices.view.covers(place.size)):
             place = Buffer(f"{self.node}, indices", indices.dtype, indices.shape, outside=True)
             self.write(indices, Elements(place, View.contiguous(indices.shape), indices.dtype), "has them checked")
         self.checks.append(IndexCheck(self.node, place, sizes))

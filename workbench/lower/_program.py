@@ -209,4 +209,4 @@ class Program:
     inputs: tuple[Buffer, ...]
     checks: tuple[IndexCheck, ...]
     appends: tuple[Append, ...]
-    limits: Mapping[int, int]  # of the symbolic lengths of integer sums, beyond which they could overflow
+    limits: Mapping[int, int]  # of the symbolic lengths of integer sums

@@ -153,7 +153,8 @@ class Function(Displayed):
 
     def _timed_call(self, feeds: Feeds | None) -> Callable[[], list[Timing]]:
         self._collected()
-        given = example_feeds(Model(self._code.source.model, "")) if feeds is None else feeds
+        shapes = {name: each.shape for name, each in self._code.inputs.items() if each.shape is not None}
+        given = example_feeds(Model(self._code.source.model, ""), shapes) if feeds is None else feeds
         return functools.partial(self._profile, given)
 
     def _headline(self) -> str:

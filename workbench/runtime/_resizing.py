@@ -43,6 +43,7 @@ class Resizer:
     def __init__(self, instance: Instance, spare: Mapping[str, np.ndarray]) -> None:
         self._first, self.spare, self._lock = instance, spare, new_lock()
         self._inputs = {name: each for name, each in instance.code.inputs.items() if each.shape is not None}
+        self._general: list[Instance | None] = []  # once it has been tried
         self._others: OrderedDict[Sizes, Instance] = OrderedDict()
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
@@ -67,10 +68,10 @@ class Resizer:
         """That leaves all the model's symbolic sizes open, if the kernels are as good for that."""
         old = self._first.code
         with self._lock:
-            if "_general" not in vars(self):
-                code = opened(old) if old.source.generic else None
-                self._general = code and self._linked(code)
-            return self._general
+            if not self._general:
+                code = opened(old)
+                self._general = [None if code is None else self._linked(code)]
+            return self._general[0]
 
     @property
     def _model(self) -> ir.Model:

@@ -16,7 +16,7 @@ from workbench.constants._tensors import RecipeTensor, StoredTensor
 from workbench.graph._deciding import folded_with_sizes
 from workbench.graph._model import Model
 from workbench.graph._nodes import constant, name_of, reads, static_shape, values_of
-from workbench.graph._shapes import infer_shapes, loops_as_declared, set_input_shapes
+from workbench.graph._shapes import infer_shapes, is_settled, loops_as_declared, set_input_shapes, trusted_names
 from workbench.graph._sizing import Sizing
 from workbench.lower._places import Slot
 from workbench.passes._driver import Pass, run_passes
@@ -139,7 +139,8 @@ def _run_passes(
             value.shape = None  # or the passes would give it back its symbolic one
     ran = run_passes(model, passes, weights=loan).passes
     recipes = _take_recipes_out(model)
-    if any(static_shape(value) is None for node in model.graph.all_nodes() for value in node.outputs if value.name):
+    names = trusted_names(model.graph)
+    if not all(is_settled(value, names) for node in model.graph.all_nodes() for value in node.outputs if value.name):
         with loops_as_declared(model):
             infer_shapes(model)  # with what has been folded, more may be known
     return recipes, ran

@@ -88,7 +88,7 @@ def _joined(first: Step, middle: Step, last: Step) -> Step | None:
         places=tuple(Lookup(x.name, x.dtype, b"") if x in between else x for x in places),
         nodes=tuple(node for group in groups for node in group.nodes),
     )
-    kernel = Attention.joining([first.kernel, reducing, _aligned(last.kernel, first.kernel.tile)], whole, inner)  # type: ignore[arg-type]
+    kernel = Attention.joining([first.kernel, reducing, _aligned(last.kernel, first.kernel.tile)], whole, inner)
     return Step(kernel, first.schedule, [whole])
 
 

@@ -6,13 +6,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from workbench.graph._nodes import attributes
+from workbench.graph._nodes import attributes, is_op, only_reader
 from workbench.graph._quantisation import HALVES
 from workbench.lower._formula import Expr, element_for
 from workbench.lower._fusion import Fusion
@@ -116,11 +117,19 @@ def _by_formula(f: Fusion, node: ir.Node, *inputs: Operand) -> Elements:
 def _cast(f: Fusion, node: ir.Node, x: Operand) -> Operand:
     if node.attributes["to"].value == x.dtype:
         return x
+    if isinstance(x, Elements) and _is_looked_up(node, x.dtype):
+        return replace(x, dtype=DataType(node.attributes["to"].value))
     to = node.attributes["to"].value
     require(x.dtype in CASTS and to in (*CASTS, *HALVES), "there is no kernel for its types")
     if to in HALVES:  # a Cast rounds, though arithmetic on such floats does not
         return f.map(lambda x: x.to("float32").apply(f"round_to_{DataType(to).name.lower()}"), x)
     return f.map(lambda x: _converted(x, DataType(to)), x, dtype=DataType(to))
+
+
+def _is_looked_up(cast: ir.Node, dtype: DataType) -> bool:
+    """A Gather takes no 4-bit table, so a Cast comes between. Only the rows that it picks need be widened."""
+    wide = DataType.INT8 if dtype == DataType.INT4 else DataType.UINT8 if dtype == DataType.UINT4 else None
+    return cast.attributes["to"].value == wide and is_op(only_reader(cast.outputs[0]), "Gather")
 
 
 def _converted(x: Expr, to: DataType) -> Expr:

@@ -15,7 +15,7 @@ from workbench.graph._sizing import shape_of, span_of
 from workbench.lower._fusion import Fusion, memory_order
 from workbench.lower._operands import Elements, Operand, common_shape, require
 from workbench.lower._view import Mode, View
-from workbench.lower.operators._table import MOST_OPERANDS, axis_of, declared_shape, known, lowers
+from workbench.lower.operators._table import MOST_OPERANDS, axis_of, declared_shape, known, lowers, opset_of
 
 RESHAPING_OPS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 PICKS = "picks its elements from memory"
@@ -36,6 +36,15 @@ def _transpose(f: Fusion, node: ir.Node, x: Operand) -> Operand:
 @lowers("Expand")
 def _expand(f: Fusion, node: ir.Node, x: Operand, _: Operand) -> Operand:
     return f.broadcast(x, common_shape(x.shape, declared_shape(node)))
+
+
+@lowers("Tile")
+def _tile(f: Fusion, node: ir.Node, x: Operand, *_: Operand) -> Operand:
+    require(len(repeats := known(node, "repeats", 1)) == len(x.shape) and opset_of(node) >= 6, "it has no repeats")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    require(all(repeats), "its result is empty")
+    apart = f.reshape(x, [n for _, size in pairs for n in (1, size)])
+    return f.reshape(f.broadcast(apart, tuple(itertools.chain(*pairs))), [times * size for times, size in pairs])
 
 
 @lowers("Slice")

@@ -44,7 +44,7 @@ def opset_of(node: ir.Node) -> int:
 
 
 def known(node: ir.Node, name: str, index: int, default: Any = None) -> list[Any]:
-    given = argument(node, name, index, default)
+    given: Any = argument(node, name, index, default)
     given = elements_of(operand(node, index)) if given is None else given
     require(given is not None, f"its '{name}' is not part of the code")
     return np.ravel(given).tolist()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_ir import Value
 
-from workbench.graph._nodes import static_shape
+from workbench.graph._nodes import dims_of, static_shape
 from workbench.passes.fused._heads import merge_heads, split_heads
 from workbench.passes.fused._table import expands
 from workbench.passes.fused._writer import Writer, known, ranked, require
@@ -67,6 +67,8 @@ def _microsoft(
     if ranked(positions, 0, 1, 2) < 2:
         require(static_shape(positions) in ((), (1,)))
         positions = w.once(_counting_from, positions, w.size(x, ranked(x, 3, 4) - 2))
+    if ranked(x, 3, 4) == 4 and not rotary_embedding_dim and (dims_of(x) or ())[3] is None:
+        x = w("Reshape", x, [0, 0, 0, 2 * known(cos, 1)])  # which is all that the operator takes then
     heads = num_heads or known(x, -1) // (2 * known(cos, 1))
     return _standard(
         w, x, cos, sin, positions, interleaved=interleaved, num_heads=heads, rotary_embedding_dim=rotary_embedding_dim

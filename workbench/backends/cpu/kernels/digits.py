@@ -82,9 +82,9 @@ class Digits(Product):
             bias = call.bias((0, 0, panels.column(b, panel, v)), COLUMN, panels.filled)
             (totals + v * lanes).store(bias.resized(lanes))
         for at in b.range(0, self.depth // self.span, name="span"):
-            for v in b.range(0, count, name="vector"):
-                part, total = self._span_sum(call, right, at, v), totals + v * lanes
-                scale = part.like(1) if self.weight.scale is None else right.scale(at * self.span, v)
+            for vector in b.range(0, count, name="vector"):
+                part, total = self._span_sum(call, right, at, vector), totals + vector * lanes
+                scale = part.like(1) if self.weight.scale is None else right.scale(at * self.span, vector)
                 total.store(part.times_plus(scale, total.load(lanes)))
         sums = [(totals + v * lanes).load(panels.filled) for v in range(count)]
         call.finish_rows([sums], batch, row, lambda v: panels.column(b, panel, v))

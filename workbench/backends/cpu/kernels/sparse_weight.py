@@ -103,8 +103,8 @@ class SparseWeight(Packing):
         return 32 // self.slot.dtype.bitwidth
 
     @property
-    def _word(self) -> type:
-        return np.float32 if self._per_word == 1 else np.int32
+    def _word(self) -> np.dtype:
+        return np.dtype(np.float32 if self._per_word == 1 else np.int32)
 
     def _words(self, array: np.ndarray) -> np.ndarray:
         rows = np.ascontiguousarray(self._seen(np.ascontiguousarray(array)))
