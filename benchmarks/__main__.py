@@ -9,8 +9,10 @@ from benchmarks import (
     compiling,
     conformance,
     cuda,
+    decoders,
     defaults,
     distilling,
+    encoders,
     explorer,
     exports,
     folding,
@@ -39,7 +41,7 @@ ON_MOBILENET = (
     "accelerating",
     "distilling",
 )
-OTHERS = ("cuda", "folding", "exports", "conformance")
+OTHERS = ("encoders", "decoders", "cuda", "folding", "exports", "conformance")
 
 
 def main():
@@ -68,6 +70,8 @@ def main():
         "pruning": lambda: pruning.main(model, arguments.fashion),
         "quantisation": lambda: quantisation.main(model.with_name("labels.csv"), arguments.folder),
         "defaults": lambda: defaults.main(model),
+        "encoders": lambda: encoders.main(arguments.folder),
+        "decoders": lambda: decoders.main(arguments.folder),
         "cuda": cuda.main,
         "explorer": lambda: explorer.main(model),
         "compiling": lambda: compiling.main(model, arguments.folder),

@@ -1,4 +1,4 @@
-"""ViT-B/16 in float32, int8 and int4, beside ONNX Runtime and its own quantiser."""
+"""ViT-B/16 in float32, pruned, and in int8 and int4, beside ONNX Runtime and its own quantiser."""
 
 import functools
 import tempfile
@@ -14,6 +14,7 @@ from workbench.measure._engines import open_engine
 from workbench.measure._quality import accuracy, drift
 
 VIT, SHAPES, SAMPLES = "google/vit-base-patch16-224", {"image": (1, 3, 224, 224)}, 64
+SPARSE = "80% zeros"
 INT4 = {"weights": "int4", "scales": "channel"}
 SCHEMES = {"int8": {}, "int4": INT4 | {"activations": "int8"}, "int4 throughout": INT4 | {"activations": "int4"}}
 
@@ -31,7 +32,7 @@ def quality(models, sizes, data):
         loss = {"int8": 1, "int4": 2}.get(name)
         close = loss is None or scores[name] >= scores["float32"] - loss / 100
         yield f"Accuracy, {name}", f"{scores[name]:.1%}", f"within {loss} of float32" if loss else "-", close
-        most = 1e-4 if name == "float32" else 1.5 * drift(theirs, exact)
+        most = 1e-4 if name in ("float32", SPARSE) else 1.5 * drift(theirs, exact)
         figure = f"{apart:.2g}; {len(fn.fallback_nodes)} fallback nodes"
         yield f"Drift from the reference, {name}", figure, f"{most:.2g}; 0", apart <= most and not fn.fallback_nodes
     for name, most in (("int8", None), ("int4", 1 / 6)):
@@ -41,7 +42,11 @@ def quality(models, sizes, data):
 
 
 def speed(models, feeds, threads):
-    ours = {name: wb.compile(model, threads=threads) for name, model in models.items() if name in ("float32", *SCHEMES)}
+    ours = {
+        name: wb.compile(model, threads=threads)
+        for name, model in models.items()
+        if name in ("float32", SPARSE, *SCHEMES)
+    }
     theirs = {"peer, float32": models["float32"], "peer, our int8": models["int8"]}
     theirs |= {name: model for name, model in models.items() if name.startswith("peer")}
     engines = dict(ours)
@@ -57,7 +62,8 @@ def speed(models, feeds, threads):
 
     for name, rival, target in [
         ("float32", fastest(lambda name: "float32" in name), 0.9),
-        ("int8", fastest(lambda name: "float32" not in name), 1.2),
+        (SPARSE, fastest(lambda name: "float32" in name), 2),
+        ("int8", fastest(lambda name: "float32" not in name), 1.4),
         ("int4", "int8", 1 / 1.1),
         ("int4 throughout", "int8", None),
     ]:
@@ -77,6 +83,7 @@ def rows(labels, folder):
         start = time.perf_counter()
         models[name] = wb.quantize(models["float32"], calibration=calibration, **options).model
         yield f"Quantising, {name}", f"{time.perf_counter() - start:.0f} s", "-", True
+    models[SPARSE] = wb.prune(models["float32"], 0.8).model
     for name, model in models.items():
         wb.save(model, folder / f"{name}.onnx")
     sizes = {name: (folder / f"{name}.onnx").stat().st_size for name in models}

@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+from pydoc_data.topics import topics
 
 import nbformat
 import onnx
@@ -23,12 +24,32 @@ def execute(notebook, folder):
     return shown
 
 
+def in_place_of_the_hub(folder):
+    """A cell that makes every repository a tiny Llama with random weights."""
+    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=300, num_key_value_heads=2, tie_word_embeddings=True, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.train_from_iterator(
+        topics.values(), tokenizers.trainers.WordLevelTrainer(vocab_size=300, special_tokens=["?"])
+    )
+    words.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text("{}")
+    return (
+        "import huggingface_hub, os\nhuggingface_hub.hf_hub_download = lambda _, file: os.path.abspath(f'hub/{file}')"
+    )
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_runs_from_a_fresh_kernel(path, tmp_path):
     notebook = nbformat.read(path, 4)
     shutil.copytree(path.parent / "measurements", tmp_path / "measurements")
     if os.environ.get("CI"):  # in a working copy, the reader may well have run it
         assert not any(cell.get("outputs") for cell in notebook.cells), "Commit it without outputs."
+    if any("hf_hub_download" in cell.source for cell in notebook.cells):
+        notebook.cells.insert(0, nbformat.v4.new_code_cell(in_place_of_the_hub(tmp_path / "hub")))
     widgets = sum(
         bool(re.search(r"wb\.(widgets\.|explore\()", c.source)) for c in notebook.cells if c.cell_type == "code"
     )

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.decoders import decoder
 from tests.helpers import allocating_less_than, noise, parse, reference
 from tests.zoo.test_repositories import NAME, cache, publish_encoder  # noqa: F401
 from workbench.measure._quality import drift
 
 SCORES, PAST = 3 * noise(50, 50), "past_key_values.0.key"
+CACHES = ("past", "past_key_values"), ("present", "present")
 
 
 def bigrams(scores=SCORES, size=4):
@@ -110,3 +112,34 @@ def test_drift_leaves_the_cache_out():
     expected = {"logits": ones, "present.0.key": ones}
     assert drift({"logits": 1.5 * ones, "present.0.key": 9 * ones}, expected) == 0.5
     assert drift({"present.0.key": 9 * ones}, {"present.0.key": ones}) == 8
+
+
+def test_decoding_counts_the_bytes_of_a_step_and_scores_each_function():
+    names = {"ids": "input_ids", "mask": "attention_mask", "y": "logits"}
+    names |= {f"{own}_{x[0]}": f"{new}.0.{x}" for own, new in CACHES for x in ("key", "value")}
+    model = wb.load(renamed(decoder(), names))
+    texts = [wb.measure.example_feeds(model, {"input_ids": (1, length)}) for length in (9, 14)]
+    record = wb.measure.decoding({"ours": wb.compile(model)}, iter(texts), past=20, steps=6, seconds=0.01)
+    (row,) = record.tables["decoders"]
+    weights, held = 4 * 64 * (64 + 32 + 32 + 50), 4 * 2 * 2 * 24 * 16
+    assert weights + held < row["bytes"] < 1.2 * (weights + held)
+    assert row["perplexity"] == pytest.approx(wb.measure.perplexity(model, texts), 1e-4)
+    assert 0 < row["q1"] <= row["median"] <= row["q3"] < row["limit"]
+    assert "tokens 20 to 26" in str(record)
+    assert "ours decodes" in wb.plots.decoding(record).get_suptitle()
+
+    for functions, words in [
+        ({"model": model}, "compiled functions"),
+        ({"one": wb.compile(model), "two": wb.compile(model, threads=2)}, "the same number of threads"),
+        ({"long": wb.compile(model)}, "index 400"),
+    ]:
+        with pytest.raises(wb.WorkbenchError, match=words):
+            wb.measure.decoding(functions, texts, past=398)
+
+
+def renamed(proto, names):
+    for value in (*proto.graph.input, *proto.graph.output):
+        value.name = names[value.name]
+    for own in (each for node in proto.graph.node for each in (node.input, node.output)):
+        own[:] = [names.get(name, name) for name in own]
+    return proto

@@ -2,6 +2,7 @@
 
 from workbench.measure._benchmark import benchmark, sweep_sparsity
 from workbench.measure._compiling import compare_compiling
+from workbench.measure._decoding import decoding
 from workbench.measure._density import sweep_density
 from workbench.measure._fault import find_fault
 from workbench.measure._frontier import frontier
@@ -21,6 +22,7 @@ __all__ = [
     "compare_compiling",
     "compare_models",
     "compare_pipelines",
+    "decoding",
     "example_feeds",
     "find_fault",
     "frontier",

@@ -105,6 +105,14 @@ _COLUMNS: dict[str, list[Column]] = {
         ("shape", "Shape", lambda r: r["shape"]),
         *_STICK_COLUMNS,
     ],
+    "decoders": [
+        ("name", "Function", lambda r: r["name"]),
+        ("median", "Tokens a second", lambda r: f"{r['median']:,.0f} ({r['q1']:,.0f} - {r['q3']:,.0f})"),
+        ("bytes", "Read for each", lambda r: in_bytes(r["bytes"])),
+        ("limit", "Memory's limit", lambda r: f"{r['limit']:,.0f}"),
+        ("perplexity", "Perplexity", lambda r: f"{r['perplexity']:,.2f}"),
+        ("fallback_nodes", "Fallbacks", lambda r: str(r["fallback_nodes"])),
+    ],
     "models": [
         ("series", "Model", lambda r: r["series"]),
         ("zeros", "Zeros, of all weights", lambda r: f"{r['zeros']:.0%}"),
@@ -193,6 +201,10 @@ def conditions(kind: str, machine: Row, settings: Row) -> str:
         return f"{weights}; {counted(settings['threads'], 'thread')}; {machine['cpu']}"
     if kind in ("plan", "sticks", "zeros"):
         return settings["target"] if kind == "plan" else "counted, not timed"
+    if kind == "decoding":
+        tokens = f"tokens {settings['past']} to {settings['past'] + settings['steps']}"
+        scored = f"perplexity on {counted(settings['texts'], 'text')}"
+        return f"{tokens}; {scored}; {counted(settings['threads'], 'thread')}; {machine['cpu']}, {settings['isa']}"
     shapes = ", ".join(f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in settings["shapes"].items())
     if kind == "compiling":
         weights = f"{in_bytes(settings['model_bytes'])} of weights"

@@ -28,6 +28,7 @@ _SOURCES = {
     "tradeoff": "wb.measure.compare_models",
     "frontier": "wb.measure.frontier",
     "grid": "wb.measure.sweep_grid",
+    "decoding": "wb.measure.decoding",
     "density": "wb.measure.sweep_density",
     "plan": "memory-plan.json",
     "sticks": "stick-layout.json",

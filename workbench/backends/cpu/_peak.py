@@ -54,7 +54,7 @@ def peak_multiply_adds(threads: int, isa: str | None = None, in_bytes: bool = Fa
     return threads * _TURNS * _CHAINS * target.lanes * (8 if in_bytes else 1) / _best_time(loop, threads, 50)
 
 
-def peak_bytes(size: int, threads: int, isa: str | None = None) -> float:
+def peak_bytes(size: int, threads: int, isa: str | Target | None = None) -> float:
     """In a second, while each thread goes over `size` bytes again and again."""
     floats = (size // (4 * _STREAMS * LINE) | 1) * _STREAMS * LINE  # odd, so that the streams use different sets
     turns = max(1, _READ_BYTES // size)
