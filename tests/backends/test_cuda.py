@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.backends.test_halves import TYPES, assert_rounded, narrowed
 from tests.backends.test_integer_networks import random_network as random_integer_network
 from tests.backends.test_integers import INT4, ONE, UINT4, numbers, wide
 from tests.backends.test_networks import random_network
 from tests.backends.test_tensors import check, graph, kinds, random_graph
+from tests.decoders import decoder, tokens
 from tests.helpers import ROOT, assert_same, noise, reference, small_network
 from tests.tiers import portion
 from workbench.measure._quality import drift
@@ -163,3 +165,14 @@ def test_the_benchmark_runs_and_checks_its_results():
 
     rows = list(cuda.rows([(24, 32, 16)], seconds=0.01))
     assert [met for *_, met in rows] == [True, True]
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_sixteen_bit_floats_and_a_decoders_positions(name):
+    narrow, exact = narrowed(decoder(), name)
+    past = dict.fromkeys(("past_k", "past_v"), noise(2, 2, 3, 16).astype(TYPES[name]))
+    feeds = tokens(2, 5, 3) | past
+    fn = wb.compile(wb.load(narrow), {key: array.shape for key, array in feeds.items()}, backend="cuda", passes=[])
+    assert fn.fallback_nodes == []
+    wanted = reference(exact, feeds | {key: array.astype(np.float32) for key, array in past.items()})
+    assert_rounded(fn.run(feeds), wanted, name, steps=4)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from workbench.graph._dim_order import declared_order
 from workbench.graph._nodes import is_op, name_of
 from workbench.graph._sizes import Unknown, alone, is_symbolic
-from workbench.graph._sizing import shape_of
+from workbench.graph._sizing import elements_of, shape_of
 
 ROOM_NAME = "<room>"  # no name of a model's is written so
 ROOM: Any = alone(Unknown(ROOM_NAME))  # the length of that axis in memory
@@ -30,7 +30,13 @@ def append_of(node: ir.Node) -> Append | None:
     present, shape, axis = node.outputs[0], shape_of(past), node.attributes.get_int("axis", 1)
     if not past.is_graph_input() or not present.is_graph_output() or declared_order(past) or declared_order(present):
         return None
-    uses = [use for use in past.uses() if not is_op(use.node, "Shape")]
-    if len(uses) > 1 or not shape or not -len(shape) <= axis < len(shape) or not is_symbolic(shape[axis]):
+    uses = [use for use in past.uses() if not is_op(use.node, "Shape") or elements_of(use.node.outputs[0]) is None]
+    if (
+        len(uses) > 1
+        or past.is_graph_output()
+        or not shape
+        or not -len(shape) <= axis < len(shape)
+        or not is_symbolic(shape[axis])
+    ):
         return None
     return Append(name_of(past), name_of(present), axis % len(shape))

@@ -22,8 +22,12 @@ def for_images(program: Program, images: int) -> Program | None:
     batch = batch_of(program)
     if images == batch:
         return program
-    if program.appends:
-        return None
+    if images not in program.cuts:
+        program.cuts[images] = None if program.appends else _for_images(program, batch, images)
+    return program.cuts[images]
+
+
+def _for_images(program: Program, batch: int, images: int) -> Program | None:
     cut = {buffer: _shorter(buffer, batch, images) for buffer in program.inputs if buffer.shape[:1] == (batch,)}
     for group in program.groups:
         for place in (group.places[operand] for operand in group.stored if not cut.keys().isdisjoint(group.places)):

@@ -210,3 +210,4 @@ class Program:
     checks: tuple[IndexCheck, ...]
     appends: tuple[Append, ...]
     limits: Mapping[int, int]  # of the symbolic lengths of integer sums
+    cuts: dict[int, Program | None] = field(default_factory=dict, init=False, compare=False, repr=False)  # by images

@@ -129,8 +129,11 @@ class Device(Displayed):
 
     def _make_room(self, name: str, code: Code, symbols: Symbols) -> None:
         """What a call of larger sizes takes stays with the function."""
+        activations, io = _working(code, symbols)
+        if activations <= (held := self._resident(name).working)[0] and io <= held[1]:
+            return  # without waiting for a swap of weights
         with self._lock:
-            held, (activations, io) = (resident := self._resident(name)).working, _working(code, symbols)
+            held = (resident := self._resident(name)).working
             working = max(activations, held[0]), max(io, held[1])
             if (more := sum(working) - sum(held)) > 0:
                 if more > self.free:
