@@ -136,6 +136,9 @@ def test_sparse_bytes_are_exact(isa, zero, signed):
         "y = Tile(x, times)",
         "t = Transpose<perm=[0,2,1]>(x)  i = Cast<to=7>(t)  y = CumSum(i, final)",
         "i = Cast<to=6>(x)  y = CumSum<exclusive=1, reverse=1>(i, final)",
+        "n = Abs(x)  s = CumSum<exclusive=1>(n, first)  y = Sqrt(s)",
+        "n = Size(x)  y = Range(final, n, three)",
+        "n = Size(x)  m = Neg(three)  y = Range(n, final, m)",
         "y = Flatten<axis=2>(x)",
         "y = Shape(x)",
         "n = Size(x)  f = Cast<to=1>(n)  y = Div(x, f)",
@@ -149,10 +152,28 @@ def test_sparse_bytes_are_exact(isa, zero, signed):
 )
 def test_operators(body):
     given = {"zero": [0], "one": [1], "two": [2], "last": [-1], "end": [2**63 - 1], "pads": [0, 2, 1, 0, 2, 0]}
-    given |= {"times": [2, 3, 1], "final": -1, "first": 1, "big": 2**40, "wide": np.float32(1e6)}
+    given |= {"three": 3, "times": [2, 3, 1], "final": -1, "first": 1, "big": 2**40, "wide": np.float32(1e6)}
     used = {name: value for name, value in given.items() if name in body}
     proto = parse(f"g (float[N,L,20] x) => (y) {{ {body} }}", **used)
     check(proto, lambda *sizes: {"x": 3 * noise(*sizes, 20)}, SIZES[:-1])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "s = Slice(x, far, end, one)  y = Softmax<axis=1>(s)",
+        "m = Shape<start=1>(z)  s = Slice(x, m, end, one)  t = Transpose(s)  y = MatMul(t, s)",
+        "n = Shape<start=1>(x)  m = Shape<start=1>(z)  y = Range(m, n, first)",
+        "n = Shape<start=1>(x)  m = Sub(n, far)  y = ConstantOfShape(m)",
+    ],
+)
+def test_a_size_that_is_a_difference(body):
+    """With its symbols at any one value, it may be 0 or less."""
+    body = body.replace("y = Range(m, n,", "a = Squeeze(m)  b = Squeeze(n)  y = Range(a, b,")
+    given = {"far": [96], "end": [2**63 - 1], "one": [1], "first": 1}
+    used = {name: value for name, value in given.items() if name in body}
+    proto = parse(f"g (float[N,L] x, float[N,M] z) => (y) {{ {body} }}", **used)
+    check(proto, lambda a, b: {"x": noise(2, a), "z": noise(2, b)}, [(97, 1), (130, 101)])
 
 
 def random_graph(seed):

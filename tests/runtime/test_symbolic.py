@@ -107,6 +107,21 @@ def test_sizes_that_broadcast_or_are_empty_get_code_of_their_own(shapes):
     assert_same(wb.compile(wb.load(proto)).run(feeds), reference(proto, feeds))
 
 
+def test_a_size_that_a_constant_or_a_default_suggests_is_not_forced():
+    proto = parse("g (float[N,L] x) => (y) { y = Add(x, t) }", t=noise(5))
+    assert_same(wb.compile(wb.load(proto)).run(feeds := {"x": noise(2, 1)}), reference(proto, feeds))
+    proto = parse("g (float[N,L] x, float[L] b) => (y) { y = Add(x, b) }", b=noise(5))
+    assert_same(wb.compile(wb.load(proto)).run(feeds := {"x": noise(2, 7), "b": noise(7)}), reference(proto, feeds))
+
+
+def test_dividing_by_a_size_of_zero_is_an_error():
+    text = "g (float[L] x, float[M] z) => (y) { a = Shape(x)  b = Shape(z)  k = Div(a, b)  y = Mul(k, k) }"
+    fn = wb.compile(wb.load(parse(text)))
+    assert fn.run({"x": noise(7), "z": noise(2)})["y"] == 9
+    with pytest.raises(wb.WorkbenchError, match="M is 0"):
+        fn.run({"x": noise(7), "z": noise(0)})
+
+
 def test_a_sum_of_integers_that_could_overflow_is_refused():
     text = "g (uint8[2,L] a, uint8[L,2] b) => (y) { y = MatMulInteger(a, b) }"
     fn = wb.compile(wb.load(parse(text)))
@@ -123,7 +138,7 @@ def test_a_result_past_the_limit_is_refused_at_once():
 
 def test_a_node_without_a_kernel_lies_between_stages():
     text = (
-        "g (float[N,L] x) => (y) { a = Relu(x)  b = Sinh(a)  s = Shape(x)  t = Tile(b, s)  c = Neg(b)  y = Add(c, a) }"
+        "g (float[N,L] x) => (y) { a = Relu(x)  b = Sinh(a)  s = Shape(x)  t = Resize(b, , , s)  c = Neg(b)  y = Add(c, a) }"
     )
     proto = parse(text.replace("=> (y)", "=> (y, t)"))
     fn = wb.compile(wb.load(proto))
@@ -230,6 +245,16 @@ def test_a_cache_goes_back_and_survives_a_failure():
     cache.rewind()
     for feeds, _, wanted in steps(1, [3, 1]):
         assert_same(cache.run(feeds), {"y": wanted["y"]})
+
+
+def test_a_long_cache_whose_batch_has_another_name():
+    text = """g (float[B,P,4] p, float[N,L,4] x, int64[N,T] mask) => (y, kept, places, count) {
+        kept = Concat<axis=1>(p, x)  y = Relu(kept)  places = CumSum(mask, one)  count = Size(p) }"""
+    cache, x = wb.compile(wb.load(parse(text, one=1))).cache(), noise(2, 5001, 4)
+    for start, stop in [(0, 5000), (5000, 5001)]:
+        found = cache.run({"x": x[:, start:stop], "mask": np.ones((2, stop), np.int64)})
+        np.testing.assert_array_equal(found["y"], x[:, :stop].clip(0))
+        assert (found["places"][1, -1], found["count"]) == (stop, 8 * start)
 
 
 def test_a_function_without_a_cache_says_so():

@@ -80,7 +80,9 @@ class LoweredStage(Stage):
             return self._shapes
         for size, most in self.program.limits.items():
             if (length := at_sizes(size, symbols)) > most:
-                raise OtherSizesError(f"The code adds up at most {most:,} integers, and {size} is {length:,}.")
+                raise OtherSizesError(
+                    f"A sum of {size} = {length:,} products can overflow int32: the limit is {most:,}."
+                )
         return [tuple([at_sizes(size, symbols) for size in shape]) for shape in self._shapes]
 
     def arrays(self, values: Values, shapes: list[Shape], symbols: Symbols) -> dict[str, np.ndarray]:

@@ -203,7 +203,8 @@ def typical(size: Size) -> int:
 
 @_remembered
 def _typical(size: Polynomial) -> int:
-    return substituted(size, lambda unknown: None if unknown.op else _TYPICAL)
+    found = substituted(size, lambda unknown: None if unknown.op else _TYPICAL)
+    return found if found > 1 else _TYPICAL  # a difference may come to nothing there
 
 
 def _derived(op: str, name: str, *operands: Size) -> Polynomial:

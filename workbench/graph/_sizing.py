@@ -59,6 +59,7 @@ class Sizing:
             name: [(axis, str(size)) for axis, size in enumerate(shape) if is_symbolic(size)]
             for name, shape in self.inputs.items()
         }
+        self._symbols = {name for axes in self._axes.values() for _, name in axes}
         facts = _Assuming(graph, model.opset_imports.get("", 0), self.inputs)
         for node in graph:
             facts.visit(node)
@@ -94,7 +95,7 @@ class Sizing:
 
     def usual(self, given: Symbols) -> dict[str, int]:
         """Of the others a batch is 1, and any other size 32 unless it follows from the rest."""
-        symbols = {key: 32 for axes in self._axes.values() for _, key in axes}
+        symbols = dict.fromkeys(sorted(self._symbols), 32)
         symbols |= {key: 1 for axes in self._axes.values() for axis, key in axes if axis == 0} | dict(given)
         for unknown, solution in reversed(self._solved):
             if unknown.name in symbols and unknown.name not in given:
@@ -102,8 +103,14 @@ class Sizing:
         return symbols
 
     def implied(self, given: Symbols) -> dict[str, int]:
-        """The other symbols that can have only one value."""
-        return {each.name: size for each, size in self._solved if isinstance(size, int) and each.name not in given}
+        """With the other symbols that the model makes equal to these, or to a number."""
+        known = dict(given)
+        for pair in (*reversed(self._solved), *self._solved):
+            names = pair[0].name, str(pair[1])
+            size = pair[1] if isinstance(pair[1], int) else next((known[x] for x in names if x in known), None)
+            if size is not None and (isinstance(pair[1], int) or names[1] in self._symbols):
+                known |= {name: size for name in names if name in self._symbols and name not in known}
+        return known
 
     def check(self, symbols: Symbols) -> None:
         def given() -> str:
@@ -122,7 +129,7 @@ class Sizing:
                 raise kind(f"With {given()}, two sizes that meet at the node '{node}' differ: {' and '.join(sizes)}.")
         for size, at in self._sides:
             if (number := numbers[at]) < 1:
-                raise OtherSizesError(f"With {given()}, a tensor is empty: {size} is {number}.")
+                raise OtherSizesError(f"With {given()}, {size} is {number}, and the code needs it to be 1 or more.")
 
     def _are_small(self, symbols: Symbols) -> bool:
         return all(at_sizes(volume, symbols) <= MOST_ELEMENTS for volume in self._volumes)
@@ -175,7 +182,7 @@ def _open_shape(value: ir.Value) -> tuple[Any, ...] | None:
 
 def _is_only_joined(value: ir.Value) -> bool:
     """Such an input may be empty, as a cache is at first."""
-    return value.is_graph_input() and all(is_op(node, "Concat", "Shape") for node in value.consumers())
+    return value.is_graph_input() and all(is_op(node, "Concat", "Shape", "Size") for node in value.consumers())
 
 
 class _Assuming(Facts):
@@ -245,6 +252,11 @@ class _Assuming(Facts):
             own = [*(self._broadcast([a[:-2], b[:-2]]) or ()), *a[-2:-1], *b[1:][-1:]]
         elif is_op(node, "Flatten") and (a := shapes[0]):
             own = [math.prod(a[: (axis := node.attributes.get_int("axis", 1))]), math.prod(a[axis:])]
+        elif is_op(node, "Range") and all(bounds := [self._integers(node, "", at) for at in range(3)]):
+            (start,), (limit,), (step,) = bounds
+            if is_symbolic(step) or not step:
+                raise ValueError
+            own = [((limit - start if step > 0 else start - limit) + abs(step) - 1) // abs(step)]
         elif is_op(node, "Tile") and (a := shapes[0]):
             own = [size * times for size, times in zip(a, self._integers(node, "repeats", 1), strict=True)]
         elif is_op(node, "Pad") and (a := shapes[0]):
@@ -281,6 +293,7 @@ class _Assuming(Facts):
     def _divided(self, size: Size, divisor: Size) -> Size:
         if not (is_natural(size) and is_natural(divisor) and divisor):
             raise ValueError
+        self.sides.update([divisor] * is_symbolic(divisor))
         return size // divisor
 
     def _wrapped(self, size: Size) -> Size:

@@ -30,7 +30,7 @@ def append_of(node: ir.Node) -> Append | None:
     present, shape, axis = node.outputs[0], shape_of(past), node.attributes.get_int("axis", 1)
     if not past.is_graph_input() or not present.is_graph_output() or declared_order(past) or declared_order(present):
         return None
-    uses = [use for use in past.uses() if not is_op(use.node, "Shape") or elements_of(use.node.outputs[0]) is None]
+    uses = [use for use in past.uses() if not use.node.outputs or elements_of(use.node.outputs[0]) is None]
     if (
         len(uses) > 1
         or past.is_graph_output()

@@ -95,7 +95,15 @@ class Opaque:
     attributes: Mapping[str, Any] = field(hash=False)
 
 
-Anchor = Contraction | Pool | Opaque
+@dataclass(frozen=True)
+class Scan:
+    """The sum of each row so far. Its source is seen as the group's frame."""
+
+    source: int
+    exclusive: bool  # of the element itself
+
+
+Anchor = Contraction | Pool | Scan | Opaque
 
 
 @dataclass(frozen=True)

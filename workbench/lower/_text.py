@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from workbench.graph._window import Spread
 from workbench.loops._arithmetic import Text, spell
 from workbench.lower._formula import ANCHOR, CONSTANT, LOAD, REDUCE
-from workbench.lower._program import Contraction, Group, Pool, Window
+from workbench.lower._program import Contraction, Group, Pool, Scan, Window
 
 _REDUCTIONS = {"+": "sum", "max": "max", "min": "min"}
 _LONGEST = 60  # characters of a term that is written into another
@@ -16,7 +16,7 @@ _LONGEST = 60  # characters of a term that is written into another
 
 def kind_of(group: Group) -> str:
     if group.anchor:
-        return {Contraction: "contraction", Pool: "pool"}.get(type(group.anchor), "own kernel")
+        return {Contraction: "contraction", Pool: "pool", Scan: "running sum"}.get(type(group.anchor), "own kernel")
     if group.reduces:
         return "reduction"
     return "copy" if len(group.live) == 1 and not group.keeps_its_frame else "element-wise"
@@ -54,6 +54,8 @@ def _anchor(group: Group) -> str:
     if isinstance(anchor, Pool):
         less = "" if anchor.zero is None else f" - {_name(group, anchor.zero)}"
         return f"window_{_REDUCTIONS[anchor.op]}({_typed(group, anchor.source)}{less}, {_window(anchor.window)})"
+    if isinstance(anchor, Scan):
+        return f"sum_{'before' if anchor.exclusive else 'so_far'}({_typed(group, anchor.source)})"
     if not isinstance(anchor, Contraction):
         assert anchor is not None
         return f"{anchor.code.name}({', '.join(_typed(group, each) for each in anchor.sources if each is not None)})"

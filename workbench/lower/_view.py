@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from workbench.graph._sizes import Span, typical
@@ -77,7 +77,7 @@ class View(NamedTuple):
     @_remembered
     def covers(self, count: int) -> bool:
         """Whether it names each of so many elements once."""
-        in_memory = _merged(sorted(self.modes, key=lambda mode: -typical(mode.stride)))
+        in_memory = _merged(self.modes[at] for at in _by_stride(self.modes))
         return self.offset == 0 and in_memory == _merged([Mode(count, 1)])
 
     def transposed(self, perm: Iterable[int]) -> View:
@@ -118,7 +118,7 @@ class View(NamedTuple):
         modes = lead.modes
         if (apart := self.reshaped(tuple(mode.size for mode in modes))) is None:
             return None
-        return apart.transposed(sorted(range(len(modes)), key=lambda at: -typical(modes[at].stride))).reshaped(frame)
+        return apart.transposed(_by_stride(modes)).reshaped(frame)
 
     @_remembered
     def by_columns(self, columns: int, pitch: int) -> View | None:
@@ -144,6 +144,15 @@ class View(NamedTuple):
 @_remembered
 def _shape(axes: tuple[tuple[Mode, ...], ...]) -> Shape:
     return tuple(math.prod(mode.size for mode in axis) for axis in axes)
+
+
+def _by_stride(modes: Sequence[Mode]) -> list[int]:
+    """From the longest to the shortest. Symbolic ones have an order only where each spans the one before it."""
+    places, dense, stride = {mode.stride: at for at, mode in enumerate(modes)}, list[int](), 1
+    while stride in places:
+        dense.insert(0, at := places.pop(stride))
+        stride *= modes[at].size
+    return dense if len(dense) == len(modes) else sorted(range(len(modes)), key=lambda at: -typical(modes[at].stride))
 
 
 def _merged(modes: Iterable[Mode]) -> tuple[Mode, ...]:

@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from workbench._errors import WorkbenchError, bad_arguments, check_choice, listed
 from workbench.graph._dim_order import declared_order, in_order
-from workbench.graph._nodes import describe_type, name_of
+from workbench.graph._nodes import describe_type, dims_of, name_of
 from workbench.graph._permutations import Perm
-from workbench.graph._sizing import MOST_ELEMENTS, name_of_axis, shape_of
+from workbench.graph._sizing import MOST_ELEMENTS, name_of_axis
 
 Shapes = Mapping[str, Sequence[Any]]  # of whole numbers. For compiling, None leaves a size symbolic
 Feeds = Mapping[str, Any]
@@ -34,8 +34,7 @@ class Input:
     @classmethod
     def of(cls, value: ir.Value) -> Input:
         dtype = value.type.dtype.numpy() if isinstance(value.type, ir.TensorType) else None
-        shape = shape_of(value)
-        sizes = shape and tuple(size if isinstance(size, int) else None for size in shape)
+        sizes = None if dtype is None else dims_of(value)
         return cls(name_of(value), dtype, sizes, value.is_initializer(), declared_order(value))
 
     def takes(self, shape: tuple[int, ...]) -> bool:

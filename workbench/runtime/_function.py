@@ -18,6 +18,8 @@ from workbench.backends._packing import Read
 from workbench.backends._schedule import Schedule
 from workbench.backends._stage import Timing
 from workbench.graph._model import Model
+from workbench.graph._nodes import name_of
+from workbench.graph._sizing import shape_of
 from workbench.runtime._bundle import BundleView
 from workbench.runtime._cache import Cache, takes_any_step
 from workbench.runtime._code import Code
@@ -153,7 +155,8 @@ class Function(Displayed):
 
     def _timed_call(self, feeds: Feeds | None) -> Callable[[], list[Timing]]:
         self._collected()
-        shapes = {name: each.shape for name, each in self._code.inputs.items() if each.shape is not None}
+        known = {name_of(value): shape_of(value) for value in self._code.source.model.graph.inputs}
+        shapes = {name: [n if isinstance(n, int) else None for n in x] for name, x in known.items() if x is not None}
         given = example_feeds(Model(self._code.source.model, ""), shapes) if feeds is None else feeds
         return functools.partial(self._profile, given)
 

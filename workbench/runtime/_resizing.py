@@ -50,11 +50,12 @@ class Resizer:
         """The first instance also gets feeds that none could take, and says what is wrong with them."""
         if (shapes := self._shapes_of(feeds)) is None:
             return self._first.run(feeds)
-        fits = all(self._inputs[name].takes(shape) for name, shape in shapes.items())
-        if not fits:
+        instance: Instance | None = self._first
+        if not _takes(instance, shapes):
             given_shapes(self._model.graph, shapes)  # which refuses those that the model itself does not take
+            instance = self.general()
         doubt = ""
-        if instance := self._first if fits else self.general():
+        if instance and (instance is self._first or _takes(instance, shapes)):
             try:
                 return instance.run(feeds)
             except OtherSizesError as error:
@@ -113,6 +114,10 @@ class Resizer:
                 raw[:] = packed
             constants[packing] = raw
         return Instance(code, constants, None)
+
+
+def _takes(instance: Instance | None, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    return instance is not None and all(instance.code.inputs[name].takes(shape) for name, shape in shapes.items())
 
 
 class _Held:

@@ -16,6 +16,7 @@ from workbench.backends.cpu.kernels.own import Own
 from workbench.backends.cpu.kernels.product import Product
 from workbench.backends.cpu.kernels.product_first import ProductFirst
 from workbench.backends.cpu.kernels.rows import Rows
+from workbench.backends.cpu.kernels.scan import RunningSums
 from workbench.backends.cpu.kernels.sparse import SparsePointwise
 from workbench.backends.cpu.kernels.sparse_bytes import SparseBytes
 from workbench.backends.cpu.kernels.sparse_tokens import SparseTokens
@@ -26,10 +27,11 @@ from workbench.backends.cpu.kernels.winograd import Winograd
 from workbench.graph._permutations import CHANNELS_FIRST
 from workbench.lower._formula import LOAD, Term, element_for
 from workbench.lower._places import Buffer, Place
-from workbench.lower._program import Access, Contraction, Group, Opaque, Pool, Store
+from workbench.lower._program import Access, Contraction, Group, Opaque, Pool, Scan, Store
 from workbench.lower._view import View
 
 _NEEDS_FIXED = "its kernel needs fixed sizes"
+_FOR_ANY_SIZE = Digits, Product, Rows, RunningSums, SparseTokens
 Kind = type[Kernel]
 Copies = dict[tuple[Place, View, str | None], Buffer]  # that have been made, for later readers to share
 
@@ -65,14 +67,14 @@ def kinds_for(group: Group, target: Target) -> dict[Kind, str | None]:
             kinds = [WindowLast, Winograd, DepthwiseLast, Window, Depthwise] if window else [Product, ProductFirst]
         case Pool():
             kinds = [PoolLast]
+        case Scan():
+            kinds = [RunningSums]
         case Opaque():
             kinds = [Own]
         case _:
             kinds = [Rows]
     return {
-        kind: _NEEDS_FIXED
-        if group.symbols and kind not in (Digits, Product, Rows, SparseTokens)
-        else kind.refusal(group, target)
+        kind: _NEEDS_FIXED if group.symbols and kind not in _FOR_ANY_SIZE else kind.refusal(group, target)
         for kind in kinds
     }
 

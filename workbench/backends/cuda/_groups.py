@@ -17,7 +17,7 @@ from workbench.backends.cuda._kernels import Factor, packed, product
 from workbench.graph._quantisation import NIBBLES
 from workbench.graph._window import Spread
 from workbench.lower._formula import ANCHOR, CONSTANT, COUNT, LOAD, REDUCE
-from workbench.lower._program import Access, Contraction, Group, Pool, Window
+from workbench.lower._program import Access, Contraction, Group, Pool, Scan, Window
 
 _ELEMENTS = {"float32": torch.float32, "int32": torch.int32, "int64": torch.int64, "bool": torch.bool}
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"+": torch.sum, "max": torch.amax, "min": torch.amin}
@@ -117,6 +117,9 @@ def _anchor(group: Group, memory: Sequence[Tensor]) -> Tensor:
         return numbers.double() - (0 if zero is None else read(zero)[place])
 
     anchor = group.anchor
+    if isinstance(anchor, Scan):
+        sums = (x := read(anchor.source)).cumsum(-1, dtype=torch.float32 if x.is_floating_point() else x.dtype)
+        return functional.pad(sums, (1, -1)) if anchor.exclusive else sums
     if isinstance(anchor, Pool):
         sign = 1 if anchor.scale is None else torch.where(read(anchor.scale)[0, 0, 0] < 0, -1, 1)
         image = _padded(

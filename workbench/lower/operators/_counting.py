@@ -10,9 +10,7 @@ from workbench.graph._nodes import operand
 from workbench.lower._formula import Expr, computed_as, element_for
 from workbench.lower._fusion import Fusion
 from workbench.lower._operands import Elements, Operand, require
-from workbench.lower.operators._table import CASTS, axis_of, declared_shape, known, lowers
-
-_LONGEST_SUM = 4096
+from workbench.lower.operators._table import CASTS, declared_shape, lowers
 
 
 def listed(f: Fusion, sizes: np.ndarray, dtype: DataType) -> Elements:
@@ -30,7 +28,8 @@ def listed(f: Fusion, sizes: np.ndarray, dtype: DataType) -> Elements:
 @lowers("Range")
 def _range(f: Fusion, node: ir.Node, start: Operand, _: Operand, step: Operand) -> Elements:
     require(start.dtype in (DataType.INT32, DataType.INT64), "the kernel counts in integers")
-    places = f.counted(declared_shape(node)[0], lambda place: place.to(element_for(start.dtype)), start.dtype)
+    require(shape := declared_shape(node), "its shapes are not known before it runs")
+    places = f.counted(shape[0], lambda place: place.to(element_for(start.dtype)), start.dtype)
     return f.map(lambda place, start, step: place * step + start, places, start, step, dtype=start.dtype)
 
 
@@ -53,20 +52,3 @@ def _trilu(f: Fusion, node: ir.Node, x: Operand, shift: Operand | None = None) -
 
     shift = shift or Elements.number(0, DataType.INT64)
     return f.map(kept, x, f.reshape(rows, (*rows.shape, 1)), columns, shift, dtype=x.dtype)
-
-
-@lowers("CumSum")
-def _cumulative_sum(f: Fusion, node: ir.Node, x: Operand, _: Operand) -> Elements:
-    """For the positions of tokens. Each sum is made afresh, which costs less than the attention that they are for."""
-    axis, *others = known(node, "axis", 1)
-    require(x.dtype in (DataType.INT32, DataType.INT64) and not others, "the kernel adds up integers")
-    require(axis_of(axis, len(x.shape)) == len(x.shape) - 1, "the kernel adds up along the last axis")
-    require(f.holds_at_most(length := x.shape[-1], _LONGEST_SUM), f"the kernel adds up {_LONGEST_SUM} numbers at most")
-    places = f.counted(length, lambda place: place, DataType.INT64)
-    fewest, reverse = (node.attributes.get_int(name, 0) for name in ("exclusive", "reverse"))
-
-    def counted(x: Expr, place: Expr, end: Expr) -> Expr:
-        return x.where((place - end if reverse else end - place) >= bool(fewest), 0)
-
-    operands = f.reshape(x, (*x.shape[:-1], 1, length)), places, f.reshape(places, (length, 1))
-    return f.reshape(f.reduce("+", f.map(counted, *operands, dtype=x.dtype), x.dtype), x.shape)

@@ -10,9 +10,11 @@ from onnx_ir import DataType
 
 from workbench.graph._nodes import is_used
 from workbench.graph._permutations import inverse
+from workbench.graph._sizes import Span
 from workbench.lower._formula import Expr
 from workbench.lower._fusion import Fusion
 from workbench.lower._operands import Elements, Operand, require
+from workbench.lower._program import Scan
 from workbench.lower.operators._table import NUMBERS, axis_of, floats, known, lowers, opset_of
 
 
@@ -47,6 +49,20 @@ def _reduce(f: Fusion, node: ir.Node, x: Operand, _: Operand | None = None) -> O
         nans = f.reduce("max", f.map(lambda x: x.is_nan().to("int32"), rows, dtype=DataType.INT32), DataType.INT32)
         result = f.map(lambda y, nans: y.where(nans.equals(0), math.nan), result, nans)
     return back(result) if node.attributes.get_int("keepdims", 1) else f.reshape(result, result.shape[:-1])
+
+
+@lowers("CumSum")
+def _cumulative_sum(f: Fusion, node: ir.Node, x: Operand, _: Operand) -> Operand:
+    axis, *others = known(node, "axis", 1)
+    require(x.dtype in NUMBERS and not others, "there is no kernel for its type")
+    axis, rank = axis_of(axis, len(x.shape)), len(x.shape)
+    order, length = (*range(axis), *range(axis + 1, rank), axis), x.shape[axis]
+    way = Span(length - 1, length, -1) if node.attributes.get_int("reverse", 0) else Span(0, length)
+    rows = f.transpose(f.stored(f.plain(x), "sums it along rows, from memory"), order)
+    source = f.reshape(f.slice(rows, -1, way), (math.prod(rows.shape[:-2]), math.prod(rows.shape[-2:-1]), length))
+    group = f.start(rows.shape)
+    sums = f.anchored(group, Scan(f.operand(group, source), bool(node.attributes.get_int("exclusive", 0))), x.dtype)
+    return f.transpose(f.slice(sums, -1, way), inverse(order))
 
 
 @lowers("GlobalAveragePool")
