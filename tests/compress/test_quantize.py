@@ -60,8 +60,8 @@ def test_every_scheme(weights, activations, most, scales, calibration):
     assert most / 10 < checked(result, attention(), {"x": noise(3, 6, 64, seed=9)}) < most
     assert list(result.report.stayed_float) == (["s", "c"] if activations == "float" else [])
     assert result.report.opset_after == (21 if weights == "int4" or "group_size" in scales else 17)
-    products = [k.kind for k in wb.compile(result.model).report.fused if k.kind.startswith("product")]
-    assert ["float32" in kind for kind in products] == [activations == "float"] * 5
+    products = [k.kind for k in wb.compile(result.model).report.fused if k.kind.startswith(("product", "attention"))]
+    assert ["float32" in kind for kind in products] == [activations == "float"] * 4
     assert sum(f"{weights} weights" in kind for kind in products) == 3
 
 

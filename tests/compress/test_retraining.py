@@ -41,6 +41,9 @@ BODIES = [
     "y = DequantizeLinear(c, step, middle)",
     "a = Swish<alpha=0.5>(x)  b = RMSNormalization(a, eight)  y = GatherND(b, places)",
     "a = Cast<to=6>(x)  b = Cast<to=1>(a)  e = Equal(a, zero)  c = Where(e, x, b)  y = Add(c, b)",
+    "a = Sin(x)  b = Cos(x)  c = CumSum<reverse=1, exclusive=1>(a, last)  d = Trilu<upper=0>(b, last)  y = Add(c, d)",
+    "s = Shape(x)  a = ConstantOfShape<value=float[1]{2}>(s)  r = Range(low, end, half)  b = Mul(a, r)  "
+    "c = Mul(b, x)  y = Tile(c, times)",
 ]
 CONSTANTS = {
     "k": noise(4, 2, 3, 2),
@@ -54,6 +57,10 @@ CONSTANTS |= {
     "ends": [-1, 99],
     "pads": [0, 0, 1, 0, 0, 0, 2, 1],
     "rows": [0, -1],
+    "last": -1,
+    "times": [1, 2, 1, 3],
+    "end": np.float32(3.5),
+    "half": np.float32(0.5),
     "zero": np.int32(0),
     "factors": np.float32([1, 1, 2, 0.75]),
     "twice": np.float32([1, 1, 1, 2]),
@@ -275,10 +282,10 @@ def test_zeros_that_it_had_stay():
 
 def test_bad_models_and_data(monkeypatch):
     unknown = small_network()
-    unknown.graph.node[2].op_type = "Sin"
+    unknown.graph.node[2].op_type = "Sinh"
     four = Dataset(stripes(8).pictures, np.zeros(8, int), "abcd", lambda batch: {"x": batch})
     for proto, data, cause in [
-        (unknown, stripes(8), "no gradient for 'Sin', as in the node 'relu'"),
+        (unknown, stripes(8), "no gradient for 'Sinh', as in the node 'relu'"),
         (small_network(), four, "5 scores, but the data has 4 classes"),
         (small_network(), [{"z": noise(1)}], "does not fit"),
     ]:

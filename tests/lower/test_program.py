@@ -59,7 +59,7 @@ def test_the_program_knows_no_machine():
     pytest.importorskip("triton")
     model = wb.quantize(wb.load("fashion-vit")).model
     programs = [
-        str(wb.compile_without_constants(model, **options).program)
+        str(wb.compile_without_constants(model, {"image": (1, 3, 64, 64)}, **options).program)
         for options in ({"isa": "baseline", "threads": 2}, {"backend": "cuda"})
     ]
     assert programs[0] == programs[1]

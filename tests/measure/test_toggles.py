@@ -17,7 +17,7 @@ from workbench.cli import main
 from workbench.measure import _jobs
 from workbench.measure._configuration import Configuration
 from workbench.measure._measurer import Measurer
-from workbench.runtime import _compile
+from workbench.runtime import _generality
 
 OPTIONS = {"fold-constants": {"node_growth": 5}}
 
@@ -84,7 +84,7 @@ def test_the_process_for_peak_memory_compiles_with_them(tmp_path):
     onnx.save(block(0), model := tmp_path / "m.onnx")
     np.savez(feeds := tmp_path / "feeds.npz", np.array(["x"]), noise(1, 3, 12, 12))
     job = {"tool": "workbench", "source": model, "feeds": feeds, "shapes": None, "backend": "interpreter", "threads": 1}
-    with mock.patch.object(_compile, "specialize", side_effect=_compile.specialize) as spy:
+    with mock.patch.object(_generality, "specialize", side_effect=_generality.specialize) as spy:
         _jobs._run(job | {"compiling": {"passes": []}}, mock.Mock())
     assert all(each.required for each in spy.call_args.args[2])
 

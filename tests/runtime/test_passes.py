@@ -28,7 +28,7 @@ REQUIRED = [
 
 
 def compiled(fn, resized=False):
-    code = fn._resizer.general().code if resized else fn._code
+    code = (fn._resizer.general() or next(iter(fn._resizer._others.values()))).code if resized else fn._code
     return [node.op_type for node in code.source.model.graph]
 
 

@@ -106,12 +106,12 @@ def test_sparse_operators_beside_native_and_fallback_nodes():
     a = S.placeholder("a", (6, 4), 24)
     proto = S.model(h=S.csrmm(a, noise(4, 5))).to_onnx()
     proto.graph.node.extend(
-        [onnx.helper.make_node("Relu", ["h"], ["r"]), onnx.helper.make_node("Sin", ["r"], ["y"], "sin")]
+        [onnx.helper.make_node("Relu", ["h"], ["r"]), onnx.helper.make_node("Sinh", ["r"], ["y"], "sin")]
     )
     proto.graph.output[0].name = "y"
     fn, x = wb.compile(wb.load(proto)), noise(6, 4, zeros=0.5)
     assert fn.fallback_nodes == ["sin"]
-    assert_same(fn.run(a.feeds(x)), {"y": np.sin(np.maximum(x @ noise(4, 5), 0))})
+    assert_same(fn.run(a.feeds(x)), {"y": np.sinh(np.maximum(x @ noise(4, 5), 0))})
 
 
 @pytest.mark.parametrize("damage", ["inputs", "attribute", "opset", "shape"])

@@ -86,7 +86,9 @@ class _Lowering:
         if append := append_of(node):
             self._append(node, append)
             return
-        inputs = [self._value(value) if value else None for value in node.inputs]
+        inputs = [
+            self._value(value) if value else None for value in node.inputs if code or not _adds_nothing(node, value)
+        ]
         while inputs and inputs[-1] is None:
             inputs.pop()
         lowered = _opaque(f, node, code, inputs) if code else OPERATORS[node.op_type](f, node, *inputs)
@@ -190,6 +192,11 @@ def _opaque(f: Fusion, node: ir.Node, code: Any, inputs: Sequence[Operand | None
     group = f.start(shape := declared_shape(node))
     operands = tuple(f.operand(group, x) if x else None for x in sources)
     return f.anchored(group, Opaque(operands, shape, code, attributes(node)), _type_of(result))
+
+
+def _adds_nothing(node: ir.Node, value: ir.Value | None) -> bool:
+    """To a Concat, as a cache that is fixed at no tokens."""
+    return is_op(node, "Concat") and 0 in (shape_of(value) or ()) and all(shape_of(node.outputs[0]) or (0,))
 
 
 def _type_of(value: ir.Value) -> DataType:

@@ -25,7 +25,9 @@ def decoding(record: Record) -> Figure:
         f"{shortened(best['name'])} decodes {best['median']:,.0f} tokens a second, "
         f"{best['median'] / best['limit']:.0%} of what memory allows"
     )
-    legend = "Medians and quartiles. The limit is the rate at which a plain loop reads as many bytes as a token needs"
+    legend = (
+        "Medians and quartiles. The limit is the best rate at which a plain loop reads as many bytes as a token needs"
+    )
     with figure(title, caption(record, legend), 1.9 + 0.5 * len(rows)) as fig:
         speed, quality = fig.subplots(1, 2, sharey=True, width_ratios=(2, 1))
         speeds, (limits,) = spread_of(rows, "q1", "median", "q3"), spread_of(rows, "limit")

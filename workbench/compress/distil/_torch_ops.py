@@ -94,6 +94,17 @@ def _dequantise(given: Given, x: Tensor, scale: Tensor, zero: Tensor | None = No
     return (x.float() - (0 if zero is None else _along(given, x, zero))) * _along(given, x, scale)
 
 
+def _constant_of_shape(given: Given, shape: Tensor) -> Tensor:
+    value = torch.tensor(given["value"].numpy() if "value" in given else 0.0, device=shape.device)
+    return value.reshape(()).expand(shape.tolist())
+
+
+def _cumulative_sum(given: Given, x: Tensor, axis: Tensor) -> Tensor:
+    turned = [int(axis)] * given.get("reverse", 0)
+    sums = x.flip(turned).cumsum(int(axis), dtype=x.dtype).flip(turned)
+    return sums - x if given.get("exclusive") else sums
+
+
 def _max_pool(given: Given, x: Tensor) -> Tensor:
     axes = pool_axes(x.shape[2:], given)
     taps, strides, dilations = zip(*((a.taps, a.stride, a.dilation) for a in axes), strict=True)
@@ -228,8 +239,11 @@ OPERATORS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "Ceil": lambda _, x: _rounded(x, torch.ceil),
     "Clip": _clip,
     "Concat": lambda given, *parts: torch.cat(parts, given["axis"]),
+    "ConstantOfShape": _constant_of_shape,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
+    "Cos": _plain(torch.cos),
+    "CumSum": _cumulative_sum,
     "DequantizeLinear": _dequantise,
     "Div": lambda _, a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "Elu": lambda given, x: functional.elu(x, given.get("alpha", 1.0)),
@@ -255,6 +269,9 @@ OPERATORS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "Pad": _pad,
     "PRelu": lambda _, x, slope: torch.where(x < 0, slope * x, x),
     "QuantizeLinear": _quantise,
+    "Range": lambda _, *bounds: torch.arange(
+        *(x.item() for x in bounds), dtype=bounds[0].dtype, device=bounds[0].device
+    ),
     "ReduceL2": _reduction(lambda x, axes, keep: torch.linalg.vector_norm(x, 2, axes, keep)),
     "ReduceMax": _reduction(torch.amax),
     "ReduceMean": _reduction(torch.mean),
@@ -265,6 +282,7 @@ OPERATORS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "RMSNormalization": _rms_norm,
     "Round": lambda _, x: _rounded(x),
     "Shape": lambda given, x: torch.tensor(x.shape[given.get("start") : given.get("end")], device=x.device),
+    "Sin": _plain(torch.sin),
     "Slice": _slice,
     "Softmax": _softmax(torch.softmax),
     "Softplus": _plain(functional.softplus),
@@ -272,7 +290,9 @@ OPERATORS: dict[str, Callable[..., Tensor | Sequence[Tensor]]] = {
     "Squeeze": _squeeze,
     "Sum": _folding(torch.add),
     "Swish": lambda given, x: x * torch.sigmoid(given.get("alpha", 1.0) * x),
+    "Tile": lambda _, x, repeats: x.repeat(repeats.tolist()),
     "Transpose": lambda given, x: x.permute(given.get("perm") or list(reversed(range(x.ndim)))),
+    "Trilu": lambda given, x, k=0: (torch.triu if given.get("upper", 1) else torch.tril)(x, int(k)),
     "Unsqueeze": _unsqueeze,
     "Where": _plain(torch.where),
 }

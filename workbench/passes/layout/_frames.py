@@ -55,8 +55,8 @@ def _order_at(through: Perm, frame: Perm, loops: Loops) -> Perm:
 
 def _is_a_vector(value: ir.Value) -> bool:
     """In any order it has the same bytes. A large region ends there, or the scales of a model with dynamic quantisation
-    would join all its layers into one."""
-    return sum(size != 1 for size in dims_of(value) or ()) <= 1
+    would join all its layers into one. A symbolic batch does not count."""
+    return sum(size != 1 for axis, size in enumerate(dims_of(value) or ()) if axis or size) <= 1
 
 
 def _perm(node: ir.Node, graph: ir.Graph | None) -> Perm | None:

@@ -1,4 +1,4 @@
-"""One row of floats times 4-bit weights, in integer instructions and with no loss. This is a decoder's step.
+"""One row of floats times 4-bit weights, in integer instructions. This is a decoder's step.
 
 Making a float of each weight costs more than fetching it. So each span of the row is written in fixed point, to 23 bits
 of its largest number, and cut into three signed bytes. Each of those digits has its own sums of products of bytes.
