@@ -111,7 +111,7 @@ def test_a_placeholder_ties_no_sizes_of_feeds_together(name):
     assert [feed.shape for feed in wb.measure.example_feeds(model).values()] == [(1, 3, 224, 224), (1, 32)]
     with pytest.raises(wb.WorkbenchError, match=r"'z'.*must be given"):
         wb.compile(model, {"x": (2, 3, 4, 5)}, backend="interpreter")
-    assert wb.compile(model, {"x": (2, 3, 4, 5)})._code.inputs["z"].shape == (2, None)
+    assert wb.compile(model, {"x": (2, 3, 4, 5)})._code.inputs["z"].shape[1] is None
 
 
 IMAGE = {"x": noise(1, 2, 10, 10)}

@@ -137,8 +137,9 @@ def test_a_result_past_the_limit_is_refused_at_once():
 
 
 def test_a_node_without_a_kernel_lies_between_stages():
-    text = "g (float[N,L] x) => (y) { a = Relu(x)  b = Sinh(a)  s = Shape(x)  t = Resize(b, , , s)  c = Neg(b)  y = Add(c, a) }"
-    proto = parse(text.replace("=> (y)", "=> (y, t)"))
+    text = """g (float[N,L] x) => (y, t) {
+        a = Relu(x)  b = Sinh(a)  s = Shape(x)  t = Sign(s)  c = Neg(b)  y = Add(c, a) }"""
+    proto = parse(text)
     fn = wb.compile(wb.load(proto))
     assert fn.fallback_nodes == ["b", "t"]
     for shape in [(2, 3), (1, 20)]:
