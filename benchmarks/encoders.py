@@ -1,6 +1,6 @@
 """MiniLM on texts of every length after one compile, beside ONNX Runtime."""
 
-import functools
+import itertools
 import logging
 import tempfile
 import time
@@ -11,10 +11,12 @@ import numpy as np
 
 import workbench as wb
 from benchmarks._table import print_targets, spread
-from workbench._timing import interleave, latency
+from workbench._progress import progress
+from workbench._timing import latency, wait_for_quiet
 from workbench.measure._engines import open_engine
 
 MINILM, TEXTS, SHORTEST, LONGEST = "hf://Xenova/all-MiniLM-L6-v2", 200, 5, 256
+ROUNDS, THREADS = 5, (1, 2)
 
 
 def texts(model, seed):
@@ -51,6 +53,18 @@ def run_all(engine, feeds):
     return [engine.run(each)["last_hidden_state"][0].mean(0) for each in feeds]
 
 
+def in_turns(engines, feeds):
+    """The seconds for all the texts, in each round. The engines take turns on a tenth of them."""
+    seconds = {name: np.zeros((ROUNDS, 1)) for name in engines}
+    for turn, (name, engine) in progress("Timing", list(itertools.product(range(10 * ROUNDS), engines.items()))):
+        wait_for_quiet()
+        engine.run(feeds[0])  # wakes its threads
+        start = time.perf_counter()
+        run_all(engine, feeds[turn % 10 :: 10])
+        seconds[name][turn // 10] += time.perf_counter() - start
+    return {name: list(own) for name, own in seconds.items()}
+
+
 def cosine(found, exact):
     return np.mean([a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in zip(found, exact, strict=True)])
 
@@ -69,19 +83,14 @@ def rows(folder):
         "our int8, 80% zeros": (wb.prune(int8, 0.8, pattern="int8").model, "int8", None),
     }
     exact = run_all(open_engine("onnxruntime", model, {}, 2, None), feeds)
-    for threads in (1, 2):
+    for threads in THREADS:
         start, engines = time.perf_counter(), {"float32": wb.compile(model, threads=threads)}
         yield "Compiling float32", f"{time.perf_counter() - start:.1f} s", "-", True
         engines |= {name: wb.compile(each, threads=threads) for name, (each, *_) in ours.items() if name not in engines}
         for kind, own in peers.items():
             engines |= {(kind, at): open_engine("onnxruntime", x, {}, threads, None) for at, x in enumerate(own)}
         cosines = {name: cosine(run_all(engine, feeds), exact) for name, engine in engines.items()}
-        # Each round has another tenth of the texts, so that the turns are short.
-        parts = [
-            interleave({name: functools.partial(run_all, x, feeds[at::10]) for name, x in engines.items()}, 0.1)
-            for at in range(10)
-        ]
-        rounds = {name: [sum(np.median(part[name][n]) for part in parts)[None] for n in range(5)] for name in engines}
+        rounds = in_turns(engines, feeds)
         for name, (_, kind, target) in ours.items():
             rival = min(((kind, at) for at in range(len(peers[kind]))), key=lambda key: np.median(rounds[key]))
             row, fallbacks = latency(rounds[name], rounds[rival]), len(engines[name].fallback_nodes)

@@ -25,7 +25,7 @@ def interleave(
     with progress("Timing", total=100, bar_format="{l_bar}{bar}|") as bar:
         while count < _FEWEST_ROUNDS or time.perf_counter() - start < seconds:
             for name in names[count % len(names) :] + names[: count % len(names)]:
-                _wait_for_quiet()
+                wait_for_quiet()
                 _repeat(calls[name], turn / 3, 2 if count == 0 else 1)  # wakes its threads and fills the caches
                 rounds[name].append(_repeat(calls[name], turn, 1))
             count += 1
@@ -51,7 +51,7 @@ def _repeat(call: Callable[[], object], seconds: float, fewest: int) -> np.ndarr
     return np.diff(stamps)
 
 
-def _wait_for_quiet() -> None:
+def wait_for_quiet() -> None:
     """A runtime's threads spin for a while after a call, and would take cores from the next runtime."""
     for _ in range(50):
         used = time.process_time()
