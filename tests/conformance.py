@@ -46,7 +46,8 @@ def matches(got, expected, case):
         return got.dtype == expected.dtype and np.array_equal(got, expected)
     # ONNX's own tolerance, or what rounding in this type does to a sum of the largest values.
     got, wide = (each.astype(complex if expected.dtype.kind == "c" else float) for each in (got, expected))
-    slack = {4: 1e-6, 2: 1e-3}.get(expected.itemsize, 0) * np.abs(wide[np.isfinite(wide)]).max(initial=0)
+    step = 2**-7 if expected.dtype.name == "bfloat16" else {4: 1e-6, 2: 1e-3}.get(expected.itemsize, 0)
+    slack = step * np.abs(wide[np.isfinite(wide)]).max(initial=0)
     return np.allclose(got, wide, case.rtol, case.atol + slack, equal_nan=True)
 
 
