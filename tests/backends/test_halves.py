@@ -59,6 +59,7 @@ def test_every_number_converts_as_in_numpy(name, isa):
 
 @each_type
 @pytest.mark.parametrize("shapes", [None, {"ids": (2, 19)}], ids=str)
+@pytest.mark.slow
 def test_a_transformer_keeps_its_weights_narrow_and_sums_in_float32(name, shapes, isa):
     narrow, wide = narrowed(encoder(), name)
     fn = wb.compile(wb.load(narrow), shapes)

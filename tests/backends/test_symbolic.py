@@ -28,7 +28,7 @@ def check(proto, feeds_of, sizes=SIZES, tolerance=1e-5, **options):
     return fn
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_an_encoder_takes_every_batch_and_length(isa, threads):
     fn = check(encoder(), tokens, threads=threads)
     assert [kernel.nodes[-3:] for kernel in fn.kernels if "attention" in kernel.kind] == [("o", "ot", "joined")]
@@ -37,6 +37,7 @@ def test_an_encoder_takes_every_batch_and_length(isa, threads):
 @pytest.mark.parametrize(
     "scheme", [{}, {"weights": "int4"}, {"weights": "int4", "activations": "int8"}, {"activations": "float"}], ids=str
 )
+@pytest.mark.slow
 def test_quantised_kernels_give_what_those_for_fixed_sizes_do(scheme):
     """And those are held to ONNX Runtime elsewhere. Between two runtimes, roundings would flip."""
     model = wb.quantize(wb.load(encoder()), **scheme).model
@@ -93,6 +94,7 @@ def test_the_scores_are_never_whole():
 
 
 @pytest.mark.parametrize("pattern", ["unstructured", "4x1"])
+@pytest.mark.slow
 def test_sparse_floats(isa, pattern):
     model = wb.prune(wb.load(encoder()), 0.9, layers="all", pattern=pattern).model
     fn = check(model.to_onnx(), tokens, SIZES[1::2], sparse=True, threads=2)
@@ -108,6 +110,7 @@ def test_a_sparse_product_multiplies_what_is_not_finite_by_its_zeros():
 
 @pytest.mark.parametrize("zero", [0, 3])
 @pytest.mark.parametrize("signed", [False, True])
+@pytest.mark.slow
 def test_sparse_bytes_are_exact(isa, zero, signed):
     rng, dtype = np.random.default_rng(0), np.int8 if signed else np.uint8
     w = rng.integers(-128, 128, (1200, 44)).astype(np.int8) * (rng.random((300, 1, 44)) < 0.1).repeat(4, 1).reshape(
