@@ -125,17 +125,13 @@ class _Lowering:
     def _first_like(self, node: ir.Node) -> ir.Node:
         """Each layer of a decoder may make its mask anew. Only here is it known that their sizes are the same."""
         keys = tuple(self._key(value) for value in node.inputs)
-        plain = all(isinstance(each, int | float | str | tuple) for each in attributes(node).values())
-        if (
-            len(node.outputs) != 1
-            or node.outputs[0].is_graph_output()
-            or not plain
-            or not any(isinstance(key, tuple) for key in keys)
-        ):
+        if len(node.outputs) != 1 or node.outputs[0].is_graph_output() or not any(isinstance(k, tuple) for k in keys):
             return node
-        self._keys[node.outputs[0]] = (
-            first := self._made.setdefault((node.op_type, repr(attributes(node)), keys), node),
-        )
+        settings = attributes(node)
+        if not all(isinstance(each, int | float | str | tuple) for each in settings.values()):
+            return node
+        first = self._made.setdefault((node.op_type, repr(settings), keys), node)
+        self._keys[node.outputs[0]] = (first,)
         return first
 
     def _key(self, value: ir.Value | None) -> Hashable:

@@ -155,10 +155,11 @@ class Function(Displayed):
 
     def _timed_call(self, feeds: Feeds | None) -> Callable[[], list[Timing]]:
         self._collected()
+        if feeds is not None:
+            return functools.partial(self._profile, feeds)
         known = {name_of(value): shape_of(value) for value in self._code.source.model.graph.inputs}
         shapes = {name: [n if isinstance(n, int) else None for n in x] for name, x in known.items() if x is not None}
-        given = example_feeds(Model(self._code.source.model, ""), shapes) if feeds is None else feeds
-        return functools.partial(self._profile, given)
+        return functools.partial(self._profile, example_feeds(Model(self._code.source.model, ""), shapes))
 
     def _headline(self) -> str:
         return self.report._headline()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench._arithmetic import ceil_div
 from workbench.backends._memory import aligned
 from workbench.backends.cpu._jit import Library
 from workbench.backends.cpu._team import CALL, Job, Team
@@ -79,7 +80,7 @@ class Table:
     @property
     def turns(self) -> int:
         """Of the last call, whose `ticks` are for each step."""
-        return -(-self._raw[self._batch] // self._images)
+        return ceil_div(self._raw[self._batch], self._images)
 
     def run(self, symbols: Symbols, arena: int, arrays: Sequence[int]) -> None:
         """Hold the team's lock. `arrays` are addresses."""

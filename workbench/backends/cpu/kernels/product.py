@@ -231,12 +231,10 @@ class Product(Kernel):
         return tiles * (self.panels.words * tile_cycles(self.tile) * (1 + 0.05 * scattered) + 2 * math.prod(self.tile))
 
     def multiply_adds(self) -> int:
-        skips = self.margins and not self.factors.needs_column_sums  # with a zero point, only the code can tell
-        return (
-            round(super().multiply_adds() * (1 - self.margins.saved))
-            if self.margins and skips
-            else super().multiply_adds()
-        )
+        count = super().multiply_adds()
+        if not self.margins or self.factors.needs_column_sums:  # with a zero point, only the code can tell
+            return count
+        return round(count * (1 - self.margins.saved))
 
     def packing(self, slot: Slot, zeros: float | None) -> Packing | None:
         form = CheckedWeight if self.factors.checks_pairs else DenseWeight
