@@ -77,7 +77,7 @@ def test_minutes_end_it_with_all_the_zeros(monkeypatch):
     now, step = [0.0], _training.Trainer._step
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(_training.Trainer, "_step", lambda self, at: now.insert(0, now[0] + 20) or step(self, at))
-    report = run(epochs=None, minutes=1).report
+    report = run(epochs=None, minutes=1, batch=8).report
     assert (report.views, len(report.losses)) == (24, 3)
     assert report.sparsity == pytest.approx(0.7, abs=0.01)
 
@@ -97,7 +97,7 @@ def test_with_no_time_to_reconstruct_it_starts_dense():
 
 @pytest.mark.parametrize("pattern", ["unstructured", "channels"])
 def test_a_killed_run_resumes_to_the_same_model(tmp_path, monkeypatch, pattern):
-    whole, step, steps = run(pattern=pattern), _training.Trainer._step, []
+    whole, step, steps = run(pattern=pattern, batch=8), _training.Trainer._step, []
 
     def until_killed(self, at):
         steps.append(at)
@@ -108,8 +108,8 @@ def test_a_killed_run_resumes_to_the_same_model(tmp_path, monkeypatch, pattern):
     monkeypatch.setattr(_training, "_SAVE_SECONDS", -1)
     monkeypatch.setattr(_training.Trainer, "_step", until_killed)
     with pytest.raises(SystemExit):
-        run(pattern=pattern, checkpoint=tmp_path / "run")
-    resumed = run(pattern=pattern, checkpoint=tmp_path / "run")
+        run(pattern=pattern, batch=8, checkpoint=tmp_path / "run")
+    resumed = run(pattern=pattern, batch=8, checkpoint=tmp_path / "run")
     assert steps == [*range(6), *range(5, 16)]
     assert_same(weights_of(resumed.model), weights_of(whole.model), 0)
 
@@ -122,6 +122,20 @@ def test_the_stored_checkpoint_resumes_with_the_time_that_it_had_left(tmp_path, 
     result = run(epochs=None, minutes=1, checkpoint=tmp_path / "run")
     assert (now[0], result.report.views, len(result.report.losses)) == (20, 48, 6)
     assert drift(result.model) < drift(wb.prune(wb.load(small_network()), 0.7).model)
+
+
+def test_a_checkpoint_resumes_on_a_device_whose_usual_batch_is_another(tmp_path):
+    begun = run(batch=64, checkpoint=tmp_path / "run")  # as on a GPU
+    assert_same(weights_of(run(device="cpu", checkpoint=tmp_path / "run").model), weights_of(begun.model), 1e-5)
+
+
+def test_views_that_are_made_ahead_are_the_same():
+    from workbench.compress.distil._schedule import UNLABELLED_WAYS, Schedule, Views
+
+    pool = _pool.Pool(wb.load(small_network())._ir.graph, DATASET, "data")
+    views = Views(pool, Schedule(0, 1, 8, 1, 1, UNLABELLED_WAYS, 0))
+    for step, [feeds] in zip(range(3, 20), views.ahead(3, threads=4), strict=False):
+        assert_same(feeds, next(views(step)), 0)
 
 
 def test_the_last_steps_know_the_rounding():

@@ -8,7 +8,7 @@ import time
 import warnings
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,16 +80,31 @@ def write_checkpoint(path: Path, settings: Mapping[str, Any], step: int, arrays:
     write_files({path: lambda file: np.savez(file, allow_pickle=False, **members)})
 
 
+def stored_batch(path: Path) -> Any:
+    """That of the run which this file is of, if there is one."""
+    if not path.exists():
+        return None
+    with _opened(path, {}) as (_, header):
+        return header["settings"].get("batch")
+
+
 def read_checkpoint(path: Path, accepted: Accepted, like: Arrays) -> tuple[int, dict[str, np.ndarray]]:
     """The steps that are done, and arrays `like` these."""
+    with _opened(path, accepted) as (archive, header):
+        arrays = {n: _member(archive, str(i), like[n].nbytes) for i, n in enumerate(header["arrays"]) if like}
+        if any((arrays[name].shape, arrays[name].dtype) != (each.shape, each.dtype) for name, each in like.items()):
+            raise ValueError("an array has the wrong shape or type")
+        return max(int(header["step"]), 0), arrays
+
+
+@contextlib.contextmanager
+def _opened(path: Path, accepted: Accepted) -> Iterator[tuple[zipfile.ZipFile, Any]]:
+    """With its header."""
     try:
         with zipfile.ZipFile(path) as archive:
             header = json.loads(_member(archive, "header", _MOST_HEADER_BYTES).tobytes())
             _check_header(path, header, accepted)
-            arrays = {n: _member(archive, str(i), like[n].nbytes) for i, n in enumerate(header["arrays"]) if like}
-        if any((arrays[name].shape, arrays[name].dtype) != (each.shape, each.dtype) for name, each in like.items()):
-            raise ValueError("an array has the wrong shape or type")
-        return max(int(header["step"]), 0), arrays
+            yield archive, header
     except (
         OSError,
         ValueError,

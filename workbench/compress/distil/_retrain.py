@@ -26,6 +26,7 @@ from workbench.compress._augment import AUGMENTATIONS
 from workbench.compress._moved import MOST_SAMPLES, moved
 from workbench.compress._pool import Pool
 from workbench.compress._samples import Samples
+from workbench.compress.distil._checkpoint import stored_batch
 from workbench.compress.distil._identity import checkpoint_for
 from workbench.compress.distil._schedule import GPU_BATCH, UNLABELLED_BATCH, UNLABELLED_RATE, UNLABELLED_WAYS, Schedule
 from workbench.compress.prune._channels import Channels
@@ -110,8 +111,9 @@ def retrain(
         check_float32(pruning := Pruning(dense, ran, layers, scope, shape))
         editor, taught = pruning.editor, pruning.copy.clone()
     teacher = Teacher(taught, shown, device)
-    if batch is None and labelled is None and teacher.is_on_gpu:
-        schedule = replace(schedule, batch=GPU_BATCH)
+    if batch is None and labelled is None:  # a run keeps the batch of the device that began it
+        usual, begun = GPU_BATCH if teacher.is_on_gpu else UNLABELLED_BATCH, path and stored_batch(path)
+        schedule = replace(schedule, batch=begun if begun in (UNLABELLED_BATCH, GPU_BATCH) else usual)
     names = [target.layer.name for target in pruning.targets] if pruning else layers
     kept = checkpoint_for(
         path, taught.graph, shown, {"layers": names, "pattern": pattern, "scope": scope, **asdict(schedule)}

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,10 +46,16 @@ class Views:
         self._run_of = functools.lru_cache(1)(self._sorted)
 
     def __call__(self, step: int) -> Iterator[Feed]:
-        ways, rng = self._schedule.augment, np.random.default_rng([self._schedule.seed, 1, step])
-        for batch in self.plain(step):
-            feeds = {name: augmented(array, ways, rng) for name, array in batch.items()}
-            yield mixed(feeds, rng) if "mix" in ways and self.together else feeds
+        return self._augmented(step, self.plain(step))
+
+    def ahead(self, first: int, threads: int) -> Generator[list[Feed], None, None]:
+        """Those of each step in turn, of which `threads` make the next ones meanwhile. Only the caller reads data."""
+        coming = deque[Future[list[Feed]]]()
+        with ThreadPoolExecutor(max(threads, 1)) as pool:
+            for step in itertools.count(first):
+                coming.append(pool.submit(list, self._augmented(step, list(self.plain(step)))))
+                if len(coming) > threads:
+                    yield coming.popleft().result()
 
     def plain(self, step: int) -> Iterator[Feed]:
         if isinstance(self.data, Dataset):
@@ -59,6 +67,12 @@ class Views:
 
     def labels(self, step: int) -> np.ndarray:
         return labels_of(self.data)[self._indices(step)]
+
+    def _augmented(self, step: int, batches: Iterable[Feed]) -> Iterator[Feed]:
+        ways, rng = self._schedule.augment, np.random.default_rng([self._schedule.seed, 1, step])
+        for batch in batches:
+            feeds = {name: augmented(array, ways, rng) for name, array in batch.items()}
+            yield mixed(feeds, rng) if "mix" in ways and self.together else feeds
 
     def _indices(self, step: int) -> np.ndarray:
         epoch, place = divmod(step, self.steps_an_epoch)

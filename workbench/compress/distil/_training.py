@@ -27,6 +27,7 @@ _DECAY = 0.02  # with labels
 _VECTOR_RATE, _LARGEST_LOSS = 5, 4  # without
 _LEAST_LIVE = 32  # views in a step. With fewer, the noise of their statistics does more harm than a short run mends
 _NORM_SAMPLES, _FROZEN_NORM_SAMPLES, _SAVE_SECONDS = 512, 32, 60
+_VIEW_THREADS = 6  # a GPU learns from pictures several times as fast as one core augments them
 
 
 class Trainer:
@@ -60,6 +61,8 @@ class Trainer:
         saved = time.monotonic()
         self._began = saved - self._spent.item()
         style = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
+        threads = 0 if self._student.device.type == "cpu" else min(os.cpu_count() or 1, _VIEW_THREADS)
+        self._coming = self._views.ahead(self.steps_done, threads)
         try:
             with progress("Retraining", initial=int(1000 * self._done()), total=1000, bar_format=style) as bar:
                 while self._done() < 1:
@@ -75,6 +78,8 @@ class Trainer:
             if checkpoint and os.path.exists(checkpoint.path):
                 interruption.add_note(f"The same call resumes from '{checkpoint.path}'.")
             raise
+        finally:
+            self._coming.close()
         if not self._schedule.minutes:
             return (self._losses / self._views.steps_an_epoch).tolist()
         return (self._losses / self._counts)[self._counts > 0].tolist()
@@ -108,7 +113,7 @@ class Trainer:
     def _step(self, step: int) -> float:
         before, amount = self._done(), 0.0
         self._optimizer.zero_grad()
-        for feeds in (batches := list(self._views(step))):
+        for feeds in (batches := next(self._coming)):
             with torch.autocast(self._student.device.type, torch.bfloat16, bool(self._is_half)):
                 loss = self._loss(feeds, step) * (rows_in(feeds) / sum(map(rows_in, batches)))
             if not math.isfinite(amount := amount + loss.item()):
