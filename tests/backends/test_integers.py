@@ -125,6 +125,39 @@ def test_one_code_is_exact_on_each_side_of_the_bound_on_pairs(isa, sparse):
             assert (raw[0 if sparse else -1] > 0) == (abs(sum(pair)) <= 128)
 
 
+@pytest.mark.parametrize(("rows", "depth"), [(1, 256), (7, 272), (7, 1600)])
+def test_a_long_sum_is_exact_on_each_side_of_the_bound_on_eight_weights(isa, rows, depth):
+    """The last has several chunks."""
+    a, together = numbers(np.uint8, rows, depth), [-14, -13, -10, -9, -6, -5, -2, -1]
+    a[:, -16:] = 255
+    for eight, words in [
+        ([16] * 8, 4),
+        ([17] + [16] * 7, 2),
+        ([-16] * 7 + [-17], 2),
+        ([127, -128, 1, 0, 0, 0, 0, 0], 4),
+        ([-65, 0, -64, 0, 0, 0, 0, 0], 1),
+        ([65, 64, 0, 0, 0, 0, 0, 0], 0),
+    ]:
+        b = numbers(np.int8, depth, 19) // 8
+        b[together, 18] = eight
+        fn, y = run("y = MatMulInteger(a, b)", {"a": a}, b=b)
+        np.testing.assert_array_equal(y, wide(a) @ wide(b), strict=True)
+        if isa.is_x86 and not isa.vnni and isa.isa != "baseline":
+            (raw,) = (raw.view(np.int32) for packing, raw in fn._instance.constants.items() if packing.name == "b")
+            assert (raw[-1], "vpaddw" in fn.kernels["y"].assembly) == (words, True)
+
+
+@pytest.mark.parametrize("group", [16, 32, 288])
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_long_sum_of_four_bit_weights_is_exact_at_their_ends(isa, rows, group):
+    a, b = numbers(np.uint8, rows, 288), numbers(UINT4, 288, 19)
+    zero, b[:, 0], b[:, 1] = numbers(UINT4, 288 // group, 19), 15, 0
+    zero[:, :2] = 0, 15
+    body = f"x = DequantizeLinear(a, one) w = DequantizeLinear<axis=0, block_size={group}>(b, s, z) y = MatMul(x, w)"
+    _, y = run(body, {"a": a}, b=b, one=ONE, s=np.ones(zero.shape, np.float32), z=zero)
+    np.testing.assert_array_equal(y, wide(a) @ (wide(b) - wide(zero).repeat(group, 0)))
+
+
 def test_the_longest_sum_is_exact_and_a_longer_one_is_refused(isa):
     body, zeros = "y = MatMulInteger(a, b, za, zb)", {"za": np.uint8(0), "zb": np.int8(127)}
     a, b = np.full((1, 33026), 255, np.uint8), np.full((33026, 2), -128, np.int8)

@@ -66,6 +66,30 @@ def test_no_pair_of_products_can_overflow_16_bits(depth, width, scales, ties, se
     np.testing.assert_allclose(stored["w.quantised"] * stored["w.scale"], w, atol=np.abs(w).max() / 126)
 
 
+def largest_sum_of_eight(numbers):
+    """Of one sign, among the weights whose products our kernels may add up in 16 bits."""
+    words = numbers.astype(int).reshape(-1, 4, 2, 2, numbers.shape[1])
+    return max((sign * words).clip(min=0).sum((1, 3)).max() for sign in (1, -1))
+
+
+@pytest.mark.parametrize("scales", ["tensor", "channel"])
+@pytest.mark.parametrize(("rows", "depth", "bounded"), [(16, 256, True), (15, 256, False), (16, 240, False)])
+def test_a_long_sum_over_many_rows_bounds_eight_weights_together(rows, depth, bounded, scales):
+    w, feeds = noise(depth, 24), {"x": noise(rows, depth)}
+    proto = parse(f"g (float[{rows},{depth}] x) => (float[{rows},24] y) {{ y = MatMul(x, w) }}", w=w)
+    result = wb.quantize(wb.load(proto), calibration=[feeds], scales=scales)
+    assert (largest_sum_of_eight(weights_of(result.model)["w.quantised"]) <= 128) == bounded
+    assert everywhere(result, proto, feeds) < 0.035
+
+
+def test_a_language_model_keeps_its_bits():
+    text = """g (int64[1,T] ids) => (float[1,T,300] y) {
+        e = Gather(table, ids) p = MatMul(e, w) h = Tanh(p) y = MatMul(h, head) }"""
+    proto = parse(text, table=noise(300, 256), w=noise(256, 256) / 16, head=noise(256, 300))
+    stored = weights_of(wb.quantize(wb.load(proto), calibration=[{"ids": np.arange(300)[None]}]).model)
+    assert min(largest_sum_of_eight(stored[f"{name}.quantised"]) for name in ("w", "head")) > 128
+
+
 @pytest.mark.parametrize("product", ["MatMul(x, w)", "Gemm(x, w)"])
 @pytest.mark.parametrize("options", [{}, {"weights": "int4"}, {"weights": "int4", "scales": "channel"}], ids=str)
 def test_float_activations_stay_float_in_onnx_runtime(product, options):

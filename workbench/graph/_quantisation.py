@@ -18,6 +18,7 @@ NARROW = (*BYTES, *NIBBLES)
 HALVES = (DataType.FLOAT16, DataType.BFLOAT16)
 _MOST_TAPS, _MOST_SPAN, _MOST_SHIFTS = 11, 48, 16  # beyond these the unrolled code grows too long
 _FEWEST_IN_A_GROUP = 4  # output channels. With two, integers took over twice as long as floats, with and without VNNI
+_LONG_SUM = 256  # inputs
 
 
 def bounds_of(dtype: DataType) -> tuple[int, int]:
@@ -113,3 +114,13 @@ def dequantising(value: ir.Value | None, others: Sequence[str] = ()) -> ir.Node 
             return node if is_op(node, "DequantizeLinear") else None
         value = node.inputs[0]
     return None
+
+
+def words_together(inputs: int, is_window: bool) -> int:
+    """Of four bytes each: how many our kernels add up in 16 bits, without VNNI, if the weights are small enough.
+
+    Two take three quarters of the multiplications that one does, and four take five eighths.
+    """
+    if is_window:
+        return 1 if inputs % 8 else 2
+    return 1 if inputs % 16 or inputs < _LONG_SUM else 4

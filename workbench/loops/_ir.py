@@ -111,7 +111,8 @@ class Value(Statement, Arithmetic):
 
     def plus_dot(self, x: Value, y: Value, bounded: bool = False) -> Value:
         """Each lane gains the products of the numbers that x and y have in its 32 bits: one number by another, two
-        int16 by two, or four uint8 by four int8. `bounded` promises that each two of those add up within int16."""
+        int16 by two, or four uint8 by four int8. `bounded` promises that each two of those add up within int16.
+        On x86 from AVX2 up the lanes may be int16 themselves, and then gain two products of bytes."""
         if (x.element, y.element) not in (("int16", "int16"), ("uint8", "int8")):
             return x.times_plus(y, self) if x.element == "float32" else self + x * y
         return self.code.pure(Value, "dot", self.element, self.lanes, self, x, y, data=bounded)

@@ -42,6 +42,10 @@ def _x86(instruction: str, element: str, lanes: int, *operands: Value) -> Value:
 def _dot(statement: Statement, target: Target, total: Value, x: Value, y: Value, *more: Value) -> Value:
     if x.element == "int16":
         return total + _pairs(target, x, y)
+    if total.element == "int16":
+        # LLVM would finish one such sum before it starts the next, and spill the operands that they share.
+        more_products = total + _x86("pmaddubsw", "int16", total.lanes, x, y)
+        return total.code.add(Value, "in_order", "int16", total.lanes, more_products)
     if target.vnni and _has(target, "vpdpbusd", total.lanes):
         total = _x86("vpdpbusd", "int32", total.lanes, total, x.bits("int32"), y.bits("int32"))
     elif statement.data and _has(target, "pmaddubsw", total.lanes):

@@ -145,6 +145,8 @@ class _Translation:
             case "exchange":
                 pair = self._value(f"cmpxchg {', '.join(typed)} acq_rel acquire")
                 return self._value(f"extractvalue {{i64, i1}} {pair}, 1")
+            case "in_order":
+                return self._value(f'call {kind} asm sideeffect "", "=v,0"({typed[0]})')
             case "call" if s.data:
                 return self._call(kind, s.data, *typed)
             case "call":

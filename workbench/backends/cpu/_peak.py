@@ -40,8 +40,9 @@ class _Loop(Unit):
                     if length:
                         total.add((own + start + stream * length).load(lanes))
                     elif self.in_bytes:  # with a fixed operand, its products would be made only once
-                        y = total.get()
-                        total.add_dots((x.bits("uint8"), y.bits("int8")), (y.bits("uint8"), x.bits("int8")))
+                        y, z = total.get(), sums[(stream + 1) % _CHAINS].get()
+                        words = (x, y), (y, x), (y, y), (y, z)
+                        total.add_dots(*((left.bits("uint8"), right.bits("int8")) for left, right in words))
                     else:
                         total.set(total.get().times_plus(x, x))
         for chain, total in enumerate(sums):
@@ -51,7 +52,7 @@ class _Loop(Unit):
 
 def peak_multiply_adds(threads: int, isa: str | None = None, in_bytes: bool = False) -> float:
     loop = _Loop(target := host_target(isa), _TURNS, in_bytes=in_bytes)
-    return threads * _TURNS * _CHAINS * target.lanes * (8 if in_bytes else 1) / _best_time(loop, threads, 50)
+    return threads * _TURNS * _CHAINS * target.lanes * (16 if in_bytes else 1) / _best_time(loop, threads, 50)
 
 
 def peak_bytes(size: int, threads: int, isa: str | Target | None = None) -> float:

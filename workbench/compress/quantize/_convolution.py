@@ -13,6 +13,7 @@ from workbench.compress.quantize._sites import Site
 from workbench.compress.quantize._weights import Grid, rounded
 from workbench.graph._layers import WORD
 from workbench.graph._nodes import constant, operand
+from workbench.graph._quantisation import words_together
 
 _MOST_COMPENSATED = 2400  # weights of a channel. The time grows with their cube
 _LIKENESS = 0.7  # the correlation that neighbouring pixels are taken to have
@@ -60,8 +61,8 @@ class Convolution:
         in_pairs, any_pairs = self.site.kind != "depthwise", inputs % 2 or inputs <= WORD
         least = np.abs(self._bias * after) / (float(before.scale) * _LARGEST_BIAS)
         least = np.maximum(least, np.abs(matrix).max(1) / 64 * (in_pairs and any_pairs))
-        in_fours = taps > 1 and inputs % (2 * WORD) == 0 and not self._layer.output_axis
-        grid = Grid(ir.DataType.INT8, None, self.site.scheme.scales == "channel", in_pairs, in_fours)
+        words = words_together(inputs, is_window=True) if taps > 1 and not self._layer.output_axis else 1
+        grid = Grid(ir.DataType.INT8, None, self.site.scheme.scales == "channel", in_pairs * words)
         weight = rounded(matrix, grid, self._moments(before, rows), least)
         numbers = weight.numbers.reshape(outputs, -1, inputs).swapaxes(1, 2)
         stored = numbers * weight.scales[..., None]

@@ -45,7 +45,8 @@ def fit_layers(
         return
     narrow = scheme.if_compensated if seen and _can_narrow(first, seen) else None
     scheme = narrow or scheme
-    grids = [scheme.grid(site.name, matrix.shape[1]) for site, matrix in zip(sites, matrices, strict=True)]
+    most_rows = max(map(len, seen.hardest.values())) if seen else 1
+    grids = [scheme.grid(site.name, matrix.shape[1], most_rows) for site, matrix in zip(sites, matrices, strict=True)]
 
     quantiser = Quantiser.dynamic(scheme.activation_type(signed=False)) if scheme.has_activations else None
     if quantiser and seen:

@@ -8,10 +8,11 @@ from onnx_ir import DataType
 
 from workbench._errors import WorkbenchError, check_choice, check_count
 from workbench.compress.quantize._weights import Grid
-from workbench.graph._quantisation import check_sum
+from workbench.graph._quantisation import check_sum, words_together
 
 _TYPES = {"int8": (DataType.UINT8, DataType.INT8), "int4": (DataType.UINT4, DataType.INT4)}  # by whether it is signed
 _GROUPS, _SMALLEST_GROUP = {"int8": 128, "int4": 32}, 16
+_MANY_ROWS = 16  # in a sample. With fewer, reading the weight takes longer than multiplying it
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Scheme:
     dynamic: bool | None  # None leaves it to the samples
     head_activations: str  # of a language model's head
     if_compensated: Scheme | None = None  # a narrower one, for where the samples can steer the rounding
+    trades_bits: bool = True  # whether int8 weights may lose most of a bit, to be faster without VNNI
 
     @classmethod
     def of(
@@ -87,14 +89,15 @@ class Scheme:
     def activation_type(self, signed: bool) -> DataType:
         return _TYPES[self.activations][signed]
 
-    def grid(self, name: str, depth: int) -> Grid:
+    def grid(self, name: str, depth: int, rows: int = 1) -> Grid:
         """The kernels want equal groups, so a layer gets the largest size that divides its inputs, or else none."""
         sizes = (
             range(self.group_size, 0, -_SMALLEST_GROUP) if self.scales == "group" and self.group_size < depth else ()
         )
         group = next((n for n in sizes if depth % n == 0), None)
         in_pairs = self.weights == self.activations == "int8" and not group
-        grid = Grid(_TYPES[self.weights][True], group, self.scales != "tensor", in_pairs)
+        words = words_together(depth, is_window=False) if self.trades_bits and rows >= _MANY_ROWS else 1
+        grid = Grid(_TYPES[self.weights][True], group, self.scales != "tensor", in_pairs * words)
         self.check_depth(name, grid.group or depth, grid.dtype)
         return grid
 

@@ -85,10 +85,11 @@ def find_sites(graph: ir.Graph, wanted: Iterable[str] | None, scheme: Scheme) ->
     products = [node for node in graph.all_nodes() if _is_product(node)]
     known = dict.fromkeys(["all", *KINDS, *map(name_of, products)])
     names = set(check_choices("layer", "all" if wanted is None else wanted, known))
-    sites, floats, last = [], {}, [head.node for head in heads(graph) if wanted is None]
+    sites, floats, last = [], {}, [head.node for head in heads(graph)]
+    scheme = replace(scheme, trades_bits=not last)  # a language model has none to spare, and mostly runs on one row
     spares_attention = wanted is None and bool(past_inputs(graph))
     for node in products:
-        site = Site(node, _layer(node), scheme.for_head() if node in last else scheme)
+        site = Site(node, _layer(node), scheme.for_head() if node in last and wanted is None else scheme)
         reason = _obstacle(site)
         if not reason and node.graph is not graph and (site.scheme.is_static or site.kind in WINDOWED):
             reason = "it is in a subgraph, where no sample is seen, and "

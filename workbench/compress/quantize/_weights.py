@@ -20,20 +20,20 @@ class Grid:
     per_channel: bool = True
     # Without VNNI, x86 runtimes add each two products of bytes in 16 bits, which saturates beyond 255 * 128. So the
     # weights of inputs 2k and 2k + 1 keep to 128 between them. That costs under half of the bit that 7 bits would.
-    in_pairs: bool = False
-    # Our kernels can add two such pairs, four inputs apart, before they widen them: a fifth fewer instructions.
-    in_fours: bool = False
+    # Our kernels add such pairs from several words before they widen them, and those then share the bound.
+    bounded_words: int = 0
 
     def scales(self, matrix: np.ndarray, importance: np.ndarray | None = None) -> np.ndarray:
         """[output channel or 1, group or 1], for a matrix with a row for each channel."""
         shape = (len(matrix), -1, self.group or matrix.shape[1]) if self.per_channel else (1, 1, -1)
         groups, (low, high) = matrix.reshape(shape), bounds_of(self.dtype)
         widest = np.maximum(groups.max(-1) / high, groups.min(-1) / low)
-        if self.in_pairs:
+        if self.bounded_words:
             pairs = np.abs(matrix[:, :-1:2] + matrix[:, 1::2]).reshape(*widest.shape, -1)
             widest = np.maximum(widest, pairs.max(-1, initial=0) / high)  # rounding both adds at most 1
-        for sign in (1, -1) * self.in_fours:
-            widest = np.maximum(widest, _fours(matrix, sign)[1].reshape(*widest.shape, -1).max(-1) / (high - 1))
+        for sign in (1, -1) * (self.bounded_words > 1):
+            sums = _added_together(matrix, sign, self.bounded_words)[1]
+            widest = np.maximum(widest, sums.reshape(*widest.shape, -1).max(-1) / (high - 1))
         has_size = widest >= np.finfo(np.float32).tiny * 4
         widest = np.where(has_size, widest, np.median(widest[has_size]) if has_size.any() else np.float32(1))
         if self.dtype.bitwidth > 4:
@@ -69,18 +69,18 @@ def rounded(matrix: np.ndarray, grid: Grid, moments: np.ndarray | None, least: n
     scales = np.maximum(scales, least[:, None] if grid.per_channel else least.max()).astype(np.float32)
     steps = _for_each(scales, matrix)
     numbers = grid.nearest(matrix / steps) if moments is None else _compensated(matrix, steps, grid, moments)
-    if grid.in_pairs and moments is not None:  # making up for others can take a pair past its bound
+    if grid.bounded_words and moments is not None:  # making up for others can take a pair past its bound
         sums = numbers[:, :-1:2] + numbers[:, 1::2]
         numbers[:, 1::2] -= sums - np.clip(sums, -128, 128)
-    for sign in (1, -1) * grid.in_fours:
-        parts, sums = _fours(numbers, sign)
+    for sign in (1, -1) * (grid.bounded_words > 1):
+        parts, sums = _added_together(numbers, sign, grid.bounded_words)
         numbers -= sign * np.ceil(parts * np.maximum(sums - 128, 0) / np.maximum(sums, 1)).reshape(matrix.shape)
     return Rounded(grid, numbers.astype(np.int8), scales)
 
 
-def _fours(matrix: np.ndarray, sign: int) -> tuple[np.ndarray, np.ndarray]:
-    """The sizes of the weights of one sign, and their sums over inputs 0, 1, 4, 5 and 2, 3, 6, 7 of every eight."""
-    parts = np.maximum(sign * matrix, 0).reshape(len(matrix), -1, 2, 2, 2)
+def _added_together(matrix: np.ndarray, sign: int, words: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sizes of the weights of one sign, and their sums over the first halves and the second of so many words."""
+    parts = np.maximum(sign * matrix, 0).reshape(len(matrix), -1, words, 2, 2)
     return parts, parts.sum((2, 4), keepdims=True)
 
 

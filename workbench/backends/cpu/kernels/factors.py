@@ -20,7 +20,7 @@ from workbench.backends.cpu._layout import odd_lines
 from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.call import Call, Range, is_scattered
 from workbench.backends.cpu.kernels.panels import Panels
-from workbench.graph._quantisation import NIBBLES
+from workbench.graph._quantisation import NIBBLES, words_together
 from workbench.graph._sizes import is_symbolic
 from workbench.loops._builder import Builder
 from workbench.loops._ir import Index, Pointer, Value
@@ -85,27 +85,33 @@ class Factors:
         return self.in_bytes and has_zero and self.right.dtype not in NIBBLES
 
     @property
+    def adds_in_halves(self) -> bool:
+        """Whether its bytes are best multiplied by `pmaddubsw`, whose sums have only 16 bits."""
+        return self.in_bytes and self.target.is_x86 and self.target.isa != "baseline" and not self.target.vnni
+
+    @property
     def checks_pairs(self) -> bool:
         """Whether the packed weight says if `pmaddubsw` can saturate on it."""
-        gains = self.target.is_x86 and self.target.isa != "baseline" and not self.target.vnni
-        return gains and self.in_bytes and self.anchor.weight.constant and self.right.dtype not in NIBBLES
+        return self.adds_in_halves and self.anchor.weight.constant and self.right.dtype not in NIBBLES
 
     @property
     def most_words(self) -> int:
-        """Whose products may be widened together. Two cost registers, which only a window's long sums pay for."""
-        is_window = len(self.left.view.axes[2]) > 1 and run_of(self.left.view) % 8 == 0
-        return 1 + (is_window and self.checks_pairs and not self.anchor.weight.group)
+        """Whose products may be widened together. Several cost registers, which only long sums pay for."""
+        weight, is_window = self.anchor.weight, len(self.left.view.axes[2]) > 1
+        if not self.adds_in_halves or not weight.constant or (weight.group and self.checks_pairs):
+            return 1
+        return words_together(run_of(self.left.view), is_window)
 
     def ways(self, b: Builder, verdict: Pointer, most: int = 1) -> Iterator[int]:
-        """A branch for each number of words, up to `most`, whose products `pmaddubsw` can add up in 16 bits."""
+        """A branch for each number of words whose products `pmaddubsw` may add up in 16 bits: `most`, one and none."""
         if not self.checks_pairs or not most:
-            yield int(self.right.dtype in NIBBLES)
+            yield most * (self.right.dtype in NIBBLES)
             return
         enough, fewer = b.either(verdict.integer() >= most)
         with enough:
             yield most
         with fewer:
-            yield from self.ways(b, verdict, most - 1)
+            yield from self.ways(b, verdict, int(most > 1))
 
     def is_asymmetric(self, call: Call, batch: Index) -> Value:
         """Whether row sums are needed after all. Most weights that have a zero point have zeros there."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -121,14 +122,13 @@ class CheckedWeight(DenseWeight):
 
 def bounded_words(panels: np.ndarray) -> int:
     """Of int8, as [panel, word, byte]. Each two neighbours' products with unsigned bytes are added in int16: for how
-    many words at once, up to two, can that not overflow?"""
-    most = 2 - panels.shape[1] % 2
+    many words at once, of one, two and four, can that not overflow?"""
+    most = math.gcd(panels.shape[1], 4)
     for side in (np.maximum(panels, 0).view(np.uint8), np.negative(np.minimum(panels, 0)).view(np.uint8)):
-        pairs = np.add(side[..., ::2], side[..., 1::2], dtype=np.uint16)
-        if pairs.max(initial=0) > 128:
-            return 0
-        if most == 2 and (pairs[:, ::2] + pairs[:, 1::2]).max(initial=0) > 128:
-            most = 1
+        sums, words = np.add(side[..., ::2], side[..., 1::2], dtype=np.uint16), 1
+        while sums.max(initial=0) <= 128 and words < most:
+            sums, words = sums[:, ::2] + sums[:, 1::2], 2 * words
+        most = min(most, words if sums.max(initial=0) <= 128 else words // 2)
     return most
 
 

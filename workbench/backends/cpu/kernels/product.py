@@ -69,20 +69,32 @@ def add_products(
 ) -> None:
     """`bounded` is how many words' products add up within int16. An unrolled loop takes turns among several chains of
     sums, so that a small tile does not wait for its last product."""
-    step, count = max(bounded, 1), min(unrolled, ceil_div(_CHAINS, len(totals) * len(totals[0])))
+    count = min(unrolled, ceil_div(_CHAINS, len(totals) * len(totals[0])))
     chains = [totals, *([[b.variable(x.get().like(0)) for x in line] for line in totals] for _ in range(count - 1))]
-    for word in b.range(first, stop, max(step, unrolled), "k"):
-        for further in range(0, max(step, unrolled), step):
-            vectors, lines = ([side(word, further + at) for at in range(step)] for side in (right, left))
-            for line, *xs in zip(chains[further % count], *lines, strict=True):
-                for total, *ys in zip(line, *vectors, strict=True):
-                    if bounded == 2:
-                        total.add_dots(*zip(xs, ys, strict=True))
-                    else:
-                        total.add_product(xs[0], ys[0], bounded > 0)
+    for word in b.range(first, stop, max(bounded, unrolled), "k"):
+        if bounded > 1:
+            _add_in_halves(b, totals, word, left, right, bounded)
+            continue
+        for further in range(unrolled):
+            vectors = right(word, further)
+            for line, x in zip(chains[further % count], left(word, further), strict=True):
+                for total, y in zip(line, vectors, strict=True):
+                    total.add_product(x, y, bounded > 0)
     for total, *others in zip(*(itertools.chain(*chain) for chain in chains), strict=True):
         for other in others:
             total.add(other.get())
+
+
+def _add_in_halves(b: Builder, totals: Totals, word: Value, left: Words, right: Words, words: int) -> None:
+    """A word at a time, so that only one's operands take registers."""
+    flat = [total for line in totals for total in line]
+    halves = [b.zeros(2 * total.lanes, "int16") for total in flat]
+    for further in range(words):
+        vectors = right(word, further)
+        pairs = itertools.product(left(word, further), vectors)
+        halves = [half.plus_dot(x, y) for half, (x, y) in zip(halves, pairs, strict=True)]
+    for total, half in zip(flat, halves, strict=True):
+        total.add_product(half, half.constant(1))
 
 
 def _divisor(count: int, most: int, step: int = 1) -> int:
@@ -133,8 +145,8 @@ class Product(Kernel):
         narrow = turns_tiles(self.group)
         if dtype != DataType.FLOAT and not target.vnni:
             narrow |= target.registers <= 16 and ceil_div(columns, self.lanes) != 3
-            for_second_word = (Factors.of(self.group, target, 1).most_words - 1) * (6 if target.registers > 16 else 4)
-            target = replace(target, registers=target.registers - 2 - for_second_word)
+            in_halves = Factors.of(self.group, target, 1).most_words > 1  # then each sum takes two registers
+            target = replace(target, registers=target.registers // 2 + 2 if in_halves else target.registers - 2)
         if len(source.axes[ROW]) < 2:
             return proposed_tile(rows, columns, target, narrow)
         # Windows. A tile within a row of the image has one address, and any other needs a register for each line.
@@ -311,7 +323,7 @@ class _Task:
             self._store(place, [[b.zeros(self.panels.lanes)] * self.panels.vectors] * lines)
         for first in b.range(start, stop, span, "span"):
             totals = self._initial(tile, start, first)
-            for bounded in self.factors.ways(b, self.right.verdict):
+            for bounded in self.factors.ways(b, self.right.verdict, self.kernel.words_at_once):
                 add_products(b, totals, first, first + span, left, right(first), bounded, unrolled)
             for vector in range(self.panels.vectors):
                 scales = self.right.scale(first, vector)
