@@ -10,7 +10,6 @@ from onnx import helper, numpy_helper
 
 import workbench as wb
 from tests.helpers import assert_same, noise, op_types, opsets, reference, refusals, tiny_chunks, weights_of
-from workbench.passes.fused._blocks import ACCURACY_LEVEL
 
 PASS = "expand-fused-operators"
 FUSED = {"Attention", "RotaryEmbedding", "SimplifiedLayerNormalization"}
@@ -171,10 +170,9 @@ def test_weights_in_blocks_stay_integers(bits, depth, rest):
     assert (numbers.dtype.name, numbers.shape) == (f"{'u' * ('ZEROS' in rest)}int{bits}", (depth, 24))
 
 
-def test_the_accuracy_level_is_noted_and_activations_stay_floats():
+def test_activations_stay_floats_whatever_the_accuracy_level():
     case = in_blocks(more=", accuracy_level=4")
     after = wb.optimize(case.model, passes=[*wb.passes.available(), PASS]).model.to_onnx()
-    assert {each.key: each.value for each in after.graph.node[-1].metadata_props} == {ACCURACY_LEVEL: "4"}
     assert_same(reference(after, case.feeds), reference(in_blocks().proto, case.feeds))
 
 

@@ -14,7 +14,6 @@ from workbench.graph._quantisation import NIBBLES
 from workbench.passes.fused._table import expands
 from workbench.passes.fused._writer import NotCoveredError, Writer, require
 
-ACCURACY_LEVEL = "onnx-workbench.accuracy-level"
 _BLOCKS_OPSET = 21
 _TYPES = {4: (DataType.UINT4, DataType.INT4), 8: (DataType.UINT8, DataType.INT8)}  # by bits, and whether it is signed
 
@@ -33,7 +32,7 @@ def _matmul(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,
+    accuracy_level: int = 0,  # it allows rounding the activations, and never demands it
 ) -> Value:
     require(groups is None, "g_idx is not covered")
     require(min(K, N, block_size) > 0)
@@ -48,10 +47,7 @@ def _matmul(
     zero = _unpacked(columns(zeros, ceil_div(blocks * bits, 8)), bits, 0, blocks) if zeros else None
     weight = _dequantised(w, numbers, columns(scales, blocks), zero, 0, block_size)
     # Without the Reshape, ONNX Runtime's optimiser would fuse the two again, and round the activations to int8.
-    product = w.write("MatMul", [x, w("Reshape", weight, [K, N])], {})
-    if accuracy_level:
-        product.metadata_props[ACCURACY_LEVEL] = str(accuracy_level)
-    return w.plus(product.outputs[0], bias)
+    return w.plus(w("MatMul", x, w("Reshape", weight, [K, N])), bias)
 
 
 @expands("GatherBlockQuantized", opset=_BLOCKS_OPSET)

@@ -12,7 +12,7 @@ from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.call import Call, Scope
 from workbench.backends.cpu.kernels.kernel import ChannelsFirst, Tile, source_of
 from workbench.backends.cpu.kernels.panels import DenseWeight, Panels
-from workbench.backends.cpu.kernels.product import tile_cycles
+from workbench.backends.cpu.kernels.tiles import tile_cycles
 from workbench.loops._ir import Index, Value
 from workbench.lower._formula import BATCH, COLUMN, ROW
 from workbench.lower._places import Slot

@@ -21,7 +21,7 @@ from workbench.backends.cpu.kernels.call import Call, Scope, unsaturated
 from workbench.backends.cpu.kernels.factors import Factors, run_of
 from workbench.backends.cpu.kernels.kernel import Kernel, Tile, source_of
 from workbench.backends.cpu.kernels.panels import bounded_words, seen
-from workbench.backends.cpu.kernels.product import PRODUCT
+from workbench.backends.cpu.kernels.tiles import PRODUCT
 from workbench.graph._quantisation import BYTES
 from workbench.loops._builder import saturated, transposed
 from workbench.loops._ir import Index, Pointer, Value

@@ -20,9 +20,9 @@ from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.call import Call, Range, Scope
 from workbench.backends.cpu.kernels.factors import Factors
 from workbench.backends.cpu.kernels.kernel import Kernel, Tile, source_of
-from workbench.backends.cpu.kernels.product import PRODUCT
 from workbench.backends.cpu.kernels.sparse import Entries
 from workbench.backends.cpu.kernels.sparse_weight import SparseRows, SparseWeight, SummedWeight
+from workbench.backends.cpu.kernels.tiles import PRODUCT
 from workbench.graph._sizes import is_symbolic, typical
 from workbench.loops._builder import transposed
 from workbench.loops._ir import Index, Pointer, Value

@@ -20,8 +20,8 @@ from workbench.backends.cpu._target import Target
 from workbench.backends.cpu.kernels.call import Call, Scope
 from workbench.backends.cpu.kernels.kernel import Tile, Windowed, source_of, window_of
 from workbench.backends.cpu.kernels.panels import DenseWeight, Panels
-from workbench.backends.cpu.kernels.product import add_products, proposed_tile, tile_cycles
 from workbench.backends.cpu.kernels.sweep import Sweep
+from workbench.backends.cpu.kernels.tiles import add_products, proposed_tile, tile_cycles
 from workbench.graph._window import Spread
 from workbench.loops._ir import Index, Pointer, Value
 from workbench.lower._formula import COLUMN

@@ -1,0 +1,75 @@
+"""A dense product's tile of sums, which stays in registers: its shape, its cost, and the loop that adds to it."""
+
+from __future__ import annotations
+
+import itertools
+
+from workbench._arithmetic import ceil_div, round_up
+from workbench.backends.cpu._target import Target
+from workbench.backends.cpu.kernels.factors import Words
+from workbench.backends.cpu.kernels.kernel import Tile
+from workbench.graph._sizes import is_symbolic
+from workbench.loops._builder import Builder
+from workbench.loops._ir import Index, Value, Variable
+
+PRODUCT = 0.56  # cycles for a vector of them, in a tile that waits for nothing
+_CHAINS = 8  # of sums, that keep the multipliers busy
+_MANY = 720720  # stands for a symbolic size where a tile is chosen, since any tile divides it
+Totals = list[list[Variable]]  # by line, and by vector
+
+
+def proposed_tile(rows: int, columns: int, target: Target, narrow: bool = False, tallest: int = 14) -> Tile:
+    """The width that leaves the fewest vectors idle, and then the height. Registers are left for a row of the panel and
+    a broadcast."""
+    rows, columns = (_MANY * target.lanes if is_symbolic(size) else size for size in (rows, columns))
+    count = ceil_div(columns, target.lanes)
+    widths = (2,) if narrow else (4, 5, 3) if target.registers > 16 else (2, 3)  # the best first, for a tie
+    vectors = count if count <= max(widths) else min(widths, key=lambda width: round_up(count, width))
+    most = min((target.registers - vectors - 1) // vectors, tallest, rows)
+    heights = range(most, most * 2 // 3, -1)
+    return Tile(min(heights, key=lambda lines: ceil_div(rows, lines) * (lines + 0.25)), vectors)
+
+
+def tile_cycles(tile: Tile) -> float:
+    """For each word. A narrow tile waits for its loads, and a small one for its last sums."""
+    return max(PRODUCT * tile.lines * tile.vectors, 0.8 * (tile.lines + tile.vectors), 4)
+
+
+def add_products(
+    b: Builder,
+    totals: Totals,
+    first: Index,
+    stop: Index,
+    left: Words,
+    right: Words,
+    bounded: int = 0,
+    unrolled: int = 1,
+) -> None:
+    """`bounded` is how many words' products add up within int16. An unrolled loop takes turns among several chains of
+    sums, so that a small tile does not wait for its last product."""
+    count = min(unrolled, ceil_div(_CHAINS, len(totals) * len(totals[0])))
+    chains = [totals, *([[b.variable(x.get().like(0)) for x in line] for line in totals] for _ in range(count - 1))]
+    for word in b.range(first, stop, max(bounded, unrolled), "k"):
+        if bounded > 1:
+            _add_in_halves(b, totals, word, left, right, bounded)
+            continue
+        for further in range(unrolled):
+            vectors = right(word, further)
+            for line, x in zip(chains[further % count], left(word, further), strict=True):
+                for total, y in zip(line, vectors, strict=True):
+                    total.add_product(x, y, bounded > 0)
+    for total, *others in zip(*(itertools.chain(*chain) for chain in chains), strict=True):
+        for other in others:
+            total.add(other.get())
+
+
+def _add_in_halves(b: Builder, totals: Totals, word: Value, left: Words, right: Words, words: int) -> None:
+    """A word at a time, so that only one's operands take registers."""
+    flat = [total for line in totals for total in line]
+    halves = [b.zeros(2 * total.lanes, "int16") for total in flat]
+    for further in range(words):
+        vectors = right(word, further)
+        pairs = itertools.product(left(word, further), vectors)
+        halves = [half.plus_dot(x, y) for half, (x, y) in zip(halves, pairs, strict=True)]
+    for total, half in zip(flat, halves, strict=True):
+        total.add_product(half, half.constant(1))
