@@ -1,6 +1,6 @@
 """SmolLM2 a token at a time, beside ONNX Runtime's int4 and llama.cpp, with its perplexity and the cost of quantising.
 
-The peers are not among the extras. Install onnxruntime-genai and gguf with pip, and llama.cpp from conda-forge.
+The peers are not among the extras. Install onnxruntime-genai and gguf with pip, and build llama.cpp for this machine.
 """
 
 import functools
