@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from workbench._arithmetic import ceil_div, even_piece, round_up
 from workbench.backends.cpu._layout import LINE
@@ -22,11 +23,20 @@ from workbench.lower._text import kind_of
 
 _PIECE = 256  # vectors. Threads share a longer row, if nothing reduces it
 _RUN = 64  # vectors that are added up by themselves, so that a long row loses no precision
+_SHORT = 64  # vectors in a row
 _MOST_KEPT = 2**15  # floats of costly results that wait for a later sweep
 _NEUTRAL: dict[str, dict[str, float]] = {
     "float32": {"+": 0, "max": -math.inf, "min": math.inf},
     **{f"int{bits}": {"+": 0, "max": -(2 ** (bits - 1)), "min": 2 ** (bits - 1) - 1} for bits in (32, 64)},
 }
+
+
+class _Band(NamedTuple):
+    """The rows of one task."""
+
+    at: Position
+    kept: Mapping[int, Pointer]  # where costly terms wait for a later sweep
+    ready: set[int]  # those that are there by now
 
 
 class Rows(Kernel):
@@ -88,6 +98,15 @@ class Rows(Kernel):
         return self.lanes if self.direction == COLUMN else 1
 
     @property
+    def together(self) -> int:
+        """Tasks that go in step. Each sweep of a short row waits for the last, and another row fills the wait.
+
+        An odd one out goes with itself.
+        """
+        waits = len(self._sweeps) > 1 and self.direction == COLUMN and typical(self.steps) <= _SHORT
+        return 2 if waits and typical(self.tasks) > 1 else 1
+
+    @property
     def needs(self) -> list[tuple[int, int]]:
         pieces = zip(self.group.frame[ROW:], (self.height, self.width), strict=True)
         return [(size, piece) for size, piece in pieces if is_symbolic(size) and piece > 1]
@@ -120,7 +139,7 @@ class Rows(Kernel):
 
     @property
     def scratch(self) -> int:
-        return len(self._kept) * self._kept_floats
+        return self.together * len(self._kept) * self._kept_floats
 
     @property
     def _kept_floats(self) -> int:
@@ -133,65 +152,63 @@ class Rows(Kernel):
 
     def emit(self, call: Call) -> None:
         b, group, scope = call.b, self.group, Scope(call, self.direction, self.lanes)
-        bands = ceil_div(group.frame[ROW], self.height)
         length = even_piece(self.steps, ceil_div(self.steps, self.pieces))
         along = [store for store in group.stores if group.view(store.operand).axes[COLUMN]]
-        roots = [store.term for store in along]
-        kept = {
-            term: (call.scratch + at * self._kept_floats).as_pointer_to(group.terms[term].element).named("kept")
-            for at, term in enumerate(self._kept)
-        }
-
         scope.hoist((0, 0, 0), BATCH, ROW, COLUMN)
-        for task in b.range(call.first, call.stop, name="task"):
-            band, first = task // self.pieces, task % self.pieces * length
-            batch, row = (band // bands, band % bands) if group.frame[BATCH] != 1 else (0, band)
-            at, ready = (batch, _start(row, self.height, group.frame[ROW]), 0), dict[int, Pointer]()
+        for task in b.range(call.first, call.stop, self.together, "task"):
+            others = (b.min(task + more, call.stop - 1) for more in range(1, self.together))
+            bands = [self._band(call, each, number) for number, each in enumerate([task, *others])]
             for reductions in self._sweeps:
-                self._reduce(scope, at, reductions, kept, ready)
-            for store in group.stores:
-                if store not in along:
-                    scope.store(store, at)
-            scope.hoist(at, COLUMN, roots=roots)
+                self._reduce(scope, bands, reductions)
+            for band in bands:
+                for store in (store for store in group.stores if store not in along):
+                    scope.store(store, band.at)
+                scope.hoist(band.at, COLUMN, roots=[store.term for store in along])
+            first = task % self.pieces * length
             for step in b.range(first, b.min(first + length, self.steps), name="column") if along else ():
-                for here in self._lines(scope, moved(at, COLUMN, _start(step, self.width, group.frame[COLUMN])), ready):
+                column = _start(step, self.width, group.frame[COLUMN])
+                for here in (here for band in bands for here in self._lines(scope, band, column)):
                     for store in along:
                         scope.store(store, here)
 
-    def _lines(self, scope: Scope, at: Position, ready: Mapping[int, Pointer]) -> Iterator[Position]:
+    def _band(self, call: Call, task: Value, number: int) -> _Band:
+        (batches, rows, _), band = self.group.frame, task // self.pieces
+        count = ceil_div(rows, self.height)
+        batch, row = (band // count, band % count) if batches != 1 else (0, band)
+        kept = {
+            term: (call.scratch + at * self._kept_floats).as_pointer_to(self.group.terms[term].element).named("kept")
+            for at, term in enumerate(self._kept, number * len(self._kept))
+        }
+        return _Band((batch, _start(row, self.height, rows), 0), kept, set())
+
+    def _lines(self, scope: Scope, band: _Band, column: Index) -> Iterator[Position]:
         """The places of a step, at which the terms that were kept or turned are known."""
-        for index, place in ready.items():
-            scope.give(index, at, (place + at[COLUMN] * (self.lanes // self.width)).load(self.lanes))
+        at = moved(band.at, COLUMN, column)
+        for index in sorted(band.ready):
+            scope.give(index, at, (band.kept[index] + column * (self.lanes // self.width)).load(self.lanes))
         places = [moved(at, ROW, at[ROW] + line) for line in range(self.height)] if self.turned else [at]
         for index in self.turned:
-            columns = (moved(at, COLUMN, at[COLUMN] + lane) for lane in range(self.lanes))
+            columns = (moved(at, COLUMN, column + lane) for lane in range(self.lanes))
             square = [scope.call.load(self.group.terms[index].data, each, ROW, self.height) for each in columns]
             for place_in_frame, vector in zip(places, transposed(square), strict=True):
                 scope.give(index, place_in_frame, vector)
         yield from places
 
-    def _reduce(
-        self,
-        scope: Scope,
-        at: Position,
-        reductions: Sequence[int],
-        kept: Mapping[int, Pointer],
-        ready: dict[int, Pointer],
-    ) -> None:
+    def _reduce(self, scope: Scope, bands: Sequence[_Band], reductions: Sequence[int]) -> None:
         b, columns, width, lanes = scope.call.b, self.group.frame[COLUMN], self.width, self.lanes
-        terms, fresh = [self.group.terms[index] for index in reductions], dict[int, Pointer]()
-        scope.hoist(at, COLUMN, roots=[term.operands[0] for term in terms])
+        own, fresh = [self.group.terms[index] for index in reductions], set[int]()
+        for band in bands:
+            scope.hoist(band.at, COLUMN, roots=[term.operands[0] for term in own])
+        terms = own * len(bands)
         neutrals = [b.constant(_NEUTRAL[term.element][term.data], term.element, lanes) for term in terms]
 
-        def values(column: Index) -> list[Value]:
-            (here,) = self._lines(scope, moved(at, COLUMN, column), ready)
-            found = [scope.value(term.operands[0], here) for term in terms]
-            fresh.update(
-                {index: place for index, place in kept.items() if scope.has(index, here) and index not in ready}
-            )
-            for index, place in fresh.items():
-                (place + column * (lanes // width)).store(scope.value(index, here))
-            return found
+        def values(column: Index) -> Iterator[Value]:
+            for band in bands:
+                (here,) = self._lines(scope, band, column)
+                yield from [scope.value(term.operands[0], here) for term in own]
+                fresh.update(index for index in band.kept if scope.has(index, here) and index not in band.ready)
+                for index in sorted(fresh):
+                    (band.kept[index] + column * (lanes // width)).store(scope.value(index, here))
 
         totals, whole = [b.variable(each, "total") for each in neutrals], columns - columns % width
         for start in b.range(0, whole, _RUN * width, "run"):
@@ -205,10 +222,10 @@ class Rows(Kernel):
             is_new = b.counting(lanes) >= width - left
             for term, total, value, neutral in zip(terms, totals, values(columns - width), neutrals, strict=True):
                 total.set(total.get().apply(term.data, value.where(is_new, neutral)))
-        ready |= fresh
-        for index, term, total in zip(reductions, terms, totals, strict=True):
-            result = total.get()
-            scope.give(index, at, result.fold(term.data).broadcast(lanes) if self.direction == COLUMN else result)
+        for (band, index), term, total in zip(itertools.product(bands, reductions), terms, totals, strict=True):
+            band.ready.update(fresh)
+            result = total.get().fold(term.data).broadcast(lanes) if self.direction == COLUMN else total.get()
+            scope.give(index, band.at, result)
 
     def _scattered(self, along: int) -> int:
         views = [self.group.view(operand) for operand in (*self.group.loaded, *self.group.stored)]
