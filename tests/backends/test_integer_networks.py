@@ -78,7 +78,7 @@ def test_a_window_is_exact_on_each_side_of_the_bound_on_four_weights(isa, inputs
         np.testing.assert_array_equal(y, convolved(wide(x), wide(w), [1, 1], [1] * 4, [1, 1], 1), strict=True)
         if isa.is_x86 and not isa.vnni and isa.isa != "baseline":
             (raw,) = (raw.view(np.int32) for packing, raw in fn._instance.constants.items() if packing.name == "w")
-            assert min(raw[-1], 2) == words
+            assert raw[-1] == words
             assert inputs == 36 or "vpaddw" in fn.kernels["y"].assembly
 
 

@@ -205,10 +205,11 @@ class Rows(Kernel):
         def values(column: Index) -> Iterator[Value]:
             for band in bands:
                 (here,) = self._lines(scope, band, column)
-                yield from [scope.value(term.operands[0], here) for term in own]
+                found = [scope.value(term.operands[0], here) for term in own]
                 fresh.update(index for index in band.kept if scope.has(index, here) and index not in band.ready)
                 for index in sorted(fresh):
                     (band.kept[index] + column * (lanes // width)).store(scope.value(index, here))
+                yield from found
 
         totals, whole = [b.variable(each, "total") for each in neutrals], columns - columns % width
         for start in b.range(0, whole, _RUN * width, "run"):
