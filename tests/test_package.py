@@ -51,10 +51,10 @@ def test_installed_away_from_the_checkout(source, tmp_path):
         import workbench as wb
         from workbench._lab import notebook_folder
         assert "site é" in wb.__file__
-        first, *others = sorted(notebook_folder(None).glob("*.ipynb"))
+        (first,), (post,) = (notebook_folder(None).glob(f"{number}-*.ipynb") for number in ("01", "11"))
         first.write_text("my edit")
         notebook_folder(None)
-        nbclient.execute(nbformat.read(others[-1], 4), cwd=first.parent)
+        nbclient.execute(nbformat.read(post, 4), cwd=first.parent)
         data = wb.zoo.dataset("fashion-mnist")
         wb.save(wb.load("fashion-mobilenetv2"), "modèle 1.onnx", side_file=True)
         logits = wb.compile(wb.load("modèle 1.onnx")).run(next(iter(data)))["logits"]
