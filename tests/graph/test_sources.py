@@ -3,7 +3,9 @@
 import os
 import shutil
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 
 import workbench as wb
@@ -99,3 +101,33 @@ def test_costly_work_seals_a_large_source(source, tmp_path, monkeypatch, work):
     expected = saved(result, tmp_path / "before")
     HARMLESS["touch"](source)
     assert saved(result, tmp_path / "after") == expected
+
+
+@pytest.mark.parametrize("side_file", [False, True])
+def test_saving_over_it_where_an_open_file_cannot_be_replaced(source, tmp_path, monkeypatch, side_file):
+    """As on Windows."""
+
+    def replace(old, new, replace=os.replace):
+        if {Path(file.path) for file in psutil.Process().open_files()} & {Path(old).resolve(), Path(new).resolve()}:
+            raise PermissionError(13, "Access is denied")
+        replace(old, new)
+
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(_file, "CAN_REPLACE_OPEN_FILES", False)
+    model = wb.load(path := tmp_path / "m.onnx")
+    for zeros in (0.5, 0.75):
+        wb.save(wb.prune(model, zeros, scope="layer", layers="all").model, path, side_file=side_file)
+        assert [(each == 0).mean() for each in weights_of(wb.load(path)).values()] == [zeros] * 3
+    assert_same(weights_of(model), WEIGHTS, 0)
+
+
+def test_a_paths_ctime_may_mean_something_else_than_an_open_files(source, tmp_path, monkeypatch):
+    """On Windows from Python 3.12, the first is when it was made."""
+
+    def stat(path, stat=os.stat, **options):
+        fields, more = stat(path, **options).__reduce__()[1]
+        return os.stat_result(fields, more | {"st_ctime_ns": 1})
+
+    monkeypatch.setattr(os, "stat", stat)
+    assert source.stat().st_ctime_ns == 1
+    assert_same(weights_of(wb.load(tmp_path / "m.onnx")), WEIGHTS, 0)

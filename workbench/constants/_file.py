@@ -4,8 +4,10 @@ a mapped file that is truncated kills it."""
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
+import sys
 import tempfile
 import weakref
 import zlib
@@ -20,6 +22,8 @@ from workbench._progress import progress
 
 T = TypeVar("T")
 Pieces = Iterable[tuple[int, memoryview]]  # where to read, and into what
+
+CAN_REPLACE_OPEN_FILES = sys.platform != "win32"
 
 _BLOCK_BYTES = 2**20
 _MOST_READ_BYTES = 2**30  # macOS refuses 2 GB at once
@@ -39,22 +43,27 @@ class WeightFile:
         self.path, self.owner, self.status = path, owner, status
         self._checksum: int | None = None
         self._held: FileIO | None = None
+        self._copy: ScratchFile | None = None
         self._lock = new_lock()
         _loaded.add(self)
 
     def seal(self) -> None:
-        if self._checksum is None:
+        if self._checksum is None and self._copy is None:
             self._checksum = self._use(self._checksum_of)
 
     def hold(self) -> None:
-        """Keep the file open, so that its content outlives its name."""
-        if self._held is None:
+        """Let its content outlive its name: in the open file, or in a copy where an open file cannot be replaced."""
+        if not CAN_REPLACE_OPEN_FILES:
+            self._copy = self._copy or self._use(self._copy_of)
+        elif self._held is None:
             with self._opened() as file:
                 self._vouch_for(file)  # a change until now is still an error
                 self._held = FileIO(os.dup(file.fileno()))
             weakref.finalize(self, self._held.close)
 
     def reads(self, path: Path) -> bool:
+        if self._copy:
+            return False
         if not os.path.samestat(path.stat(), self.status) and (self._held or self.path != path.resolve()):
             return False
         try:
@@ -63,6 +72,8 @@ class WeightFile:
             return False
 
     def read(self, offsets: Sequence[int], into: memoryview) -> None:
+        if self._copy:
+            return self._copy.read(offsets, into)
         self._use(lambda file: _read(file, _pieces(offsets, into)))
 
     def _use(self, read: Callable[[FileIO], T]) -> T:
@@ -89,12 +100,19 @@ class WeightFile:
         return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, changed
 
     def _checksum_of(self, file: FileIO) -> int:
-        size, checksum = self.status.st_size, 0
+        return functools.reduce(lambda crc, block: zlib.crc32(block, crc), self._blocks(file, "Checking"), 0)
+
+    def _copy_of(self, file: FileIO) -> ScratchFile:
+        with (copy := ScratchFile()).appending() as scratch:
+            scratch.writelines(self._blocks(file, "Copying"))
+        return copy
+
+    def _blocks(self, file: FileIO, doing: str) -> Iterator[memoryview]:
+        size = self.status.st_size
         block = memoryview(bytearray(min(size, _BLOCK_BYTES)))
-        for start in progress(f"Checking {self.path.name}", range(0, size, _BLOCK_BYTES), unit=" MiB"):
+        for start in progress(f"{doing} {self.path.name}", range(0, size, _BLOCK_BYTES), unit=" MiB"):
             _read(file, [(start, part := block[: size - start])])
-            checksum = zlib.crc32(part, checksum)
-        return checksum
+            yield part
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[FileIO]:

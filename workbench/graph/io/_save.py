@@ -136,7 +136,7 @@ def check_room(path: Path, size: int) -> None:
 
 
 def protect_readers(destination: Path, model_path: Path) -> None:
-    """A model may be saved over itself: live constants then keep the old files open, and go on reading those."""
+    """A model may be saved over itself: live constants then hold the old files, and go on reading those."""
     for file in readers_of(destination):
         if file.owner.resolve() != model_path.resolve():
             raise WorkbenchError(

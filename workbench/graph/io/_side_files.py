@@ -125,7 +125,11 @@ def _side_file(model: Path, location: str) -> WeightFile:
         raise WorkbenchError(f"the side file '{location}' lies outside the model's folder. Copy it there.")
     if not os.path.isfile(real):
         raise WorkbenchError(f"the side file '{location}' is missing. It belongs in '{model.parent}'.")
-    return WeightFile(real, model, real.stat())
+    try:
+        with real.open("rb") as file:  # on Windows, `stat` of a path has another meaning for its ctime
+            return WeightFile(real, model, os.fstat(file.fileno()))
+    except OSError as error:
+        raise WorkbenchError(f"the side file '{location}' cannot be read: {error.strerror}.") from error
 
 
 def _belongs_to(model: Path, named: Path, real: Path) -> bool:
