@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import time
+import types
 
 import numpy as np
 import onnx
@@ -117,6 +118,16 @@ def test_a_run_past_the_limit_is_stopped(new_children):
     assert "passed the limit of 260.0 MB" in str(record)
     assert not new_children()
     assert "(stopped)" in wb.plots.memory_over_time(record).axes[0].get_title("left")
+
+
+def test_a_process_reports_its_own_peak_where_no_other_can_see_it(tmp_path, monkeypatch):
+    """As on macOS."""
+    monkeypatch.setattr(_process, "high_water_mark", lambda pid: 0)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: types.SimpleNamespace(rss=1))
+    onnx.save(small_network(), source := tmp_path / "m.onnx")
+    job = {"task": "optimise", "tool": "lazy", "source": str(source), "output": f"{source}2", "stickify": False}
+    run = _launch.launch(job, 10**10, tmp_path)
+    assert (run.reason, run.trace.peak > 2e7) == (None, True)
 
 
 def test_the_peak_is_the_childs_own_and_is_not_missed(tmp_path):

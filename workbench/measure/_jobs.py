@@ -138,7 +138,7 @@ def _compile(job: Job, mark: Mark) -> None:
 
     os.environ["WORKBENCH_CACHE"], os.environ["WORKBENCH_CACHE_MB"] = job["cache"], ""
     way = {"early": _compile_early, "onnxruntime": _open_session}.get(job["tool"], _compile_late)
-    run = way(job, lambda step: mark(step, peak_bytes=high_water_mark(os.getpid())))
+    run = way(job, mark)
     with np.load(job["feeds"]) as arrays:
         outputs = run(dict(zip(job["shapes"], arrays.values(), strict=True))).values()
     np.savez(job["output"], *(each for each in outputs if isinstance(each, np.ndarray) and each.dtype.kind in "fiub"))
@@ -163,14 +163,25 @@ def _run(job: Job, mark: Mark) -> None:
 
         settings = {"backend": job["backend"], "threads": job["threads"], **job["compiling"]}
         compile(load(job["source"]), job["shapes"], **settings).run(feeds)
-    mark("run", peak_bytes=high_water_mark(os.getpid()))
+    mark("run")
 
 
 def high_water_mark(pid: int) -> int:
-    """Linux keeps the peak, so none is missed between samples. `ru_maxrss` would start from the parent's."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
-        if match := re.search(r"VmHWM:\s*(\d+) kB", status.read()):
-            return 1024 * int(match[1])
+    """The most that a process has had resident, so that no peak is missed between samples. It is 0 once the process
+    has ended, and on macOS for any but this one."""
+    if sys.platform == "win32":
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(pid).memory_info().peak_wset
+    elif sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (pid == os.getpid())  # in bytes there
+    else:  # Linux's `ru_maxrss` would start from the parent's
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
+            if match := re.search(r"VmHWM:\s*(\d+) kB", status.read()):
+                return 1024 * int(match[1])
     return 0
 
 
@@ -186,6 +197,7 @@ def _main(job: Job) -> None:
     with open(job["marks"], "w", buffering=1) as file:
 
         def mark(step: str, **notes: int) -> None:
+            notes["peak_bytes"] = high_water_mark(os.getpid())
             file.write(json.dumps({"step": step, "at": time.monotonic(), **notes}) + "\n")
 
         {"compile": _compile, "run": _run}.get(job["task"], PEERS.get(job["tool"], _workbench))(job, mark)

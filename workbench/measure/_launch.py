@@ -82,6 +82,7 @@ def launch(job: _jobs.Job, limit: int, folder: Path) -> Run:
     marks = [json.loads(line) for line in marked.read_text().split("\n")[:-1]]  # a kill may cut the last short
     for mark in marks:
         mark["seconds"] = mark.pop("at") - trace.start
+        trace.peak = max(trace.peak, mark["peak_bytes"])
     if trace.stopped:
         return Run(trace, marks, f"it passed the limit of {in_bytes(limit)}")
     return Run(trace, marks, without_paths(_last_words(log, trace.status), folder) if trace.status else None)

@@ -19,8 +19,10 @@ from workbench._progress import tell
 from workbench.measure._jobs import high_water_mark
 
 _INTERVAL = 0.01  # seconds
+# A thread waits on the input. On Windows, loading a library can then hang, unless the pipe has another descriptor.
 _RUN_SCRIPT = (
-    "import json, runpy, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
+    "import json, os, runpy, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
+    "sys.stdin = open(os.dup(0)); os.dup2(os.open(os.devnull, os.O_RDONLY), 0); "
     "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 )
 
@@ -33,6 +35,9 @@ def python(script: StrPath, *arguments: StrPath) -> list[StrPath]:
 def start(command: Sequence[StrPath], **options: Any) -> subprocess.Popen[Any]:
     """Its input is a pipe, which closes when this process ends, even by a kill. Our scripts then end too."""
     environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ}
+    if sys.platform == "win32" and command[0] == sys.executable != sys._base_executable:
+        # A virtual environment's python.exe only starts the real one, and would be measured and killed in its place.
+        command, environment["__PYVENV_LAUNCHER__"] = [sys._base_executable, *command[1:]], sys.executable
     child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, **options)
     with contextlib.suppress(OSError):  # if the system runs short of memory, let it choose this one
         Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")

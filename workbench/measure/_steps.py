@@ -150,7 +150,7 @@ class Measurement:
                 run = launch(each | {"output": str(own / "model.onnx")}, settle_limit(None), own)
             if run.reason and field == "peak_bytes":
                 raise WorkbenchError(f"The process did not finish: {run.reason}")
-            row[field] = None if run.reason else max([run.trace.peak, *(m.get("peak_bytes", 0) for m in run.marks)])
+            row[field] = None if run.reason else run.trace.peak
         return row
 
 
