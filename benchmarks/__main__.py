@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     accelerating,
+    arm,
     compiling,
     conformance,
     cuda,
@@ -18,6 +19,7 @@ from benchmarks import (
     folding,
     integers,
     layouts,
+    library,
     networks,
     pruning,
     quantisation,
@@ -38,6 +40,8 @@ ON_MOBILENET = (
     "defaults",
     "explorer",
     "compiling",
+    "library",
+    "arm",
     "accelerating",
     "distilling",
 )
@@ -75,6 +79,8 @@ def main():
         "cuda": cuda.main,
         "explorer": lambda: explorer.main(model),
         "compiling": lambda: compiling.main(model, arguments.folder),
+        "library": lambda: library.main(model),
+        "arm": lambda: arm.main(model),
         "folding": lambda: folding.main(arguments.folder, arguments.peers),
         "exports": lambda: exports.main(arguments.match, arguments.folder),
         "conformance": lambda: conformance.main(arguments.match),

@@ -5,7 +5,7 @@ import pytest
 import workbench as wb
 
 NOT_RUN = "not run: this processor lacks"  # the one skip that CI allows, since no install can mend it
-ALL = ("avx512", "avx2", "baseline")
+ALL = ("avx512", "avx2", "baseline") if wb.kernels.target().is_x86 else ("dotprod", "baseline")
 AT_HAND = [isa for isa in ALL if wb.kernels.target(isa).isa == isa]
 
 

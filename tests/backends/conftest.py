@@ -1,17 +1,17 @@
 import ctypes
 import mmap
 import os
-import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from tests import emulation
 from tests.processors import ISAS, NOT_RUN
 from workbench._arithmetic import ceil_div
 from workbench.backends import _memory
 from workbench.backends.cpu import _backend
-from workbench.backends.cpu._target import host_target
+from workbench.backends.cpu._target import NAMED, host_target
 from workbench.runtime import _collector
 
 
@@ -50,13 +50,21 @@ def hostile_memory():
         yield
 
 
-@pytest.fixture(params=["VNNI", "narrow VNNI", *ISAS])
+@pytest.fixture(autouse=True, scope="package")
+def arm_in_qemu():
+    with emulation.taking_arm_targets():
+        yield
+
+
+@pytest.fixture(params=["VNNI", "narrow VNNI", *ISAS, *emulation.CORES])
 def isa(request, monkeypatch):
     """Narrow VNNI is AVX-VNNI's instruction, in the encoding that the host has."""
     host = host_target()
-    if "VNNI" not in request.param:
+    if request.param in NAMED:
+        target = NAMED[request.param]
+    elif "VNNI" not in request.param:
         target = host_target(request.param)
-        target = replace(target, vnni=False, features=re.sub(r"\+(avx\w*vnni)", r"-\1", target.features))
+        target = replace(target, vnni=False, features=tuple(x for x in target.features if "vnni" not in x))
     elif not host.vnni:
         pytest.skip(f"{NOT_RUN} VNNI")
     else:

@@ -53,7 +53,7 @@ def test_any_block():
             f"e = {convolution(first)}(x, u, b)  f = Relu(e)  d = {convolution(second, wide if depthwise else 1)}(f, v)"
         )
         between = 4 * wide * x[2] * x[3] / first[1] ** 2 * (1 + 1 / second[1] ** 2)
-        options |= {"sparse": sparse, "isa": replace(wb.kernels.target(options["isa"]), l2=int(share * between))}
+        options |= {"sparse": sparse, "isa": replace(options["isa"], l2=int(share * between))}
         with mock.patch.multiple(_bands, _WORTH=0, _MOST_REPEATED=9), mock.patch.object(_steps, "_TURN_BYTES", 1):
             fn = check("Conv(d, w)", x, options, epilogue, before, interpret=False, **weights)
         banded.append(is_in_bands(fn))

@@ -48,7 +48,7 @@ def entries(cache):
 def test_the_key_is_shapes_host_and_compiler(cache, monkeypatch):
     assert [built(), built(), built(batch=2), built(threads=2), built(batch=2)] == [6, 0, 6, 0, 0]
     with mock.patch("workbench.backends.cpu._backend.host_target") as target:
-        target.return_value = dataclasses.replace(host_target(), features=f"{host_target().features},-sha")
+        target.return_value = dataclasses.replace(host_target(), cpu="generic", features=("sse2",))
         assert built() == 8  # with the threads' own code
     monkeypatch.setattr(_objects, "compiler_version", lambda: "next")
     monkeypatch.setattr(_objects, "_IMPORTED_VERSION", "next")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.backends.test_integers import numbers, run, wide
+from tests.backends.test_integers import arithmetic, numbers, run, wide
 from tests.backends.test_tensors import check, graph, kinds
 from tests.helpers import assert_same, dims, reference
 from tests.tiers import portion
@@ -220,7 +220,7 @@ def test_a_depthwise_layer_takes_a_scale_and_a_zero_point_for_each_channel(isa, 
         y = Conv<group={channels}, pads=[1,1,1,1]>(d, w)"""
     weights = {"s": np.exp2(np.arange(channels, dtype=np.float32) % 3), "z": numbers(np.int8, channels)}
     fn = check(body, {"x": numbers(np.int8, 2, channels, 6, 9)}, 0, k=numbers(np.int8, channels, 1, 3, 3), **weights)
-    assert f"depthwise, {'VNNI' if isa.vnni else 'int16'}" in kinds(fn)
+    assert f"depthwise, {arithmetic(isa)}" in kinds(fn)
 
 
 @pytest.mark.parametrize("group", [1, 8])

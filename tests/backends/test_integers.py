@@ -31,6 +31,10 @@ def run(body, feeds, threads=1, **weights):
     return fn, fn.run({name: guarded_copy(x) for name, x in feeds.items()})["y"]
 
 
+def arithmetic(target):
+    return "VNNI" if target.vnni else "sdot" if target.isa == "dotprod" else "int16"
+
+
 def wide(x):
     return np.asarray(x).astype(np.int32)
 
@@ -69,7 +73,7 @@ def test_four_bits(isa, left, right):
     weights = {"b": b, "one": ONE, "ones": np.ones(35, np.float32), "za": zero_a, "zb": zero_b}
     fn, y = run(body, {"a": centred.astype(np.float32)}, **weights)
     np.testing.assert_array_equal(y, centred @ (wide(b) - wide(zero_b)))
-    assert kinds(fn)[-1] == f"product, {'VNNI' if isa.vnni else 'int16'}, {np.dtype(right).name} weights"
+    assert kinds(fn)[-1] == f"product, {arithmetic(isa)}, {np.dtype(right).name} weights"
 
 
 @pytest.mark.parametrize("activations", ["x = DequantizeLinear(a, half, za)", "x = Cast<to=1>(a)"])
@@ -105,9 +109,9 @@ def test_nibbles_are_packed_in_onnxs_order():
 
 def test_the_instructions_are_the_integer_ones(isa):
     fn, _ = run("y = MatMulInteger(a, b)", {"a": numbers(np.uint8, 8, 64)}, b=numbers(np.int8, 64, 64))
-    found = set(re.findall(r"vpdpbusd|pmaddwd|pmaddubsw", fn.kernels["y"].assembly))
-    without_vnni = {"pmaddwd"} if isa.isa == "baseline" else {"pmaddubsw", "pmaddwd"}
-    assert found == ({"vpdpbusd"} if isa.vnni else without_vnni if isa.is_x86 else set())
+    found = set(re.findall(r"vpdpbusd|pmaddwd|pmaddubsw|sdot|smull\b", fn.kernels["y"].assembly))
+    in_int16 = {"pmaddwd"} if isa.is_sse2 else {"pmaddubsw", "pmaddwd"} if isa.is_x86 else {"smull"}
+    assert found == {"VNNI": {"vpdpbusd"}, "sdot": {"sdot"}, "int16": in_int16}[arithmetic(isa)]
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -1,7 +1,6 @@
 """Each kernel against ONNX Runtime, on awkward shapes, for each instruction set and several thread counts."""
 
 import dataclasses
-import itertools
 import re
 
 import numpy as np
@@ -10,22 +9,21 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
+from tests import emulation
 from tests.backends.conftest import guarded_copy
 from tests.helpers import assert_same, dims, noise, parse, reference, small_network
-from tests.processors import AT_HAND, ISAS, needing
+from tests.processors import AT_HAND, needing
 from tests.tiers import portion
-from workbench.backends.cpu import _jit, _target, _team
-from workbench.runtime._code import Settings
-from workbench.runtime._compile import plan_code
 
 EPILOGUES = [
     *("y = Identity(a)", "y = Relu(a)", "y = Add(r, a)", "s = Add(a, r)  y = Clip(s, low, high)"),
     *("s = Sigmoid(a)  y = Mul(a, s)", "s = Tanh(a)  m = Mul(s, r)  y = Sub(m, high)"),
 ]
 LAYOUTS = [None, "channels_first", "channels_last"]
+TARGETS = [*map(wb.kernels.target, AT_HAND), *emulation.AT_HAND]
 options = st.fixed_dictionaries(
     {
-        "isa": st.sampled_from(AT_HAND),
+        "isa": st.sampled_from(TARGETS),
         "threads": st.integers(1, 3),
         "layout": st.sampled_from(LAYOUTS),
         "last": st.sets(st.sampled_from("xry")),  # the arrays that lie channels-last
@@ -83,7 +81,7 @@ def test_pointwise(x, channels, zeros, sparse, epilogue, options):
 def test_deep_sparse_layers_go_in_slabs(x, rows, block, zeros, epilogue, options):
     mask = np.repeat(noise(rows, x[1], 1, 1, zeros=zeros) != 0, block, 0)
     w, b = np.where(mask, noise(*mask.shape, seed=2) / 30, 0), noise(len(mask))
-    options |= {"sparse": True, "isa": dataclasses.replace(wb.kernels.target(options["isa"]), l1=2**13)}
+    options |= {"sparse": True, "isa": dataclasses.replace(options["isa"], l1=2**13)}
     fn = check("Conv(x, w, b)", x, options, epilogue, interpret=False, w=w, b=b)
     ((packing, raw),) = (pair for pair in fn._instance.constants.items() if pair[0].is_sparse)
     assert packing.table.slabs > 1
@@ -250,14 +248,13 @@ def test_concat(x, channels, options):
     )
 
 
-@pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_nan_stays_in_its_own_image(isa, layout, sparse):
     x = noise(3, 3, 12, 12)
     expected = reference(small_network(), {"x": x})["y"]
     x[1] = expected[1] = np.nan
-    fn = wb.compile(wb.load(small_network()), {"x": x.shape}, isa=isa, sparse=sparse, layout=layout)
+    fn = wb.compile(wb.load(small_network()), {"x": x.shape}, sparse=sparse, layout=layout)
     assert_same(fn.run({"x": x}), {"y": expected})
 
 
@@ -285,11 +282,10 @@ def test_a_zero_weight_passes_on_what_is_not_finite(shape, window, block, specia
         assert_same(fn.run({"x": x}), reference(proto, {"x": x}), 1e-3)
 
 
-@pytest.mark.parametrize("isa", ISAS)
 def test_a_max_pool_passes_on_a_nan_from_any_tap(isa):
     x = noise(1, 5, 6, 6)
     x[0, :, 2, 3] = np.nan
-    fn = wb.compile(wb.load(parse("g (float[1,5,6,6] x) => (y) { y = MaxPool<kernel_shape=[3,3]>(x) }")), isa=isa)
+    fn = wb.compile(wb.load(parse("g (float[1,5,6,6] x) => (y) { y = MaxPool<kernel_shape=[3,3]>(x) }")))
     windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))
     assert_same(fn.run({"x": x}), {"y": windows.max((4, 5))})
 
@@ -299,7 +295,7 @@ def test_a_max_pool_passes_on_a_nan_from_any_tap(isa):
     st.sampled_from([16, 19, 48, 100]),
     st.lists(st.integers(0, 2), min_size=4, max_size=4),
     st.sampled_from([0, np.nan, np.inf, -np.inf]),
-    st.sampled_from(AT_HAND),
+    st.sampled_from(TARGETS),
     st.integers(1, 3),
 )
 @settings(max_examples=portion(40))
@@ -318,15 +314,3 @@ def test_winograd(shape, channels, pads, special, isa, threads):
 def test_the_cap_holds(isa, widest):
     code = "".join(kernel.assembly for kernel in wb.compile(wb.load(small_network()), isa=isa).kernels)
     assert max(re.findall(r"[xyz]mm", code), default=None) == (widest if wb.kernels.target().is_x86 else None)
-
-
-@pytest.mark.slow
-def test_the_same_kernels_compile_for_aarch64():
-    """Compiled only: nothing here can run it."""
-    model, arm = wb.load(small_network()), _target.AARCH64
-    for sparse, layout in itertools.product((False, True), LAYOUTS[1:]):
-        (settings := Settings("cpu", 2, None, layout, sparse)).engine.target = arm
-        for step in plan_code(model, None, settings).stages[0].all:
-            code = _jit.assembly(step.kernel.llvm(), arm)
-            assert ("fmla" in code or "fmadd" in code) == bool(step.kernel.multiply_adds())
-    assert "ldar" in _jit.assembly(_team.Serve(arm).llvm(), arm)

@@ -12,9 +12,6 @@ from tests.helpers import assert_same, dims, noise, parse, reference
 from tests.lower.test_views import factored
 from tests.processors import AT_HAND, ISAS
 from tests.tiers import portion
-from workbench.backends.cpu._target import AARCH64
-from workbench.runtime._code import Settings
-from workbench.runtime._compile import plan_code
 
 TYPES = {"float32": "float", "bool": "bool"}
 
@@ -205,14 +202,6 @@ def test_bias_gelu_and_residual_go_in_the_epilogue():
         d = Div(h, root) e = Erf(d) s = Add(e, one) m = Mul(h, s) y = Add(m, x)"""
     fn = check(body, {"x": noise(2, 9, 48)}, w=noise(48, 48), b=noise(48))
     assert [(k.kind, k.nodes) for k in fn.report.fused] == [("product, float32", tuple("phdesmy"))]
-
-
-def test_a_products_code_compiles_for_aarch64():
-    feeds = {"a": np.ones((5, 40), np.int8), "b": np.ones((40, 9), np.uint8)}
-    model = wb.load(graph("p = MatMulInteger(a, b) f = Cast<to=1>(p) y = Softmax(f)", feeds))
-    (options := Settings("cpu", 2, None, None)).engine.target = AARCH64
-    stage = plan_code(model, None, options).stages[0]
-    assert "fmla" in "".join(stage.code_of(kernel.name, "assembly") for kernel in stage.kernels)
 
 
 # Moving elements

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from workbench._errors import WorkbenchError
 from workbench.backends._packing import Packing, Plain
 from workbench.backends._partition import Part
-from workbench.backends._stage import Memory, Room, Sizes, Stage, Values
+from workbench.backends._stage import Room, Sizes, Stage, Values
 from workbench.graph._dim_order import declared_order, empty_in_order, in_order
 from workbench.graph._nodes import constant, name_of
 from workbench.graph._permutations import Perm
@@ -66,10 +66,10 @@ class LoweredStage(Stage):
         """Of those that the program reads and writes, in the order in which `arrays` gives them."""
         return [*self._read, *self._written]
 
-    def checked_constants(self, memory: Memory) -> list[tuple[IndexCheck, np.ndarray]]:
+    def checked_constants(self, constants: Mapping[Packing, np.ndarray]) -> list[tuple[IndexCheck, np.ndarray]]:
         """Gives the indices that each call must check again, since what they pick from has a symbolic size."""
         checks = [(check, check.place) for check in self.program.checks if isinstance(check.place, Slot)]
-        found = [(check, slot.from_raw(memory.constants[Plain(slot)])) for check, slot in checks]
+        found = [(check, slot.from_raw(constants[Plain(slot)])) for check, slot in checks]
         for check, indices in found:
             if not is_symbolic(*check.sizes):
                 check(indices, {})

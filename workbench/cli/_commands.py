@@ -91,6 +91,13 @@ def _public_fields(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in names if not name.startswith("_")}
 
 
+def compile(arguments: argparse.Namespace) -> None:
+    model, shapes = wb.load(arguments.model), dict(arguments.shape)
+    function = wb.compile(model, shapes, threads=arguments.threads, **_passes(arguments))
+    for path in function.export(arguments.folder, arguments.target, name=arguments.name):
+        print(printable(f"Wrote '{path}'"))
+
+
 def bench(arguments: argparse.Namespace) -> None:
     options = {name: getattr(arguments, name) for name in ("threads", "engines", "seconds", "isa")} | _passes(arguments)
     record = wb.measure.benchmark(wb.load(arguments.model), dict(arguments.shape), **options)

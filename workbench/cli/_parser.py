@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import workbench as wb
+from workbench.backends.cpu._target import NAMED
 from workbench.cli import _commands
 from workbench.compress.search._search import WAYS
 from workbench.publish._figures import FIGURES
@@ -48,11 +49,12 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="workbench", description="A workbench for ML-compiler research.")
     commands = parser.add_subparsers(dest="command", required=True)
     names: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "A,B"}
+    models = f"an ONNX file, or one of: {', '.join(wb.zoo.models())}"
 
     def command(name: str, run: Any, summary: str, writes_model: bool) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(run=run)
-        sub.add_argument("model", help=f"an ONNX file, or one of: {', '.join(wb.zoo.models())}")
+        sub.add_argument("model", help=models)
         sub.add_argument("--json", action="store_true", help="print the report as JSON")
         if writes_model:
             sub.add_argument("-o", "--output", required=True, help="the ONNX file to write")
@@ -124,6 +126,19 @@ def build_parser() -> argparse.ArgumentParser:
     accelerate.add_argument("--compare", help="top, cosine or equal; by default the graph tells")
     accelerate.add_argument("--validation", metavar="PICTURES", help="to judge on; by default some are held out")
     _add_picture_options(accelerate, "to learn from; they need no labels")
+
+    summary = "write a library for C: an object file, a header, the weights and an example"
+    compile = commands.add_parser("compile", help=summary, description=summary, allow_abbrev=False)
+    compile.set_defaults(run=_commands.compile)
+    compile.add_argument("model", help=models)
+    compile.add_argument("-o", "--output", dest="folder", required=True, metavar="FOLDER", help="where to write")
+    compile.add_argument(
+        "--target", choices=NAMED, metavar="NAME", help=f"by default this machine; or {', '.join(NAMED)}"
+    )
+    compile.add_argument("--name", default="model", help="of the files, and the start of each symbol")
+    compile.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224")
+    compile.add_argument("--threads", type=int, default=1, help="the most that a program can bring")
+    add_pass_options(compile, "to compile with")
 
     diff = command(
         "diff", _commands.diff, "compare two models' nodes and results; fail if the results differ", writes_model=False

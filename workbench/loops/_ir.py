@@ -18,7 +18,7 @@ from workbench.loops._arithmetic import COMPARISONS, Arithmetic
 
 INDEX = "int64"
 ELEMENTS = ("float32", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
-EFFECTS = ("store", "set", "prefetch", "release", "exchange", "call", "for", "if", "forever", "leave unless")
+EFFECTS = ("store", "set", "prefetch", "release", "exchange", "call", "for", "if", "forever", "leave unless", "return")
 
 _OF_FLOATS = "/ abs cos erf exp floor log log1p multiply-add nearest negate round sigmoid sin sqrt tanh".split()
 _NOT_FOR = {"float32": "// % & | ^ << >>".split(), "bool": [*_OF_FLOATS, *"+ - * // % << >>".split()]}
@@ -109,12 +109,18 @@ class Value(Statement, Arithmetic):
         name = {"+": "sum_of_lanes", "max": "largest_lane", "min": "least_lane"}[op]
         return self.code.pure(Value, name, self.element, 0, self)
 
+    def in_order(self) -> Value:
+        """The same register's worth, but it is worked out before anything that the code does to memory later."""
+        return self.code.add(Value, "in_order", self.element, self.lanes, self)
+
     def plus_dot(self, x: Value, y: Value, bounded: bool = False) -> Value:
-        """Each lane gains the products of the numbers that x and y have in its 32 bits: one number by another, two
-        int16 by two, or four uint8 by four int8. `bounded` promises that each two of those add up within int16.
-        On x86 from AVX2 up the lanes may be int16 themselves, and then gain two products of bytes."""
-        if (x.element, y.element) not in (("int16", "int16"), ("uint8", "int8")):
-            return x.times_plus(y, self) if x.element == "float32" else self + x * y
+        """Each lane gains the products of the numbers that x and y have for it: one number by another, two int16 by
+        two (on ARM, one by one), or four of the target's `left_bytes` by four int8. `bounded` promises that each two of
+        those add up within int16. On x86 from AVX2 up the lanes may be int16, and then gain two products of bytes."""
+        if x.element == "float32":
+            return x.times_plus(y, self)
+        if x.element == self.element:
+            return self + x * y
         return self.code.pure(Value, "dot", self.element, self.lanes, self, x, y, data=bounded)
 
 
@@ -186,7 +192,7 @@ class Variable(Statement):
         self.set(self.get() + value)
 
     def add_dots(self, *pairs: Sequence[Value]) -> None:
-        """Each of an x of uint8 and a y of int8. All the products that share 16 bits must add up within int16."""
+        """Each is an x and a y of bytes. All the products that share 16 bits must add up within int16."""
         operands = (each for pair in pairs for each in pair)
         self.set(self.code.pure(Value, "dot", self.element, self.lanes, self.get(), *operands, data=True))
 

@@ -46,7 +46,7 @@ def machine_state() -> str:
     from workbench.backends.cpu._target import host_target
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-    features = sorted(host_target().features.split(","))
+    features = host_target().features
     return repr((describe_machine(), features, cores, _versions(_OTHERS), _IMPORTED_SOURCE, _source_digest()))
 
 

@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -129,6 +130,17 @@ class Function(Displayed):
             raise WorkbenchError(f"constants must be None, True or False, not {constants!r}.")
         with_constants = self.has_constants if constants is None else constants
         write_archive(as_path(path), self._code, self._collected().reader() if with_constants else None)
+
+    def export(self, folder: StrPath, target: str | None = None, *, name: str = "model") -> list[Path]:
+        """Write it for a C program: an object file, its header, the weights, and an example `main.c`.
+
+        target: a processor, such as "cortex-a53" or "x86-64-v3". By default the code is this function's own.
+        name:   of the files, and the start of each symbol.
+        """
+        from workbench.runtime.export._export import export  # loads LLVM
+
+        self._collected()
+        return export(as_path(folder), self._code, self._resizer.constants_for, target, name)
 
     def _collect(self, read: Read, start: float, weights: Weights | None = None) -> None:
         collector = Collector(self._code, read)

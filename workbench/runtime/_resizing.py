@@ -25,7 +25,7 @@ from workbench.graph._permutations import inverse
 from workbench.graph._sizing import OtherSizesError
 from workbench.lower._places import Slot
 from workbench.runtime._code import Code
-from workbench.runtime._collector import Collector, with_progress
+from workbench.runtime._collector import Collector, Constants, with_progress
 from workbench.runtime._feeds import Feeds, given_shapes, settle_shapes
 from workbench.runtime._generality import opened
 from workbench.runtime._instance import Instance
@@ -105,6 +105,9 @@ class Resizer:
 
     def instance_of(self, code: Code) -> Instance:
         """Of other code for the same model."""
+        return Instance(code, self.constants_for(code), None)
+
+    def constants_for(self, code: Code) -> Constants:
         held = _Held(self._first, self.spare)
         collector = Collector(code, functools.partial(held.read, code.source))
         constants = {}
@@ -113,7 +116,7 @@ class Resizer:
                 raw = allocate(len(packed := collector.pack(packing)))
                 raw[:] = packed
             constants[packing] = raw
-        return Instance(code, constants, None)
+        return constants
 
 
 def _takes(instance: Instance | None, shapes: Mapping[str, tuple[int, ...]]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Mapping
@@ -45,6 +46,12 @@ class Cpu:
         self.target, self._layout, self._own_code = host_target(isa), layout, defined_now()
         self._team = Team(self.target, threads)
         self.description = f"{self.target.isa} code"
+
+    def aimed_at(self, target: Target) -> Cpu:
+        """Its stages are to be exported, and not linked."""
+        other = copy.copy(self)
+        other.target = target
+        return other
 
     def refusals(self, graph: ir.Graph) -> dict[ir.Node, str]:
         def objection(group: Group) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import llvmlite.binding as llvm
 
@@ -17,13 +17,28 @@ delays_forks(llvm.ffi.lib._lock, innermost=True)  # llvmlite takes it for each c
 
 
 def object_code(module: str, target: Target) -> bytes:
+    """For a `Library`."""
     with _lock:
-        return _shared_machine(target).emit_object(_optimized(module, target))
+        return (machine := _shared_machine(target.triple)).emit_object(_optimized(module, machine))
+
+
+def object_file(modules: Iterable[str], target: Target, public: Container[str]) -> bytes:
+    """For the system's linker, to go into a program or a shared library. Only the `public` functions have symbols."""
+    with _lock:
+        machine, whole = _new_machine(target.triple, for_linker=True), None
+        for module in modules:
+            part = _optimized(module, machine)
+            whole = part if whole is None else whole.link_in(part) or whole
+        assert whole is not None
+        for function in whole.functions:
+            if not function.is_declaration and function.name not in public:
+                function.linkage = llvm.Linkage.internal
+        return machine.emit_object(whole)
 
 
 def assembly(module: str, target: Target) -> str:
     with _lock:
-        return _shared_machine(target).emit_assembly(_optimized(module, target))
+        return (machine := _shared_machine(target.triple)).emit_assembly(_optimized(module, machine))
 
 
 def define(name: str, address: int) -> None:
@@ -36,7 +51,7 @@ class Library:
 
     def __init__(self, objects: Iterable[bytes], target: Target) -> None:
         with _lock:
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target))
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(target.triple))
             for code in objects:
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
@@ -47,10 +62,9 @@ class Library:
         return address
 
 
-def _optimized(module: str, target: Target) -> llvm.ModuleRef:
-    machine = _shared_machine(target)
+def _optimized(module: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     parsed = llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\n{module}')
-    parsed.triple = target.triple
+    parsed.triple = machine.triple
     parsed.verify()
     # Kernels arrive unrolled and vectorised. They need only their variables in registers, and tidying.
     passes = llvm.create_new_module_pass_manager()
@@ -61,10 +75,13 @@ def _optimized(module: str, target: Target) -> llvm.ModuleRef:
     return parsed
 
 
-def _new_machine(target: Target) -> llvm.TargetMachine:
+def _new_machine(triple: str, for_linker: bool = False) -> llvm.TargetMachine:
+    """It is for the architecture's first processors. Each function says what more it may use."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(target.cpu, target.features, opt=2, jit=True)
+    options = {"reloc": "pic", "codemodel": "small"} if for_linker else {"jit": True}
+    cpu = "x86-64" if triple.startswith("x86_64") else "generic"
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, opt=2, **options)
 
 
 _shared_machine = functools.cache(_new_machine)

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from workbench._arithmetic import power_of_two
-from workbench.backends.cpu._instructions import written_out
+from workbench.backends.cpu import _neon, _x86
 from workbench.backends.cpu._target import Target
 from workbench.loops._builder import Builder
+from workbench.loops._functions import FUNCTIONS
 from workbench.loops._ir import Code, Pointer, Statement, Value, size_of
 
 _OF_FLOATS = {
@@ -30,9 +31,17 @@ def as_llvm(code: Code, symbol: str, target: Target) -> str:
     out = _Translation(target)
     parameters = ", ".join(f"{_type(each)} {out.fresh(each)}" for each in code.parameters)
     out.block(code.body)
-    head = f"define void @{symbol}({parameters}) nounwind {{"
+    # A function that returns a number does so on every path.
+    result, end = ("i32", "  unreachable") if out.returns else ("void", "  ret void")
+    head = f"define {result} @{symbol}({parameters}) nounwind {_attributes(target)} {{"
     rarely = '!0 = !{!"branch_weights", i32 1, i32 99}'
-    return "\n".join([*out.globals, head, "entry:", *out.entry, *out.lines, "  ret void", "}", rarely, ""])
+    return "\n".join([*out.globals, head, "entry:", *out.entry, *out.lines, end, "}", rarely, ""])
+
+
+def _attributes(target: Target) -> str:
+    """The processor's name only tunes the code. As a `target-cpu` it would allow instructions that are not listed."""
+    errata = ["fix-cortex-a53-835769"] * (not target.is_x86 and not target.has_dots)
+    return f'"tune-cpu"="{target.cpu}" "target-features"="{",".join(f"+{x}" for x in (*target.features, *errata))}"'
 
 
 class _Translation:
@@ -43,6 +52,7 @@ class _Translation:
         self._names: dict[Statement, str] = {}
         self._parts: dict[Statement, list[Value]] = {}
         self._exits: list[str] = []
+        self.returns = False
 
     def fresh(self, statement: Statement) -> str:
         self._names[statement] = name = f"%v{next(self._numbers)}"
@@ -50,7 +60,7 @@ class _Translation:
 
     def block(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
-            if statement.blocks or statement.op == "leave unless":
+            if statement.blocks or statement.op in ("leave unless", "return"):
                 self._control(statement, *map(self._name, statement.operands))
             else:
                 self._names[statement] = self._compute(statement, *statement.operands)
@@ -81,6 +91,9 @@ class _Translation:
                 self._exits.pop()
             case "leave unless":
                 write(f"  br i1 {first}, label %{after}, label %{self._exits[-1]}")
+            case "return":
+                write(f"  ret i32 {first}")
+                self.returns = True
         write(f"{after}:")
 
     def _compute(self, s: Statement, *operands: Statement) -> str:
@@ -91,7 +104,7 @@ class _Translation:
                 return self._value(f"getelementptr {_element(s.element)}, {typed[0]}, {typed[1]}")
             case op if op in _OF_INTEGERS or op == "/":
                 return self._value(f"{_instructions(operands[0])[op]} {typed[0]}, {self._name(operands[1])}")
-            case "max" | "min":
+            case "max" | "min" if self._target.is_x86 or s.element != "float32":
                 beyond = _instructions(s)[">" if s.op == "max" else "<"]
                 condition = self._value(f"{beyond} {typed[1]}, {self._name(operands[0])}")
                 return self._value(f"select {_vector('i1', s.lanes)} {condition}, {typed[1]}, {typed[0]}")
@@ -103,10 +116,10 @@ class _Translation:
                 return self._call(kind, "llvm.cttz.i64", typed[0], "i1 1")
             case "convert" | "bits":
                 return self._value(f"{_conversion(operands[0], s)} {typed[0]} to {kind}")
-            case "from_float16" if self._target.has_float16:
+            case "from_float16" if not self._target.is_sse2:
                 halves = self._value(f"bitcast {typed[0]} to {_vector('half', s.lanes)}")
                 return self._value(f"fpext {_vector('half', s.lanes)} {halves} to {kind}")
-            case "to_float16" if self._target.has_float16:
+            case "to_float16" if not self._target.is_sse2:
                 halves = self._value(f"fptrunc {typed[0]} to {_vector('half', s.lanes)}")
                 return self._value(f"bitcast {_vector('half', s.lanes)} {halves} to {kind}")
             case "address":
@@ -132,6 +145,9 @@ class _Translation:
                 name, text = f"@table{next(self._numbers)}", "\\" + s.data.hex("\\")
                 self.globals[f'{name} = private constant [{len(s.data)} x i8] c"{text}", align 64'] = None
                 return name
+            case "function":
+                self.globals[f"declare void @{s.data}()"] = None
+                return f"@{s.data}"
             case "load" | "get":
                 return self._load(s, f"ptr {self._name(operands[0])}")
             case "store" | "set":
@@ -146,7 +162,8 @@ class _Translation:
                 pair = self._value(f"cmpxchg {', '.join(typed)} acq_rel acquire")
                 return self._value(f"extractvalue {{i64, i1}} {pair}, 1")
             case "in_order":
-                return self._value(f'call {kind} asm sideeffect "", "=v,0"({typed[0]})')
+                vector = "v" if self._target.is_x86 else "w"
+                return self._value(f'call {kind} asm sideeffect "", "={vector},0"({typed[0]})')
             case "call" if s.data:
                 return self._call(kind, s.data, *typed)
             case "call":
@@ -159,7 +176,8 @@ class _Translation:
         b = Builder(s.op)
         arguments = [Value(b, "parameter", each.element, each.lanes, (), None) for each in operands]
         self._names.update(zip(arguments, map(self._name, operands), strict=True))
-        result = written_out(s, arguments, self._target)
+        own = (_x86 if self._target.is_x86 else _neon).INSTRUCTIONS.get(s.op)
+        result = own(s, self._target, *arguments) if own else FUNCTIONS[s.op](*arguments)
         self.block(b.body)
         self._parts[s] = result if isinstance(result, list) else [result]
         return self._name(self._parts[s][0])

@@ -8,7 +8,7 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import llvmlite
@@ -21,7 +21,7 @@ from workbench.backends.cpu._jit import Library, object_code
 from workbench.backends.cpu._llvm import as_llvm
 from workbench.backends.cpu._target import Target
 from workbench.loops._builder import Builder
-from workbench.loops._ir import Code
+from workbench.loops._ir import Code, Pointer, Value
 
 _PACKAGE = Path(__file__).parents[2]
 # All that decides what code is made.
@@ -36,6 +36,14 @@ class TargetBuilder(Builder):
     def __init__(self, name: str, target: Target) -> None:
         super().__init__(name)
         self.target = target
+
+    def splats(self, place: Pointer, count: int, lanes: int) -> Iterator[Value]:
+        """So many neighbouring elements, each in every lane. x86 broadcasts as it loads. ARM multiplies by any one
+        lane of a register, so there a load serves four."""
+        if self.target.is_x86:
+            return ((place + at).splat(lanes) for at in range(count))
+        fours = ((place + at).load(min(count - at, 4)) for at in range(0, count, 4))
+        return (four.lane(at).broadcast(lanes) for four in fours for at in range(four.lanes))
 
 
 class Unit(ABC):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,9 +20,9 @@ from workbench.backends.cpu._jit import Library, assembly
 from workbench.backends.cpu._layout import bytes_of
 from workbench.backends.cpu._objects import link
 from workbench.backends.cpu._steps import Steps
-from workbench.backends.cpu._table import ABSOLUTE, ARENA, Table, Word
+from workbench.backends.cpu._table import Base, Block, Routine, Table, Word
 from workbench.backends.cpu._team import Team
-from workbench.backends.cpu.kernels.kernel import Step
+from workbench.backends.cpu.kernels.kernel import Kernel, Step
 from workbench.backends.cpu.kernels.product import Product
 from workbench.backends.cpu.kernels.rows import Rows
 from workbench.backends.cpu.kernels.sparse_bytes import SparseWords
@@ -73,32 +73,52 @@ class CpuStage(LoweredStage):
             return as_text(own.loops())
         return own.llvm() if level == "llvm" else assembly(own.llvm(), own.target)
 
+    @property
+    def units(self) -> list[Kernel]:
+        return [form for step in self.first_steps.values() for form in step.kernel.forms]
+
     def link(self) -> None:
-        self.library = link(
-            [form for step in self.first_steps.values() for form in step.kernel.forms], self.team.target
-        )
+        self.library = link(self.units, self.team.target)
 
     def bind(self, memory: Memory) -> Runner:
         return _Bound(self, memory)
+
+    def table(self, offsets: Mapping[str, int], known: Callable[[Base], int | None]) -> Table:
+        """`offsets` are those of its buffers in the arena."""
+        return Table(
+            self.all,
+            lambda step: [list(self._operands(group, offsets)) for group in step.groups],
+            lambda step: offsets.get(_scratch(step), 0),
+            (batch, self.images) if (batch := batch_of(self.program)) != self.images else (1, 1),
+            self.team.threads,
+            known,
+        )
+
+    def _operands(self, group: Group, offsets: Mapping[str, int]) -> Iterator[Word]:
+        for operand, (place, (dtype, view)) in enumerate(zip(group.places, group.operands, strict=True)):
+            offset = view.offset * element_bytes(dtype)
+            if isinstance(place, Lookup):
+                yield Word(place, offset)
+            elif isinstance(place, Slot):
+                yield Word(self.constants[group.name][operand], offset)
+            elif place.outside:
+                yield Word(place.name, offset, place.nbytes // self.images if place.is_cut else 0)
+            else:
+                yield Word(Block.ARENA, offsets[place.name] + offset)
 
 
 class _Bound:
     """A stage with addresses. It keeps alive the memory that they point into."""
 
     def __init__(self, stage: CpuStage, memory: Memory) -> None:
-        self._stage, self._memory, self._indices = stage, memory, stage.checked_constants(memory)
+        self._stage, self._memory, self._indices = stage, memory, stage.checked_constants(memory.constants)
         self._lookups: dict[Lookup, np.ndarray] = {}
-        names = [*stage.array_names, *(append.past for append in stage.program.appends)]
-        self._bases = {name: at for at, name in enumerate(names)}
-        self._table = Table(
-            stage.all,
-            lambda step: [list(self._operands(group)) for group in step.groups],
-            lambda step: memory.offsets.get(_scratch(step), 0),
-            len(names),
-            (batch, stage.images) if (batch := batch_of(stage.program)) != stage.images else (1, 1),
-            stage.library,
-            stage.team,
-        )
+        self._table = table = stage.table(memory.offsets, self._address)
+        self._registers = table.job.registers.data
+        if Block.TABLE in table.bases:
+            self._registers[table.bases[Block.TABLE]] = table.job.table.ctypes.data
+        given: list[Base] = [Block.ARENA, *stage.array_names, *(append.past for append in stage.program.appends)]
+        self._given = [(at, table.bases[base]) for at, base in enumerate(given) if base in table.bases]
 
     def __call__(self, values: Values, timings: list[Timing] | None) -> dict[str, Any]:
         stage, sizes = self._stage, values[SIZES]
@@ -111,30 +131,32 @@ class _Bound:
         addresses += [sizes.rooms[append.past].address for append in stage.program.appends]
         with stage.team.lock:
             arena, start = self._memory.arena.address(sizes.symbols), time.perf_counter()
-            self._table.run(sizes.symbols, arena, addresses)
+            self._set_registers(sizes.symbols, [arena, *addresses])
+            stage.team.run(self._table.job)
             if timings is not None:
                 timings += self._timings(time.perf_counter() - start, sizes.symbols)
         return stage.results(arrays, shapes, sizes, is_kept)
 
-    def _operands(self, group: Group) -> Iterator[Word]:
-        stage, memory = self._stage, self._memory
-        for operand, (place, (dtype, view)) in enumerate(zip(group.places, group.operands, strict=True)):
-            offset = view.offset * element_bytes(dtype)
-            if isinstance(place, Lookup):
-                raw = self._lookups.setdefault(place, np.frombuffer(place.raw, np.uint8))
-                yield Word(ABSOLUTE, raw.ctypes.data + offset)
-            elif isinstance(place, Slot):
-                yield Word(ABSOLUTE, memory.constants[stage.constants[group.name][operand]].ctypes.data + offset)
-            elif place.outside:
-                yield Word(self._bases[place.name], offset, place.nbytes // stage.images if place.is_cut else 0)
-            else:
-                yield Word(ARENA, memory.offsets[place.name] + offset)
+    def _address(self, base: Base) -> int | None:
+        """If it is the same for every call."""
+        if isinstance(base, Lookup):
+            return self._lookups.setdefault(base, np.frombuffer(base.raw, np.uint8)).ctypes.data
+        if isinstance(base, Packing):
+            return self._memory.constants[base].ctypes.data
+        return self._stage.library.address(base.symbol) if isinstance(base, Routine) else None
+
+    def _set_registers(self, symbols: Symbols, addresses: list[int]) -> None:
+        registers = self._registers
+        for name, register in self._table.symbols.items():
+            registers[register] = symbols[name]
+        for at, register in self._given:
+            registers[register] = addresses[at]
 
     def _timings(self, seconds: float, symbols: Symbols) -> list[Timing]:
         """The counter's rate is not known, so the call's time is shared out in proportion."""
-        stage, found, spent = self._stage, dict[str, Timing](), self._table.ticks
+        stage, found, spent = self._stage, dict[str, Timing](), self._table.job.ticks
         for step, share in zip(stage.all, (spent / max(spent.sum(), 1)).tolist(), strict=True):
-            name, calls = step.groups[0].name, self._table.turns * len(step.groups)
+            name, calls = step.groups[0].name, self._table.job.turns * len(step.groups)
             counts = _work(step, {x: self._memory.constants[x] for x in stage.constants[name].values()})
             work, touched = (calls * at_sizes(count, symbols) for count in counts)
             was = found.get(name, Timing(name, step.kernel.label, 0))

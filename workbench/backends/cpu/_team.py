@@ -13,10 +13,12 @@ import functools
 import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from workbench._arithmetic import ceil_div
 from workbench._forks import new_lock
 from workbench.backends._memory import allocate
 from workbench.backends.cpu._jit import define
@@ -30,10 +32,10 @@ from workbench.loops._ir import INDEX, Code, Index, Pointer, Statement, Value, V
 CALL = ("kernel", "operands", "scratch", "first", "stop")
 
 _WORDS = len(CALL)
-_SLOT = 16  # words, so that no two slots share a cache line. Slot 0 says whether a call is under way.
+SLOT = 16  # words, so that no two slots share a cache line. Slot 0 says whether a call is under way.
 _STATE, _CALL = range(2)
 _IDLE, _POSTED, _TAKEN = range(3)
-_GIVE_WAY = "workbench_give_way"  # by name, because its address differs from process to process
+_YIELD = 1  # among ARM's hints
 _SPINS = 2**14  # about half a millisecond
 
 
@@ -41,7 +43,7 @@ class Team:
     def __init__(self, target: Target, threads: int) -> None:
         self.target, self.threads = target, threads
         self.lock = new_lock()  # one call at a time: it guards the slots and the arenas
-        self._slots = allocate(8 * _SLOT * threads)
+        self._slots = allocate(8 * SLOT * threads)
         self._slots_address = self._slots.ctypes.data
         self._driver = _driver(target)
         self._helpers = [_Helper(self._driver, self._slots, part) for part in range(1, threads)]
@@ -57,27 +59,27 @@ class Team:
 class Job:
     """A table of calls to walk, once for each turn of a batch. Before each, a program fills in what is open in it.
 
+    Its arrays are these, in order. The leader gets their addresses, and then the `counts`.
+
+    registers
     program: rows of an `Evaluator`'s op, and the registers of its result and its operands.
     patches: rows of a place in the table, a number, and a register to add to that.
+    table
     ticks:   gets the time that each step took, by the processor's counter.
-    image, batch: the registers for a turn's first image, and for how many there are in all.
     """
 
-    def __init__(
-        self,
-        registers: np.ndarray,
-        program: np.ndarray,
-        patches: np.ndarray,
-        table: np.ndarray,
-        ticks: np.ndarray,
-        image: int,
-        batch: int,
-        images: int,
-    ) -> None:
-        self._kept = registers, program, patches, table, ticks
-        counts = len(program), len(patches), len(ticks), image, batch, images
-        self._words = np.array([*(array.ctypes.data for array in self._kept), *counts], np.int64)
+    def __init__(self, arrays: Sequence[np.ndarray], image: int, batch: int, images: int) -> None:
+        """`image` and `batch` are the registers for a turn's first image, and for how many there are in all."""
+        self.arrays, (self.registers, program, patches, self.table, self.ticks) = arrays, arrays
+        self._batch, self._images = batch, images
+        self.counts = len(program), len(patches), len(self.ticks), image, batch, images
+        self._words = np.array([*(array.ctypes.data for array in arrays), *self.counts], np.int64)
         self.address = self._words.ctypes.data
+
+    @property
+    def turns(self) -> int:
+        """Of the last call."""
+        return ceil_div(int(self.registers[self._batch]), self._images)
 
 
 class _Helper(threading.Thread):
@@ -106,7 +108,7 @@ def _dismiss(helpers: list[_Helper]) -> None:
 
 class _Driver:
     def __init__(self, target: Target) -> None:
-        define(_GIVE_WAY, _give_way())
+        define(name := _give_way(target), ctypes.cast(_system()[name], ctypes.c_void_p).value or 0)
         self._library = link(units := [Lead(target), Serve(target)], target)
         self.lead, self.serve = (
             ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)(self._library.address(unit.symbol))
@@ -142,23 +144,23 @@ class Lead(Unit):
         return b.finish()
 
     def _walk(self, b: Builder, calls: Pointer, steps: Value, slots: Pointer, threads: Value, ticks: Pointer) -> None:
-        counter = "llvm.readcyclecounter" if self.target.is_x86 else "llvm.readsteadycounter"
+        counter = "llvm.readcyclecounter"  # on ARM, the timer that every program may read
         then = b.variable(b.add(Value, "call", INDEX, 0, data=counter))
         for step in b.range(0, steps):
             first = step * threads * _WORDS
             for thread in b.range(1, threads):
-                call, slot = first + thread * _WORDS, slots + thread * _SLOT
+                call, slot = first + thread * _WORDS, slots + thread * SLOT
                 with b.when(_has_tasks(calls + call)):
                     (slot + _CALL).store((calls + call).address())
                     _release(slot + _STATE, _POSTED)
             with b.when(_has_tasks(calls + first)):
                 _execute(calls + first)
             for thread in b.range(1, threads):
-                state = slots + thread * _SLOT + _STATE
+                state = slots + thread * SLOT + _STATE
                 with b.when(_acquire(state).equals(_POSTED)), b.when(_exchange(state, _POSTED, _IDLE)):
                     _execute(calls + first + thread * _WORDS)
             for thread in b.range(1, threads):
-                state, spins = slots + thread * _SLOT + _STATE, b.variable(b.index(0))
+                state, spins = slots + thread * SLOT + _STATE, b.variable(b.index(0))
                 with b.repeat_while(lambda: _acquire(state).differs(_IDLE)):  # noqa: B023
                     _relax(b, spins, self.target)
             now = b.add(Value, "call", INDEX, 0, data=counter)
@@ -182,7 +184,7 @@ class Serve(Unit):
     def loops(self) -> Code:
         b = Builder("serve")
         slots, thread = b.parameter(Pointer, "slots"), b.parameter(Value, "thread")
-        slot, spins = slots + thread * _SLOT, b.variable(b.index(0))
+        slot, spins = slots + thread * SLOT, b.variable(b.index(0))
         with b.repeat_while(lambda: (spins.get() < _SPINS) | _acquire(slots).equals(1)):
             _relax(b, spins, self.target)
             with b.when(_acquire(slot + _STATE).equals(_POSTED)), b.when(_exchange(slot + _STATE, _POSTED, _TAKEN)):
@@ -206,8 +208,10 @@ def _relax(b: Builder, spins: Variable, target: Target) -> None:
     spins.add(1)
     if target.is_x86:
         b.add(Statement, "call", "", 0, data="llvm.x86.sse2.pause")
+    else:
+        b.add(Statement, "call", "", 0, b.constant(_YIELD, "int32"), data="llvm.aarch64.hint")
     with b.when((spins.get() % 1024).equals(0)):
-        b.add(Statement, "call", "", 0, data=_GIVE_WAY)
+        b.add(Statement, "call", "", 0, data=_give_way(target))
 
 
 def _acquire(word: Pointer) -> Value:
@@ -224,9 +228,10 @@ def _exchange(word: Pointer, old: int, new: int) -> Value:
     return word.code.add(Value, "exchange", "bool", 0, word, word.code.index(old), word.code.index(new))
 
 
-def _give_way() -> int:
-    if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
-    else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+def _give_way(target: Target) -> str:
+    """The system's function for that."""
+    return "SwitchToThread" if "windows" in target.triple else "sched_yield"
+
+
+def _system() -> ctypes.CDLL:
+    return ctypes.windll.kernel32 if sys.platform == "win32" else ctypes.CDLL(None)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The statements that a processor may have instructions for, and what stands for them where it has none."""
+"""The statements that x86 may have instructions for, and what stands for them where it has none."""
 
 from __future__ import annotations
 
@@ -25,13 +25,8 @@ _NAMES = {
 _AS_THE_THREAD_ROUNDS = 4
 
 
-def written_out(statement: Statement, operands: list[Value], target: Target) -> Value | list[Value]:
-    own: Callable[..., Value] | None = _OWN.get(statement.op)
-    return own(statement, target, *operands) if own else FUNCTIONS[statement.op](*operands)
-
-
 def _has(target: Target, instruction: str, words: int) -> bool:
-    return target.is_x86 and words <= target.lanes and 32 * words in _NAMES[instruction]
+    return words <= target.lanes and 32 * words in _NAMES[instruction]
 
 
 def _x86(instruction: str, element: str, lanes: int, *operands: Value) -> Value:
@@ -40,12 +35,12 @@ def _x86(instruction: str, element: str, lanes: int, *operands: Value) -> Value:
 
 
 def _dot(statement: Statement, target: Target, total: Value, x: Value, y: Value, *more: Value) -> Value:
+    assert (x.element, y.element) in (("int16", "int16"), ("uint8", "int8"))
     if x.element == "int16":
         return total + _pairs(target, x, y)
     if total.element == "int16":
         # LLVM would finish one such sum before it starts the next, and spill the operands that they share.
-        more_products = total + _x86("pmaddubsw", "int16", total.lanes, x, y)
-        return total.code.add(Value, "in_order", "int16", total.lanes, more_products)
+        return (total + _x86("pmaddubsw", "int16", total.lanes, x, y)).in_order()
     if target.vnni and _has(target, "vpdpbusd", total.lanes):
         total = _x86("vpdpbusd", "int32", total.lanes, total, x.bits("int32"), y.bits("int32"))
     elif statement.data and _has(target, "pmaddubsw", total.lanes):
@@ -87,4 +82,4 @@ def _saturate(statement: Statement, target: Target, *vectors: Value) -> Value:
     return packed.pick(np.arange(4 * lanes).reshape(-1, 4, 4).swapaxes(0, 1).ravel()[: statement.lanes].tolist())
 
 
-_OWN: dict[str, Callable[..., Value]] = {"dot": _dot, "nearest": _nearest, "saturate": _saturate}
+INSTRUCTIONS: dict[str, Callable[..., Value]] = {"dot": _dot, "nearest": _nearest, "saturate": _saturate}

@@ -49,7 +49,7 @@ class CudaStage(LoweredStage):
                 return _groups.ready_weight(group, shared.__wrapped__(place))
             return shared(place)
 
-        self.checked_constants(memory)
+        self.checked_constants(memory.constants)
         with self._on_device():
             constants = [
                 {

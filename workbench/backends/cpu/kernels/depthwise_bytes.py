@@ -50,7 +50,17 @@ class DepthwiseBytes(Windowed):
 
     @functools.cached_property
     def factors(self) -> Factors:
-        return Factors.of(self.group, self.target, 1)
+        return Factors.of(self.group, self.target, 1, self.lanes)
+
+    @property
+    def lanes(self) -> int:
+        """Four bytes would be a quarter of ARM's register, and half of the least that it widens."""
+        return self.target.lanes if self.target.is_x86 else 8
+
+    @property
+    def in_halves(self) -> int:
+        """The taps in a word where they have 16 bits: x86 adds up two products, and ARM one."""
+        return 2 if self.target.is_x86 else 1
 
     @functools.cached_property
     def panels(self) -> Panels:
@@ -58,10 +68,10 @@ class DepthwiseBytes(Windowed):
 
     @functools.cached_property
     def height(self) -> int:
-        """Without VNNI a word has two taps, and a second row's weights would not stay in registers."""
+        """Without a dot product a word has two taps or one, and a second row's weights would not stay in registers."""
         down = self.down
         fits = down.dilation == 1 and ceil_div(down.taps + down.stride, 4) == ceil_div(down.taps, 4)
-        return 2 if fits and self.target.vnni and down.outputs > 1 else 1
+        return 2 if fits and self.target.has_dots and down.outputs > 1 else 1
 
     def proposal(self) -> Tile:
         """Four vectors are narrowed together."""
@@ -86,7 +96,7 @@ class DepthwiseBytes(Windowed):
 
     @property
     def cycles(self) -> float:
-        products = self.across.taps * ceil_div(self.down.taps, 4 if self.target.vnni else 2)
+        products = self.across.taps * ceil_div(self.down.taps, 4 if self.target.has_dots else self.in_halves)
         return self.group.frame[BATCH] * self.group.frame[ROW] * self.panels.count * (products + 3 * self.across.stride)
 
     def packing(self, slot: Slot, zeros: float | None) -> Packing:
@@ -128,9 +138,9 @@ class DepthwiseBytes(Windowed):
 
     def _ways(self, call: Call) -> Iterator[int]:
         """A branch for each number of taps in a word. Only 16 bits hold a weight less its zero point."""
-        in_halves = self.factors.is_asymmetric(call, 0) if self.target.vnni else call.b.constant(True, "bool")
-        for per_word, branch in zip((2, 4), call.b.either(in_halves), strict=True):
-            if in_halves.op != "constant" or in_halves.data == (per_word == 2):
+        in_halves = self.factors.is_asymmetric(call, 0) if self.target.has_dots else call.b.constant(True, "bool")
+        for per_word, branch in zip((self.in_halves, 4), call.b.either(in_halves), strict=True):
+            if in_halves.op != "constant" or in_halves.data == (per_word < 4):
                 with branch:
                     yield per_word
 
@@ -157,8 +167,10 @@ class _Block:
             }
             for own in reads
         ]
-        zero = kernel.zero(call, self.channel) + factors.lift
-        self.padding = self._word(dict.fromkeys(range(per_word), zero)).bits("uint8" if per_word == 4 else "int16")
+        self.lift = factors.lift * (per_word > 1)  # a lone byte is widened as what it is
+        zero = kernel.zero(call, self.channel) + self.lift
+        element = b.target.left_bytes if per_word == 4 else "int16"
+        self.padding = self._word(dict.fromkeys(range(per_word), zero)).bits(element)
         self.initial = sum(taps[1:], taps[0]) * (0 - zero) if factors.needs_column_sums else b.zeros(lanes, "int32")
 
     def sweep(self, line: Value) -> None:
@@ -222,9 +234,12 @@ class _Block:
             loaded = [
                 (row + at * kernel.source.pixel_step).load(self.scope.lanes).resized(kernel.lanes) for row in rows
             ]
+            if self.per_word == 1:
+                words.append(loaded[0].bits("int8" if kernel.factors.left.dtype.is_signed() else "uint8").to("int16"))
+                continue
             alone = len(loaded) == 1  # it is widened as it is loaded, with no shuffle
             word = loaded[0] if alone else interleaved((loaded * 4)[: self.per_word])
-            word = word ^ kernel.factors.lift if kernel.factors.lift else word
+            word = word ^ 128 if self.lift else word
             words.append(word.to("int32").bits(self.padding.element) if alone else word.to(self.padding.element))
         return words
 
@@ -241,6 +256,8 @@ class _Block:
 
     def _word(self, numbers: Mapping[int, Value]) -> Value:
         """With each in its place, and zeros in the others."""
+        if self.per_word == 1:
+            return numbers[0].to("int16")
         bits = 32 // self.per_word
         first, *others = ((number & 2**bits - 1) << at * bits for at, number in numbers.items())
         return sum(others, first).bits(f"int{bits}")

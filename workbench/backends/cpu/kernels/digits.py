@@ -29,8 +29,7 @@ class Digits(Product):
 
     @staticmethod
     def suits(group: Group, target: Target) -> bool:
-        has_dots = target.is_x86 and target.isa != "baseline"
-        return has_dots and Factors.of(group, target, 1).stacked > 1
+        return not target.is_sse2 and Factors.of(group, target, 1).stacked > 1
 
     @property
     def span(self) -> int:
@@ -95,7 +94,7 @@ class Digits(Product):
             words = (right.packed(at * span + eight) + vector * (4 * lanes)).load(4 * lanes).bits("int32")
             (right.packed(at * span) + ((vector * span + eight) * (lanes // 2) + AHEAD)).prefetch()  # in memory's order
             words = words ^ -0x77777778 if self._lift else words
-            nibbles += [(each & 0x0F0F0F0F).bits("uint8") for each in (words, words >> 4)]
+            nibbles += [(each & 0x0F0F0F0F).bits(b.target.left_bytes) for each in (words, words >> 4)]
         parts = []
         for digit in range(_DIGITS):
             place = self._digit(call, at, digit)

@@ -1,8 +1,9 @@
 """A product's two operands, as words of 32 bits along the inner axis: one float, or four bytes.
 
-Bytes are multiplied unsigned by signed. So a signed left operand is lifted by 128, and an unsigned right one is dropped
-by as much. With those in the zero points, the sum of (x - a) (w - b) is that of x w, less a times the sum of w, less b
-times the sum of (x - a). The sums start from those two corrections, which then cost nothing for each result.
+Bytes are multiplied unsigned by signed on x86, and signed by signed on ARM. So an operand of the other kind moves by
+128: a left one by its `lift`, and a right one by its `drop`. With those in the zero points, the sum of (x - a) (w - b)
+is that of x w, less a times the sum of w, less b times the sum of (x - a). The sums start from those two corrections,
+which then cost nothing for each result.
 """
 
 from __future__ import annotations
@@ -56,7 +57,9 @@ class Factors:
 
     @property
     def arithmetic(self) -> str:
-        return "float32" if not self.in_bytes else "VNNI" if self.target.vnni else "int16"
+        if not self.in_bytes:
+            return "float32"
+        return "VNNI" if self.target.vnni else "sdot" if self.target.has_dots else "int16"
 
     @property
     def products(self) -> str:
@@ -68,7 +71,7 @@ class Factors:
 
     @property
     def lift(self) -> int:
-        return 128 * (self.in_bytes and self.left.dtype.is_signed())
+        return 128 * self.in_bytes * (self.left.dtype.is_signed() - (self.target.left_bytes == "int8"))
 
     @property
     def drop(self) -> int:
@@ -86,12 +89,12 @@ class Factors:
 
     @property
     def adds_in_halves(self) -> bool:
-        """Whether its bytes are best multiplied by `pmaddubsw`, whose sums have only 16 bits."""
-        return self.in_bytes and self.target.is_x86 and self.target.isa != "baseline" and not self.target.vnni
+        """Whether neighbouring products are best added in 16 bits: by `pmaddubsw`, or by `addp` after `smull`."""
+        return self.in_bytes and not self.target.is_sse2 and not self.target.has_dots
 
     @property
     def checks_pairs(self) -> bool:
-        """Whether the packed weight says if `pmaddubsw` can saturate on it."""
+        """Whether the packed weight says if those sums can overflow."""
         return self.adds_in_halves and self.anchor.weight.constant and self.right.dtype not in NIBBLES
 
     @property
@@ -102,8 +105,21 @@ class Factors:
             return 1
         return words_together(run_of(self.left.view), is_window)
 
+    @property
+    def words_in_a_load(self) -> int:
+        """Of a row of the left operand. See `TargetBuilder.splats`."""
+        is_staged = not self.in_bytes and len(self.left.view.axes[2]) > 1
+        run = self.panels.depth if is_staged else run_of(self.left.view)
+        return 1 if self.target.is_x86 or is_symbolic(run) else math.gcd(ceil_div(run, self.panels.per_word), 4)
+
+    def as_left(self, words: Value) -> Value:
+        """Its words, as they are multiplied."""
+        if not self.in_bytes:
+            return words
+        return (words ^ -0x7F7F7F80 if self.lift else words).bits(self.target.left_bytes)
+
     def ways(self, b: Builder, verdict: Pointer, most: int = 1) -> Iterator[int]:
-        """A branch for each number of words whose products `pmaddubsw` may add up in 16 bits: `most`, one and none."""
+        """A branch for each number of words whose products may be added up in 16 bits: `most`, one and none."""
         if not self.checks_pairs or not most:
             yield most * (self.right.dtype in NIBBLES)
             return
@@ -209,28 +225,36 @@ class Left:
             self.first_row(tile) + line if self._order is None else (self._order + tile * self._lines + line).integer()
         )
 
-    def words(self, tile: Value) -> Words:
-        """A word of each of the tile's rows, in every lane."""
-        factors, call, lanes = self._factors, self._call, self._factors.panels.lanes
-        if self._pitch and not factors.in_bytes:
-            return lambda word, further: [
-                (self._staged(tile, line) + (word + further)).splat(lanes) for line in range(self._lines)
-            ]
-        starts = call.rows(source := factors.anchor.source, self._batch, self.first_row(tile), self._lines)
-        if self._order is not None:
-            starts = [call.address(source, (self._batch, self.row(tile, line), 0)) for line in range(self._lines)]
-        if not factors.in_bytes:
-            return lambda word, further: [
-                (start + (word + further) * factors.left.view.step(2)).splat(lanes) for start in starts
-            ]
-        table = call.b.table(factors.offsets, "offsets") if len(factors.left.view.axes[2]) > 1 else None
+    def words(self, tile: Value, together: int = 1) -> Words:
+        """A word of each of the tile's rows, in every lane. So many are loaded `together`."""
+        factors, lanes, places = self._factors, self._factors.panels.lanes, self._places(tile)
 
         def words(word: Value, further: int) -> list[Value]:
-            offset = word * 4 if table is None else (table + word).integer()
-            found = (((start + offset).as_pointer_to("int32") + further).splat(lanes).bits("uint8") for start in starts)
-            return [each ^ factors.lift if factors.lift else each for each in found]
+            if together == 1:
+                return [factors.as_left(place.splat(lanes)) for place in places(word, further)]
+            first, known = further - further % together, self._call.b.known
+            if (key := (places, word, first)) not in known:
+                known[key] = [factors.as_left(place.load(together)) for place in places(word, first)]
+            return [x.bits(factors.products).lane(further - first).broadcast(lanes).bits(x.element) for x in known[key]]
 
         return words
+
+    def _places(self, tile: Value) -> Callable[[Value, int], list[Pointer]]:
+        factors, call, lines = self._factors, self._call, range(self._lines)
+        if self._pitch and not factors.in_bytes:
+            return lambda word, further: [self._staged(tile, line) + (word + further) for line in lines]
+        starts = call.rows(source := factors.anchor.source, self._batch, self.first_row(tile), self._lines)
+        if self._order is not None:
+            starts = [call.address(source, (self._batch, self.row(tile, line), 0)) for line in lines]
+        if not factors.in_bytes:
+            return lambda word, further: [start + (word + further) * factors.left.view.step(2) for start in starts]
+        table = call.b.table(factors.offsets, "offsets") if len(factors.left.view.axes[2]) > 1 else None
+
+        def places(word: Value, further: int) -> list[Pointer]:
+            offset = word * 4 if table is None else (table + word).integer()
+            return [(start + offset).as_pointer_to("int32") + further for start in starts]
+
+        return places
 
     def zero(self, tile: Value, line: int) -> Value:
         return self._factors.zero(self._call, self._batch, self.row(tile, line))
@@ -255,7 +279,7 @@ class Left:
             count, *totals = (b.variable(b.zeros(panels.lanes, "int32")) for _ in range(1 + self._lines))
             for word in b.range(first, b.min(first + self._span, panels.words), name="k"):
                 real = self._factors.real(b, word)
-                for total, x in zip((count, *totals), (real.bits("uint8"), *words(word, 0)), strict=True):
+                for total, x in zip((count, *totals), (real.bits(b.target.left_bytes), *words(word, 0)), strict=True):
                     total.add_product(x, real.bits("int8"), bounded=True)
             for line, total in enumerate(totals):
                 self.row_sum(tile, line, first).store((total.get() - count.get() * self.zero(tile, line)).lane(0))

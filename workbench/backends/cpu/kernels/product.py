@@ -76,20 +76,21 @@ class Product(Kernel):
         return self.factors.panels
 
     def proposal(self) -> Tile:
-        """A tile that is turned round should be tall. Without VNNI, integers need registers for their products."""
+        """A tile that is turned round should be tall. Without a dot product, integers need registers for theirs."""
         (_, rows, columns), target = self.group.frame, self.target
-        dtype, source = self.group.operands[source_of(self.group)]
-        narrow = turns_tiles(self.group)
-        if dtype != DataType.FLOAT and not target.vnni:
-            narrow |= target.registers <= 16 and ceil_div(columns, self.lanes) != 3
-            in_halves = Factors.of(self.group, target, 1).most_words > 1  # then each sum takes two registers
+        source, factors = self.group.view(source_of(self.group)), Factors.of(self.group, target, 1)
+        narrow, together = turns_tiles(self.group), factors.words_in_a_load > 1
+        if factors.in_bytes and not target.has_dots:
+            narrow |= (target.registers <= 16 or not target.is_x86) and ceil_div(columns, self.lanes) != 3
+            in_halves = factors.most_words > 1 or not target.is_x86  # then half of the registers go to products
             target = replace(target, registers=target.registers // 2 + 2 if in_halves else target.registers - 2)
+        propose = functools.partial(proposed_tile, columns=columns, target=target, narrow=narrow, holds_left=together)
         if len(source.axes[ROW]) < 2:
-            return proposed_tile(rows, columns, target, narrow)
+            return propose(rows)
         # Windows. A tile within a row of the image has one address, and any other needs a register for each line.
-        within = proposed_tile(width := source.axes[ROW][-1].size, columns, target, narrow)
+        within = propose(width := source.axes[ROW][-1].size)
         fits = width % within.lines == 0 and math.prod(within) >= target.registers // 2
-        return within if fits else proposed_tile(rows, columns, target, narrow, tallest=9)
+        return within if fits else propose(rows, tallest=9)
 
     def largest_tile(self) -> Tile:
         return Tile(typical(self.group.frame[ROW]), ceil_div(typical(self.group.frame[COLUMN]), self.lanes))
@@ -148,7 +149,8 @@ class Product(Kernel):
         if is_symbolic(self.depth):
             return most, most
         if not self.weight.group:
-            step = max(self.factors.most_words, self.factors.stacked, self.factors.square)
+            factors = self.factors
+            step = max(factors.most_words, factors.stacked, factors.square, factors.words_in_a_load)
             return (chunk := round_up(even_piece(self.panels.words, most), step)), chunk
         span = _divisor(self.weight.group // self.panels.per_word, max(most, 8), self.factors.stacked)
         return min(max(most // span, 1) * span, self.panels.words), span
@@ -161,13 +163,12 @@ class Product(Kernel):
     @property
     def unrolled(self) -> int:
         if not self.streams or self.factors.in_bytes:
-            return 1
+            return self.at_once(self.factors.words_in_a_load)
         return max(self.factors.stacked, math.gcd(4, self.panels.words, *self.spans))
 
-    @property
-    def words_at_once(self) -> int:
-        """If the weights allow. Every stretch of the inner axis must divide into them."""
-        return math.gcd(self.factors.most_words, *self.spans, self.margins.words if self.margins else 0)
+    def at_once(self, words: int) -> int:
+        """As many of them as every stretch of the inner axis divides into."""
+        return words if words == 1 else math.gcd(words, *self.spans, self.margins.words if self.margins else 0)
 
     @property
     def scratch(self) -> int:
@@ -230,7 +231,8 @@ class _Task:
                 self._add_up_columns(start, stop, right)
             for tile in b.range(*self.left.tiles, name="tile"):
                 place = waiting + (turn := tile - self.left.tiles[0]) * size
-                whole = self._sums(place, tile, start, stop, self._fetching(self.left.words(tile), turn, start), right)
+                left = self.left.words(tile, kernel.at_once(self.factors.words_in_a_load))
+                whole = self._sums(place, tile, start, stop, self._fetching(left, turn, start), right)
                 last, earlier = b.either(stop >= panels.words)
                 with last:
                     filled = [[total.resized(panels.filled) for total in line] for line in whole]
@@ -245,14 +247,14 @@ class _Task:
     def _sums(self, place: Pointer, tile: Value, start: Value, stop: Value, left: Words, right: Span) -> Sums:
         """Up to the end of this chunk. Between chunks they wait at `place`."""
         b, scale, span, lines = self.b, self.kernel.weight.scale, self.kernel.spans[1], self.kernel.tile.lines
-        unrolled = self.kernel.unrolled
+        unrolled, most = self.kernel.unrolled, self.kernel.at_once(self.factors.most_words)
         if scale is None:
             totals = self._initial(tile, start, start)
             with b.when(start > 0):
                 for line, earlier in zip(totals, self._load(place, lines), strict=True):
                     for total, each in zip(line, earlier, strict=True):
                         total.set(total.get() + each if self.factors.in_bytes else each)
-            for bounded in self.factors.ways(b, self.right.verdict, self.kernel.words_at_once):
+            for bounded in self.factors.ways(b, self.right.verdict, most):
                 for first, end in self._needed(tile, start, stop):
                     add_products(b, totals, first, end, left, right(start), bounded, unrolled)
             return [[total.get() for total in line] for line in totals]
@@ -260,7 +262,7 @@ class _Task:
             self._store(place, [[b.zeros(self.panels.lanes)] * self.panels.vectors] * lines)
         for first in b.range(start, stop, span, "span"):
             totals = self._initial(tile, start, first)
-            for bounded in self.factors.ways(b, self.right.verdict, self.kernel.words_at_once):
+            for bounded in self.factors.ways(b, self.right.verdict, most):
                 add_products(b, totals, first, first + span, left, right(first), bounded, unrolled)
             for vector in range(self.panels.vectors):
                 scales = self.right.scale(first, vector)
@@ -312,7 +314,7 @@ class _Task:
         factor = 0 - self.factors.zero(self.call, self.batch, 0) if self._shares_zero else -1
 
         def ones(word: Value, further: int) -> list[Value]:
-            return [b.constant(1, "uint8", 4 * lanes)]
+            return [b.constant(1, b.target.left_bytes, 4 * lanes)]
 
         left = self._streaming(ones) if self.kernel.streams else ones
         for first in b.range(start, stop, span, "span") if self.kernel.weight.group else [start]:

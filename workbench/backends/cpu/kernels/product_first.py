@@ -104,8 +104,7 @@ class ProductFirst(ChannelsFirst):
             if self.pixels < 256:  # each weight is used briefly, and comes from far away
                 (w + _AHEAD).prefetch()
             inputs = [(x + v * lanes).load(lanes) for v in range(vectors)]
-            for line, own in enumerate(totals):
-                weight = (w + line).splat(lanes)
+            for weight, own in zip(b.splats(w, lines, lanes), totals, strict=True):
                 for total, vector in zip(own, inputs, strict=True):
                     total.add_product(weight, vector)
             column = w.load(lines).resized(wide)

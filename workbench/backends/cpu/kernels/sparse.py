@@ -120,7 +120,8 @@ class Entries:
         waiting: Callable[[Value, int], Pointer],
     ) -> Iterator[tuple[Value, list[list[Value]]]]:
         call, b, lanes, table, block = self.call, self.call.b, self.lanes, self.table, self.table.block
-        entries, (x, w) = self.heads + HEAD * table.runs, ("uint8", "int8") if self.in_bytes else ("float32",) * 2
+        entries = self.heads + HEAD * table.runs
+        x, w = (b.target.left_bytes, "int8") if self.in_bytes else ("float32", "float32")
 
         def add(totals: list[list[Variable]], offset: Value, weights: list[Value]) -> None:
             for v in range(vectors):
@@ -149,7 +150,7 @@ class Entries:
                         (entries + e * (1 + block) + self.ahead).prefetch()
                     for turn, totals in enumerate(chains):
                         entry = entries + (e + turn) * (1 + block)
-                        add(totals, entry.integer(), [(entry + 1 + c).splat(lanes) for c in range(block)])
+                        add(totals, entry.integer(), [*b.splats(entry + 1, block, lanes)])
             parts = [[[totals[c][v].get() for totals in chains] for v in range(vectors)] for c in range(block)]
             yield channel, [[sum(rest, first) for first, *rest in line] for line in parts]
 

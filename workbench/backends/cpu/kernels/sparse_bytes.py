@@ -196,11 +196,11 @@ class _Tile:
                 for word, count in b.pieces(run, lanes, "k"):
                     rows = [(start + (offset + word * 4)).as_pointer_to("int32").load(count) for start in starts]
                     for at, words in enumerate(transposed(rows)):
-                        self._staged(first + word + at, v).store(words ^ -0x7F7F7F80 if self.factors.lift else words)
+                        self._staged(first + word + at, v).store(self.factors.as_left(words))
             with b.when(self._asymmetric):
                 total = b.variable(self._zero(v) * -kernel.depth)
                 for word in b.range(0, kernel.words, name="k"):
-                    total.add_product(self._staged(word, v).load(lanes).bits("uint8"), b.constant(1, "int8", 4 * lanes))
+                    total.add_product(self._bytes(word, v), b.constant(1, "int8", 4 * lanes))
                 self._staged(kernel.words, v).store(total.get())
 
     def multiply(self, first: Value, vectors: int) -> None:
@@ -218,7 +218,7 @@ class _Tile:
                 for entry in b.range((starts + channel).integer(), (starts + channel + 1).integer(), name="entry"):
                     word, weights = (entries + 2 * entry).integer(), (entries + 2 * entry + 1).splat(lanes).bits("int8")
                     for v, total in enumerate(totals):
-                        total.add_product(self._staged(word, v).load(lanes).bits("uint8"), weights, bounded > 0)
+                        total.add_product(self._bytes(word, v), weights, bounded > 0)
             if (own := self.kernel.weight.zero) is not None:
                 with b.either(self._asymmetric, rarely=True)[0]:
                     for v, total in enumerate(totals):
@@ -252,6 +252,9 @@ class _Tile:
 
     def _zero(self, vector: Index) -> Value:
         return self.factors.zero(self.call, 0, self._pixel(vector), ROW)
+
+    def _bytes(self, word: Index, vector: Index) -> Value:
+        return self._staged(word, vector).load(self.lanes).bits(self.b.target.left_bytes)
 
     def _staged(self, word: Index, vector: Index) -> Pointer:
         return self.call.scratch.as_pointer_to("int32") + (word * self.kernel.tile.vectors + vector) * self.lanes

@@ -164,7 +164,7 @@ class _Tile:
             for word, count in b.pieces(kernel.words, lanes, "k"):
                 turned = transposed([(start.as_pointer_to(factors.products) + word).load(count) for start in starts])
                 for at, words in enumerate(turned):
-                    self._staged(word + at, v).store(words ^ -0x7F7F7F80 if factors.lift else words)
+                    self._staged(word + at, v).store(factors.as_left(words))
                 if not factors.in_bytes:
                     seen.add(sum(turned[1:], turned[0]))
             if factors.needs_row_sums:
@@ -172,7 +172,7 @@ class _Tile:
                     total = b.variable(b.zeros(lanes, "int32"))
                     for word in b.range(0, kernel.words, name="k"):
                         ones = b.constant(1, "int8", 4 * lanes)
-                        total.add_product(self._staged(word, v).load(lanes).bits("uint8"), ones)
+                        total.add_product(self._staged(word, v).load(lanes).bits(b.target.left_bytes), ones)
                     self._staged(kernel.words, v).store(total.get())
         self._not_finite = (seen.get() * 0).fold().is_nan().named("not_finite")
 

@@ -118,9 +118,8 @@ class Window(ChannelsFirst, Windowed):
                 own = weights + (k * down.taps + i) * (across.taps * lines)
                 for j, offset in enumerate(across.offsets):
                     pixels = [self._tap(row, x, v, offset) for v in range(vectors)]
-                    for line in range(lines):
-                        weight = (own + j * lines + line).splat(lanes)
-                        for total, vector in zip(totals[line], pixels, strict=True):
+                    for weight, line in zip(b.splats(own + j * lines, lines, lanes), totals, strict=True):
+                        for total, vector in zip(line, pixels, strict=True):
                             total.add_product(weight, vector)
         return [[total.get() for total in line] for line in totals]
 

@@ -1,0 +1,69 @@
+"""ARM from an x86 machine: estimates for the inner loops, and the README's example on an ARM Python in QEMU.
+
+It needs Debian, whose packages give that Python. Nothing is installed: they are unpacked into a temporary folder.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks._table import print_targets
+from benchmarks.estimates import CORES, print_estimates
+from benchmarks.library import forms
+from tests.helpers import ROOT
+
+# After the example, in the same process.
+_CHECKS = """
+import platform, sys
+import numpy as np
+from tests.helpers import assert_same, reference
+
+assert (platform.machine(), wb.kernels.target().isa) == ("aarch64", sys.argv[1])
+feeds = next(iter(wb.zoo.dataset("fashion-mnist")))
+assert fn.fallback_nodes == []
+assert_same(outputs, reference(pruned, feeds), 1e-4)
+assert all(kernel.ms > 0 for kernel in fn.kernels.measure(feeds))
+
+quantised = wb.quantize(model, calibration=wb.zoo.dataset("fashion-mnist")[:8]).model
+fn = wb.compile(quantised, threads=2)
+assert any("sdot" in kernel.kind for kernel in fn.kernels) == (sys.argv[1] == "dotprod")
+assert_same(fn.run(feeds), reference(quantised, feeds), 0.05)
+"""
+
+
+def arm_python(folder):
+    """Gives the root of its files, and itself. The workbench's requirements go to `site` in that root."""
+    for each in ("state/lists/partial", "cache/archives/partial"):
+        (folder / each).mkdir(parents=True)
+    (folder / "status").touch()
+    settings = {"APT::Architecture": "arm64", "APT::Architectures": "arm64", "Dir::Cache": folder / "cache"}
+    settings |= {"Dir::State": folder / "state", "Dir::State::status": folder / "status"}
+    apt = ["apt-get", "-qq", *(f"-o={name}={value}" for name, value in settings.items())]
+    subprocess.run([*apt, "update"], check=True)
+    wanted = "--download-only", "--no-install-recommends", "python3", "libstdc++6"
+    subprocess.run([*apt, "install", "-y", *wanted], check=True)
+    for package in folder.glob("cache/archives/*.deb"):
+        subprocess.run(["dpkg", "-x", package, root := folder / "root"], check=True)
+
+    python = (root / "usr/bin/python3").resolve()
+    system = "--python-platform", "aarch64-manylinux_2_35", "--python-version", python.name.removeprefix("python")
+    uv = [sys.executable, "-m", "uv", "pip", "install", "-q", "--only-binary=:all:", "--python", sys.executable]
+    subprocess.run([*uv, *system, "--target", root / "site", "-r", ROOT / "pyproject.toml"], check=True)
+    return root, python
+
+
+def main(path):
+    print_estimates(forms(path)[0])
+    example, rows = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1], []
+    print("\nWhat follows is emulated, so its times say nothing of any processor.\n", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        root, python = arm_python(Path(folder))
+        own = {"PYTHONPATH": f"{root / 'site'}:{ROOT}", "WORKBENCH_CACHE": f"{folder}/kernels"}
+        for core, isa in zip(CORES, ("baseline", "dotprod"), strict=True):
+            command = ["qemu-aarch64", "-cpu", core, "-L", root, python, "-c", example + _CHECKS, isa]
+            failed = subprocess.run(command, cwd=folder, env=os.environ | own).returncode
+            rows.append((f"The README's example on {core}", "fails" if failed else "right", "right", not failed))
+    return print_targets(rows)
