@@ -11,7 +11,7 @@ TYPES = [
 
 
 def reparsed(model, folder, **options):
-    (folder / "m.onnxtxt").write_text(model.to_text(**options))
+    (folder / "m.onnxtxt").write_text(model.to_text(**options), encoding="utf-8")
     return wb.load(folder / "m.onnxtxt")
 
 

@@ -22,7 +22,7 @@ _INTERVAL = 0.01  # seconds
 # A thread waits on the input. On Windows, loading a library can then hang, unless the pipe has another descriptor.
 _RUN_SCRIPT = (
     "import json, os, runpy, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
-    "sys.stdin = open(os.dup(0)); os.dup2(os.open(os.devnull, os.O_RDONLY), 0); "
+    "sys.stdin = open(os.dup(0), closefd=False); os.dup2(os.open(os.devnull, os.O_RDONLY), 0); "
     "runpy.run_path(sys.argv.pop(1), run_name='__main__')"
 )
 
