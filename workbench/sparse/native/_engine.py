@@ -115,7 +115,8 @@ class NativeEngine(Engine):
         _product.count_terms(self._target, a.indices, a.indptr, b.indptr, rows, columns, most := _indices(rows))
         ends, bounds = np.cumsum(most, dtype=np.int64), np.cumsum([0, *words], dtype=np.int32)
         scratch = np.zeros(columns * values, np.float32), np.zeros(bounds[-1], np.int64), bounds
-        data, indices, indptr, first = _floats(0), _indices(0), np.zeros(rows + 1, np.int32), 0
+        room = int(min(ends[-1], _SPARE)) if rows else 0  # for the first run, since resizing zeroes what it adds
+        data, indices, indptr, first = _floats(room * values), _indices(room), np.zeros(rows + 1, np.int32), 0
         with progress("Multiplying", total=rows, unit=" rows", disable=not rows or ends[-1] <= _SPARE) as bar:
             while first < rows:
                 before = ends[first] - most[first]
@@ -134,9 +135,8 @@ def _widened(array: np.ndarray, spare: int) -> np.ndarray:
 
 
 def _resize(length: int, *arrays: np.ndarray) -> None:
-    """In place. NumPy zeroes what it adds to an array, unless that is read-only."""
+    """In place."""
     for array in arrays:
-        array.flags.writeable = False
         array.resize((length, *array.shape[1:]), refcheck=False)
 
 
