@@ -1,6 +1,6 @@
-"""ARM from an x86 machine: estimates for the inner loops, and the README's example on an ARM Python in QEMU.
+"""ARM from an x86 machine: estimates for the inner loops, and in QEMU ONNX's test cases and the README's example.
 
-It needs Debian, whose packages give that Python. Nothing is installed: they are unpacked into a temporary folder.
+It needs Debian, whose packages give an ARM Python. Nothing is installed: they are unpacked into a temporary folder.
 """
 
 import os
@@ -8,12 +8,21 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
+import numpy as np
+
+import workbench as wb
 from benchmarks._table import print_targets
 from benchmarks.estimates import CORES, print_estimates
 from benchmarks.library import forms
+from tests import emulation
+from tests.conformance import Trial, cases
 from tests.helpers import ROOT
+from workbench._progress import progress
+from workbench.backends.cpu._target import NAMED
+from workbench.runtime.export._contents import check_exportable
 
 # After the example, in the same process.
 _CHECKS = """
@@ -55,10 +64,31 @@ def arm_python(folder):
     return root, python
 
 
+def node_cases(core):
+    """Those of ONNX's that we compile with no fallback node, exported and emulated. Gives the right and the wrong."""
+    found = {True: [], False: []}
+    with emulation.taking_arm_targets(), warnings.catch_warnings(action="ignore"):
+        for name, case in progress(core, cases().items()):
+            trial = Trial(case)
+            try:
+                shapes = {key: x.shape for key, x in trial.feeds.items() if isinstance(x, np.ndarray)}
+                function = wb.compile(wb.load(trial.proto), shapes, isa=NAMED[core])
+                check_exportable(function._code)
+            except wb.WorkbenchError:
+                continue
+            found[trial.is_right(function.run(trial.feeds))].append(name)
+    return found[True], found[False]
+
+
 def main(path):
     print_estimates(forms(path)[0])
     example, rows = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1], []
     print("\nWhat follows is emulated, so its times say nothing of any processor.\n", flush=True)
+    for core in CORES:
+        right, wrong = node_cases(core)
+        rows.append(
+            (f"ONNX's cases on {core}", f"{len(right)} right; wrong: {wrong}", "none wrong", right and not wrong)
+        )
     with tempfile.TemporaryDirectory() as folder:
         root, python = arm_python(Path(folder))
         own = {"PYTHONPATH": f"{root / 'site'}:{ROOT}", "WORKBENCH_CACHE": f"{folder}/kernels"}

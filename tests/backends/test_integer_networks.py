@@ -82,6 +82,13 @@ def test_a_window_is_exact_on_each_side_of_the_bound_on_four_weights(isa, inputs
             assert inputs == 36 or "vpaddw" in fn.kernels["y"].assembly
 
 
+def test_a_window_over_the_callers_array_reads_nothing_beyond_it(isa):
+    """ARM loads four words at once, and adds up the products of two."""
+    x, w = numbers(np.uint8, 1, 5, 6, 16), numbers(np.int8, 9, 16, 3, 3) // 8
+    _, y = run("t = Transpose<perm=[0,3,1,2]>(x)  y = ConvInteger(t, w)", {"x": x}, w=w)
+    np.testing.assert_array_equal(y, convolved(np.moveaxis(wide(x), -1, 1), wide(w), [1, 1], [0] * 4, [1, 1], 1))
+
+
 class Writer:
     """Of a network in Q/DQ. Every value that it gives is dequantised, with steps of a sixteenth or near that."""
 

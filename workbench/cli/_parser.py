@@ -152,7 +152,7 @@ def build_parser() -> argparse.ArgumentParser:
     bench.add_argument("--seconds", type=float, default=3.0, help="how long to time for")
     engines = "workbench, channels_first, channels_last, onnxruntime, openvino, numpy, scipy"
     bench.add_argument("--engines", **names, help=f"of: {engines}")
-    bench.add_argument("--isa", help="cap our instruction set: avx512, avx2 or baseline")
+    bench.add_argument("--isa", help="cap our instruction set: avx512, avx2, dotprod or baseline")
     bench.add_argument("-o", "--output", help="save the measurement as JSON")
     add_pass_options(bench, "to compile with")
 

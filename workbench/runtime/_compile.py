@@ -49,7 +49,8 @@ def compile(
     backend: "cpu" for generated code, "cuda" for an NVIDIA GPU, or "interpreter" for NumPy and scipy.sparse.
     sparse:  None chooses for each layer by its zeros; True and False force the choice.
     layout:  None chooses for each layer by its cost; "channels_first" and "channels_last" force the choice.
-    isa:     the widest instructions that "cpu" may use: "avx512", "avx2" or "baseline". Or a `wb.kernels.Target`.
+    isa:     the widest instructions that "cpu" may use: "avx512", "avx2", ARM's "dotprod", or "baseline".
+             Or a `wb.kernels.Target`.
     passes, disable, options: as for `optimize`. The few passes that lowering requires run in any case, so `passes=[]`
              runs only those. `report.passes` says which ran.
     """

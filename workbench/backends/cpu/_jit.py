@@ -25,11 +25,10 @@ def object_code(module: str, target: Target) -> bytes:
 def object_file(modules: Iterable[str], target: Target, public: Container[str]) -> bytes:
     """For the system's linker, to go into a program or a shared library. Only the `public` functions have symbols."""
     with _lock:
-        machine, whole = _new_machine(target.triple, for_linker=True), None
+        machine = _new_machine(target.triple, for_linker=True)
+        whole = _optimized("", machine)
         for module in modules:
-            part = _optimized(module, machine)
-            whole = part if whole is None else whole.link_in(part) or whole
-        assert whole is not None
+            whole.link_in(_optimized(module, machine))
         for function in whole.functions:
             if not function.is_declaration and function.name not in public:
                 function.linkage = llvm.Linkage.internal

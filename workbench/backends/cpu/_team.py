@@ -35,7 +35,7 @@ _WORDS = len(CALL)
 SLOT = 16  # words, so that no two slots share a cache line. Slot 0 says whether a call is under way.
 _STATE, _CALL = range(2)
 _IDLE, _POSTED, _TAKEN = range(3)
-_YIELD = 1  # among ARM's hints
+_WHOLE_SYSTEM = 15  # what ARM's barrier takes. It stands for x86's pause, since `yield` does nothing on most cores
 _SPINS = 2**14  # about half a millisecond
 
 
@@ -209,7 +209,7 @@ def _relax(b: Builder, spins: Variable, target: Target) -> None:
     if target.is_x86:
         b.add(Statement, "call", "", 0, data="llvm.x86.sse2.pause")
     else:
-        b.add(Statement, "call", "", 0, b.constant(_YIELD, "int32"), data="llvm.aarch64.hint")
+        b.add(Statement, "call", "", 0, b.constant(_WHOLE_SYSTEM, "int32"), data="llvm.aarch64.isb")
     with b.when((spins.get() % 1024).equals(0)):
         b.add(Statement, "call", "", 0, data=_give_way(target))
 

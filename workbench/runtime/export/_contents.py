@@ -98,8 +98,8 @@ class Contents:
         """Equal for two exports if one's weights serve the other: they have the same graph, and the same code."""
         digest, graph = hashlib.sha256(), self._code.source.fingerprint
         digest.update(repr([self.inputs, self.outputs, [graph.values[name][0] for name in graph.outputs]]).encode())
-        for part in (*map(str.encode, kernels), *self.table.job.arrays):
-            digest.update(bytes(part))
+        for part in (*map(str.encode, kernels), *(array.tobytes() for array in self.table.job.arrays)):
+            digest.update(part)
         return digest.digest()[:16]
 
     def _take(self, stage: CpuStage, packed: Constants) -> None:

@@ -51,13 +51,14 @@ def add_products(
 ) -> None:
     """`bounded` is how many words' products add up within int16. An unrolled loop takes turns among several chains of
     sums, so that a small tile does not wait for its last product."""
-    count = min(unrolled, ceil_div(_CHAINS, len(totals) * len(totals[0])))
+    by_lines = totals[0][0].element == "int32" and not b.target.is_x86 and not b.target.has_dots
+    count = 1 if by_lines else min(unrolled, ceil_div(_CHAINS, len(totals) * len(totals[0])))
     chains = [totals, *([[b.variable(x.get().like(0)) for x in line] for line in totals] for _ in range(count - 1))]
-    for word in b.range(first, stop, step := bounded if bounded > 1 else unrolled, "k"):
-        if bounded > 1 and b.target.is_x86:
+    for word in b.range(first, stop, words := max(bounded, unrolled), "k"):
+        if by_lines:
+            _add_by_lines(b, totals, word, left, right, words, bounded)
+        elif bounded > 1:
             _add_in_halves(b, totals, word, left, right, bounded)
-        elif totals[0][0].element == "int32" and not b.target.is_x86 and not b.target.has_dots:
-            _add_by_lines(b, totals, word, left, right, bounded, step)
         else:
             for further in range(unrolled):
                 vectors = right(word, further)
@@ -91,15 +92,16 @@ def _add_in_halves(b: TargetBuilder, totals: Totals, word: Value, left: Words, r
 
 
 def _add_by_lines(
-    b: TargetBuilder, totals: Totals, word: Value, left: Words, right: Words, bounded: int, words: int
+    b: TargetBuilder, totals: Totals, word: Value, left: Words, right: Words, words: int, bounded: int
 ) -> None:
     """On ARM without `sdot`. A sum's products take two registers until they are widened, so each sum goes through all
     the words before the next starts."""
     lefts, rights = ([*zip(*(side(word, at) for at in range(words)), strict=True)] for side in (left, right))
     for line, xs in zip(totals, lefts, strict=True):
         for total, ys in zip(line, rights, strict=True):
-            if bounded > 1:
-                total.add_dots(*zip(xs, ys, strict=True))
-            for x, y in zip(xs, ys, strict=True) if bounded <= 1 else ():
-                total.add_product(x, y, bounded > 0)
+            for at in range(0, words, bounded or 1):
+                if bounded:
+                    total.add_dots(*zip(xs[at : at + bounded], ys[at : at + bounded], strict=True))
+                else:
+                    total.add_product(xs[at], ys[at])
         _keep_order(b, line)
