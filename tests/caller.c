@@ -12,7 +12,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MOST = 12 };
+enum { MOST = 32 };
+#define FOUR(x) (x)[0].bytes, (x)[1].bytes, (x)[2].bytes, (x)[3].bytes
+#define SIXTEEN(x) FOUR(x), FOUR(x + 4), FOUR(x + 8), FOUR(x + 12)
+
 struct block { char *bytes; size_t size; };
 struct helper { void *workspace; int number; };
 
@@ -46,8 +49,7 @@ int main(int count, char **arguments) {
     void *library = dlopen("./model.so", RTLD_NOW);
     assert(library);
     int (*init)(void *, size_t, void *, size_t) = dlsym(library, "model_init");
-    int (*run)(void *, void *, void *, void *, void *, void *, void *, void *, void *, void *, void *, void *, void *) =
-        dlsym(library, "model_run");
+    int (*run)(void *, ...) = dlsym(library, "model_run"); /* on Linux, such a call is like any other */
     help = dlsym(library, "model_help");
     int threads = atoi(arguments[2]), arrays = count - 3;
     assert(arrays <= MOST && threads <= MOST);
@@ -66,8 +68,7 @@ int main(int count, char **arguments) {
             helpers[at] = (struct helper){workspace.bytes, at};
             assert(!pthread_create(&ids[at], NULL, serve, &helpers[at]));
         }
-        status = run(workspace.bytes, x[0].bytes, x[1].bytes, x[2].bytes, x[3].bytes, x[4].bytes, x[5].bytes,
-                     x[6].bytes, x[7].bytes, x[8].bytes, x[9].bytes, x[10].bytes, x[11].bytes);
+        status = run(workspace.bytes, SIXTEEN(x), SIXTEEN(x + 16));
         is_over = 1;
         for (int at = 1; at < threads; at++) pthread_join(ids[at], NULL);
         if (status) return status;
