@@ -25,7 +25,7 @@ static _Atomic int is_over;
 static struct block guarded(size_t size) {
     size_t page = getpagesize(), inside = (size + page - 1) / page * page;
     char *start = (char *)mmap(NULL, inside + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + page;
-    assert(!mprotect(start, inside, PROT_READ | PROT_WRITE));
+    assert(!inside || !mprotect(start, inside, PROT_READ | PROT_WRITE));
     memset(start, 255, inside);
     return (struct block){start + at_end * (inside - size), size};
 }
