@@ -46,8 +46,8 @@ static void *serve(void *given) {
 }
 
 int main(int count, char **arguments) {
-    void *library = dlopen("./model.so", RTLD_NOW);
-    assert(library);
+    void *maths = dlopen("libm.so.6", RTLD_NOW | RTLD_GLOBAL), *library = dlopen("./model.so", RTLD_NOW);
+    if (!maths || !library) fprintf(stderr, "%s\n", dlerror()), abort();
     int (*init)(void *, size_t, void *, size_t) = dlsym(library, "model_init");
     int (*run)(void *, ...) = dlsym(library, "model_run"); /* on Linux, such a call is like any other */
     help = dlsym(library, "model_help");
