@@ -24,13 +24,14 @@ from workbench._progress import progress
 from workbench.backends.cpu._target import NAMED
 from workbench.runtime.export._contents import check_exportable
 
+_PARTS = {"cortex-a53": "0xd03", "neoverse-n1": "0xd0c"}
 # After the example, in the same process.
 _CHECKS = """
 import platform, sys
 import numpy as np
 from tests.helpers import assert_same, reference
 
-assert (platform.machine(), wb.kernels.target().isa) == ("aarch64", sys.argv[1])
+assert (platform.machine(), wb.kernels.target().isa, wb.kernels.target().cpu) == ("aarch64", *sys.argv[1:])
 feeds = next(iter(wb.zoo.dataset("fashion-mnist")))
 assert fn.fallback_nodes == []
 assert_same(outputs, reference(pruned, feeds), 1e-4)
@@ -64,6 +65,15 @@ def arm_python(folder):
     return root, python
 
 
+def describe_core(root, core):
+    """QEMU would show the host's /proc/cpuinfo, at which ONNX Runtime crashes."""
+    fields = {"Features": "fp asimd", "CPU implementer": "0x41", "CPU architecture": 8, "CPU variant": "0x0"}
+    fields |= {"CPU part": _PARTS[core], "CPU revision": 0}
+    lines = "".join(f"{name}\t: {value}\n" for name, value in fields.items())
+    (root / "proc").mkdir(exist_ok=True)
+    (root / "proc/cpuinfo").write_text("".join(f"processor\t: {at}\n{lines}\n" for at in range(os.cpu_count())))
+
+
 def node_cases(core):
     """Those of ONNX's that we compile with no fallback node, exported and emulated. Gives the right and the wrong."""
     found = {True: [], False: []}
@@ -93,7 +103,8 @@ def main(path):
         root, python = arm_python(Path(folder))
         own = {"PYTHONPATH": f"{root / 'site'}:{ROOT}", "WORKBENCH_CACHE": f"{folder}/kernels"}
         for core, isa in zip(CORES, ("baseline", "dotprod"), strict=True):
-            command = ["qemu-aarch64", "-cpu", core, "-L", root, python, "-c", example + _CHECKS, isa]
+            describe_core(root, core)
+            command = ["qemu-aarch64", "-cpu", core, "-L", root, python, "-c", example + _CHECKS, isa, core]
             failed = subprocess.run(command, cwd=folder, env=os.environ | own).returncode
             rows.append((f"The README's example on {core}", "fails" if failed else "right", "right", not failed))
     return print_targets(rows)

@@ -111,7 +111,10 @@ def test_bad_destinations(tmp_path):
             wb.save(model(), path)
 
 
-@pytest.mark.parametrize(("name", "cause"), [pytest.param("m" * 253, "too long", marks=pytest.mark.posix), ("a\0b", "null"), ("\udcff", "UTF-8")])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [pytest.param("m" * 253, "too long", marks=pytest.mark.posix), ("a\0b", "null"), ("\udcff", "UTF-8")],
+)
 def test_bad_names(tmp_path, name, cause):
     with pytest.raises(wb.WorkbenchError, match=cause):
         wb.save(model(), tmp_path / name, side_file=True)
