@@ -22,7 +22,8 @@ def forms(path):
     """The model in three forms, and a picture."""
     model, pictures = wb.load(path), wb.zoo.pictures(path.with_name("unlabelled"), input="image", **SCALING)
     sparse, quantised = wb.prune(model, 0.8, scope="layer"), wb.quantize(model, calibration=list(pictures[:64]))
-    return {"float32": model, "80% zeros": sparse.model, "int8": quantised.model}, next(iter(pictures))
+    feeds = {name: np.ascontiguousarray(x) for name, x in next(iter(pictures)).items()}  # or `run` would copy it
+    return {"float32": model, "80% zeros": sparse.model, "int8": quantised.model}, feeds
 
 
 def caller(library, threads, x, y):
@@ -61,7 +62,7 @@ def measured(model, feeds, threads, folder):
     function.export(folder)
     (x,), (expected,), library = feeds.values(), function.run(feeds).values(), Library(folder)
     assert library.init(library.weights) == "OK"
-    call = caller(library, threads, x := np.ascontiguousarray(x), y := np.zeros_like(expected))
+    call = caller(library, threads, x, y := np.zeros_like(expected))
     rounds = interleave({"function": lambda: function.run(feeds), "library": call}, SECONDS)
     timing, size = latency(rounds["library"], rounds["function"]), (folder / "model.o").stat().st_size
     quartiles = [timing[f"speedup{key}"] for key in ("_q1", "", "_q3")]
