@@ -43,23 +43,30 @@ def caller():
     return folder / "caller"
 
 
-def run(contents, feeds):
-    with tempfile.TemporaryDirectory() as name:
-        write_library(folder := Path(name), contents, "model")
-        subprocess.run([LD, "-shared", "model.o", "-o", "model.so"], cwd=folder, check=True)
-        outputs = {x.name: empty_in_order(x.shape, x.order, x.dtype.numpy()) for x in contents.outputs}
-        arrays = [*(in_order(feeds[x.name], x.order) for x in contents.inputs), *outputs.values()]
-        files = [folder / str(at) for at in range(len(arrays))]
-        for array, file in zip(arrays, files, strict=True):
-            array.ravel("K").tofile(file)
-        command = [*on(contents.target.cpu), caller(), str(Workspace(contents).nbytes), str(contents.threads), *files]
-        status = subprocess.run(command, cwd=folder).returncode
-        assert status >= 0, f"signal {-status}"
-        if status:
-            raise wb.WorkbenchError(list(Status)[status].value)
-        for array, file in zip(outputs.values(), files[len(contents.inputs) :], strict=True):
-            array.ravel("K")[:] = np.fromfile(file, array.dtype)
-        return outputs
+@functools.lru_cache(maxsize=1)
+def _built(instance, symbols):
+    """Its contents, and the folder of its shared library, which lasts as long as that object."""
+    contents, folder = Contents(instance.code, instance.constants, dict(symbols)), tempfile.TemporaryDirectory()
+    write_library(Path(folder.name), contents, "model")
+    subprocess.run([LD, "-shared", "model.o", "-o", "model.so"], cwd=folder.name, check=True)
+    return contents, folder
+
+
+def run(instance, feeds):
+    contents, folder = _built(instance, tuple(instance.symbols_of(feeds).items()))
+    outputs = {x.name: empty_in_order(x.shape, x.order, x.dtype.numpy()) for x in contents.outputs}
+    arrays = [*(in_order(feeds[x.name], x.order) for x in contents.inputs), *outputs.values()]
+    files = [Path(folder.name, str(at)) for at in range(len(arrays))]
+    for array, file in zip(arrays, files, strict=True):
+        array.ravel("K").tofile(file)
+    command = [*on(contents.target.cpu), caller(), str(Workspace(contents).nbytes), str(contents.threads), *files]
+    status = subprocess.run(command, cwd=folder.name).returncode
+    assert status >= 0, f"signal {-status}"
+    if status:
+        raise wb.WorkbenchError(list(Status)[status].value)
+    for array, file in zip(outputs.values(), files[len(contents.inputs) :], strict=True):
+        array.ravel("K")[:] = np.fromfile(file, array.dtype)
+    return outputs
 
 
 def _is_foreign(target):
@@ -75,8 +82,7 @@ def taking_arm_targets():
         if not _is_foreign(getattr((code := instance.code).settings.engine, "target", None)):
             return natively(instance, feeds, timings)
         check_exportable(code)
-        arrays = instance.checked(feeds, code.inputs)
-        return run(Contents(code, instance.constants, instance.symbols_of(arrays)), arrays)
+        return run(instance, instance.checked(feeds, code.inputs))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_backend, "host_target", lambda isa: isa if _is_foreign(isa) else host_target(isa))
@@ -85,3 +91,4 @@ def taking_arm_targets():
         patch.setattr(CpuStage, "bind", lambda stage, memory: hasattr(stage, "library") and bind(stage, memory))
         patch.setattr(Instance, "run", run_anywhere)
         yield
+    _built.cache_clear()

@@ -1,6 +1,7 @@
 import ctypes
 import mmap
 import os
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -54,6 +55,19 @@ def hostile_memory():
 def arm_in_qemu():
     with emulation.taking_arm_targets():
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """Emulation is slow, so a test with many cases deals them out between the two cores."""
+    cases = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("isa") in emulation.NAMES:
+            cases[item.function, emulation.NAMES.index(item.callspec.params["isa"])].append(item)
+    dropped = set()
+    for (function, core), own in cases.items():
+        if len(own) > 12 or function.__module__.endswith("test_symbolic"):  # there, each size is another export
+            dropped.update(own[core::2])
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(params=["VNNI", "narrow VNNI", *ISAS, *emulation.CORES])

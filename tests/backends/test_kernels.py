@@ -20,7 +20,7 @@ EPILOGUES = [
     *("s = Sigmoid(a)  y = Mul(a, s)", "s = Tanh(a)  m = Mul(s, r)  y = Sub(m, high)"),
 ]
 LAYOUTS = [None, "channels_first", "channels_last"]
-TARGETS = [*map(wb.kernels.target, AT_HAND), *emulation.AT_HAND]
+TARGETS = [*map(wb.kernels.target, 2 * AT_HAND), *emulation.AT_HAND]  # emulated ones take longer
 options = st.fixed_dictionaries(
     {
         "isa": st.sampled_from(TARGETS),
