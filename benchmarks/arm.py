@@ -15,7 +15,7 @@ import numpy as np
 
 import workbench as wb
 from benchmarks._table import print_targets
-from benchmarks.estimates import CORES, print_estimates
+from benchmarks.estimates import print_estimates
 from benchmarks.library import forms
 from tests import emulation
 from tests.conformance import Trial, cases
@@ -28,7 +28,6 @@ _PARTS = {"cortex-a53": "0xd03", "neoverse-n1": "0xd0c"}
 # After the example, in the same process.
 _CHECKS = """
 import platform, sys
-import numpy as np
 from tests.helpers import assert_same, reference
 
 assert (platform.machine(), wb.kernels.target().isa, wb.kernels.target().cpu) == ("aarch64", *sys.argv[1:])
@@ -94,7 +93,7 @@ def main(path):
     print_estimates(forms(path)[0])
     example, rows = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1], []
     print("\nWhat follows is emulated, so its times say nothing of any processor.\n", flush=True)
-    for core in CORES:
+    for core in emulation.NAMES:
         right, wrong = node_cases(core)
         rows.append(
             (f"ONNX's cases on {core}", f"{len(right)} right; wrong: {wrong}", "none wrong", right and not wrong)
@@ -102,7 +101,7 @@ def main(path):
     with tempfile.TemporaryDirectory() as folder:
         root, python = arm_python(Path(folder))
         own = {"PYTHONPATH": f"{root / 'site'}:{ROOT}", "WORKBENCH_CACHE": f"{folder}/kernels"}
-        for core, isa in zip(CORES, ("baseline", "dotprod"), strict=True):
+        for core, isa in zip(emulation.NAMES, ("baseline", "dotprod"), strict=True):
             describe_core(root, core)
             command = ["qemu-aarch64", "-cpu", core, "-L", root, python, "-c", example + _CHECKS, isa, core]
             failed = subprocess.run(command, cwd=folder, env=os.environ | own).returncode

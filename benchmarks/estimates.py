@@ -11,10 +11,10 @@ from collections import defaultdict
 import numpy as np
 
 import workbench as wb
+from tests import emulation
 from workbench.backends.cpu._target import NAMED
 from workbench.runtime.export._export import for_target
 
-CORES = ("cortex-a53", "neoverse-n1")
 MCA = next(filter(shutil.which, [*(f"llvm-mca-{version}" for version in range(30, 16, -1))]), None)
 _TURNS = 100
 _FMLA = {"fmla": "fmla v{}.4s, v0.4s, v1.s[0]"}
@@ -68,14 +68,14 @@ def print_estimates(models):
     print(f"By {MCA}. Estimates, and not measurements:\n")
     print("| Model | Core | Kernel | Millions of multiply-adds | Instructions for each | Multiply-adds in a cycle |")
     print("|---" * 6 + "|")
-    for core in CORES:
+    for core in emulation.NAMES:
         for kind, instruction in _BEST[core].items():
             loop = [instruction.format(register) for register in range(2, 26)]
             work = multiply_adds(loop, kind)
             print(f"| | {core} | {kind} alone | | {len(loop) / work:.2f} | {work / cycles(loop, core):.1f} |")
     for name, model in models.items():
         function = wb.compile(model)
-        for core in CORES:
+        for core in emulation.NAMES:
             for kind, (work, instructions, spent) in by_kind(function, core).items():
                 costs = f"{work / 1e6:.0f} | {instructions / work:.2f} | {work / spent:.1f}"
                 print(f"| {name} | {core} | {kind} | {costs} |", flush=True)

@@ -71,7 +71,7 @@ def _best_time(loop: _Loop, threads: int, runs: int) -> float:
     calls = np.array([(library.address(loop.symbol), 0, own.ctypes.data, 0, 1) for own in memory], np.int64)
     nothing, one = np.zeros(0, np.int64), np.ones(2, np.int64)
 
-    best, job = np.inf, Job([one, nothing, nothing, calls, np.zeros(1, np.int64)], image=0, batch=1, images=1)
+    best, job = np.inf, Job(one, nothing, nothing, calls, np.zeros(1, np.int64), image=0, batch=1, images=1)
     with team.lock:
         for _ in range(runs):
             start = time.perf_counter()

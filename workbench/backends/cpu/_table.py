@@ -82,8 +82,17 @@ class Table:
         entries = [*calls, *operands]
         patches = [(at, *each) for at, each in enumerate(entries) if each.register is not None]
         program = [(list(OPS).index(op), *registers) for op, *registers in self._sizes.steps]
-        parts = self._sizes.registers, program, patches, [each.fixed for each in entries], [0] * len(steps)
-        self.job = Job([np.array(each, np.int64) for each in parts], self._image, batch_register, images)
+        words_of = functools.partial(np.array, dtype=np.int64)
+        self.job = Job(
+            registers=words_of(self._sizes.registers),
+            program=words_of(program),
+            patches=words_of(patches),
+            table=words_of([each.fixed for each in entries]),
+            ticks=np.zeros(len(steps), np.int64),
+            image=self._image,
+            batch=batch_register,
+            images=images,
+        )
 
     def _address(self, word: Word) -> _Entry:
         if (address := self._known(word.base)) is None and word.base not in self.bases:

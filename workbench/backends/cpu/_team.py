@@ -13,7 +13,6 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,21 +58,30 @@ class Team:
 class Job:
     """A table of calls to walk, once for each turn of a batch. Before each, a program fills in what is open in it.
 
-    Its arrays are these, in order. The leader gets their addresses, and then the `counts`.
-
-    registers
     program: rows of an `Evaluator`'s op, and the registers of its result and its operands.
     patches: rows of a place in the table, a number, and a register to add to that.
-    table
     ticks:   gets the time that each step took, by the processor's counter.
+    image, batch: the registers for a turn's first image, and for how many there are in all.
+
+    The leader gets the addresses of its `arrays`, and then its `counts`.
     """
 
-    def __init__(self, arrays: Sequence[np.ndarray], image: int, batch: int, images: int) -> None:
-        """`image` and `batch` are the registers for a turn's first image, and for how many there are in all."""
-        self.arrays, (self.registers, program, patches, self.table, self.ticks) = arrays, arrays
+    def __init__(
+        self,
+        registers: np.ndarray,
+        program: np.ndarray,
+        patches: np.ndarray,
+        table: np.ndarray,
+        ticks: np.ndarray,
+        image: int,
+        batch: int,
+        images: int,
+    ) -> None:
+        self.arrays = registers, program, patches, table, ticks
+        self.registers, self.table, self.ticks = registers, table, ticks
         self._batch, self._images = batch, images
         self.counts = len(program), len(patches), len(self.ticks), image, batch, images
-        self._words = np.array([*(array.ctypes.data for array in arrays), *self.counts], np.int64)
+        self._words = np.array([*(array.ctypes.data for array in self.arrays), *self.counts], np.int64)
         self.address = self._words.ctypes.data
 
     @property
