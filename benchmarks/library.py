@@ -15,7 +15,7 @@ from tests.libraries import Library, address, built
 from workbench._timing import interleave, latency
 
 SECONDS, STARTS = 10, 100
-SCALING = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "size": (224, 224), "resize": 256}
+SCALING = {"mean": 0.5, "std": 0.5, "size": 224, "resize": 256}
 
 
 def forms(path):
