@@ -18,10 +18,10 @@ from workbench.passes.fused._writer import NotCoveredError, Writer, float_type
 
 @dataclass(frozen=True)
 class ExpandFused:
-    """Write out the [fused operators](#fused-operators) of transformers in standard ones.
+    """Write out fused operators in standard ones.
 
-    Weights that are quantised in blocks stay packed. With `padded_cache`, a GroupQueryAttention also takes a growing
-    past whose rows are padded.
+    They are [those of transformers](#fused-operators). Weights that are quantised in blocks stay packed. With
+    `padded_cache`, a GroupQueryAttention also takes a growing past whose rows are padded.
 
     Declines inputs, attributes and outputs that it does not cover, unknown widths, and opsets before 11, or before 21
     for weights in blocks.

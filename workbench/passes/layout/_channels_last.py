@@ -18,7 +18,9 @@ from workbench.passes.layout._motions import motion_of
 
 
 def to_channels_last(node: ir.Node, editor: Editor) -> Outcome:
-    """Replace Conv, pooling, Resize, Pad and normalisation by channels-last variants between Transposes.
+    """Run image operators with their channels last.
+
+    Conv, pooling, Resize, Pad and normalisation become channels-last variants between Transposes.
 
     Declines an unknown rank, or one over 5; a second result, such as indices; and from opset 21 an int8 quantiser
     beside it, since ONNX Runtime would not load the model.
@@ -72,9 +74,9 @@ def _pad(node: ir.Node, count: int, editor: Editor) -> Outcome:
 
 
 def to_standard_operator(node: ir.Node, editor: Editor) -> Outcome:
-    """Replace our channels-last, flagged and dim-order operators by their definitions in standard ones.
+    """Turn our own operators into standard ONNX ones.
 
-    It is left out when a channels-last pass is on.
+    Those are the channels-last, flagged and dim-order operators. It is left out when a channels-last pass is on.
     """
     if (definition := definition_of(node)) is None:
         return None

@@ -17,9 +17,9 @@ from workbench.passes.layout._channels_last import to_standard_operator
 
 
 def remove_inner_copy(node: ir.Node, editor: Editor) -> Outcome:
-    """Make every value inside the graph contiguous, with dim-order copies after inputs and before outputs only.
+    """Make every value inside the graph contiguous.
 
-    A copy that also casts leaves its Cast.
+    Dim-order copies are left only after inputs and before outputs. A copy that also casts leaves its Cast.
     """
     if not is_portable(node, COPY, CAST) or _from_input(node) or _to_output(node):
         return None
@@ -48,9 +48,10 @@ def add_outer_copies(editor: Editor) -> Iterator[Finding]:
 
 
 def copy_to_permutes(node: ir.Node, editor: Editor) -> Outcome:
-    """Replace the dim-order copy of an input or an output by a view, which moves nothing, and a Transpose.
+    """Turn copies between memory orders into Transposes.
 
-    A copy that also casts leaves its Cast.
+    The dim-order copy of an input or an output becomes a view, which moves nothing, and a Transpose. A copy that also
+    casts leaves its Cast.
 
     Declines ranks other than 3 to 5.
     """
@@ -74,7 +75,10 @@ def copy_to_permutes(node: ir.Node, editor: Editor) -> Outcome:
 
 
 def skip_dim_order(node: ir.Node, editor: Editor) -> Outcome:
-    """Take every value for contiguous: drop the declared dim orders, and the copies and views that serve them."""
+    """Ignore the declared memory orders.
+
+    Every value is taken for contiguous, and the copies and views that serve dim orders go.
+    """
     return to_standard_operator(node, editor) if is_portable(node, COPY, CAST, VIEW) else None
 
 

@@ -32,15 +32,18 @@ def is_flag(position: int, perm: Perm) -> bool:
 
 
 def fold_transposes(node: ir.Node, editor: Editor) -> Outcome:
-    """Fold a Transpose into the flags of a Gemm, or make it a Reshape if only axes of size 1 move.
+    """Fold a Transpose into a Gemm, or make it a Reshape.
 
-    A two-dimensional MatMul becomes a Gemm.
+    It is a Reshape if only axes of size 1 move. A two-dimensional MatMul becomes a Gemm.
     """
     return _into_flags(node, editor) if takes_gemm_flags(node, editor.opset) else into_reshape(node, editor)
 
 
 def fold_into_batched_matmul(node: ir.Node, editor: Editor) -> Outcome:
-    """Fold Transposes of the last two axes into the flags of a batched MatMul, an operator of our own."""
+    """Fold Transposes into a batched MatMul.
+
+    That is an operator of our own, whose flags swap the last two axes.
+    """
     batched = takes_any_flags(node, editor.opset) and not suits_gemm(node, editor.opset)
     return _into_flags(node, editor) if batched else None
 

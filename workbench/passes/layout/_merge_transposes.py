@@ -9,7 +9,10 @@ from workbench.passes._editor import Editor
 
 
 def merge_transposes(node: ir.Node, editor: Editor) -> Outcome:
-    """Make two Transposes in a row one, or none if they cancel, and share equal ones."""
+    """Merge or cancel Transposes that are in a row.
+
+    Equal ones are shared.
+    """
     if not is_op(node, "Transpose") or (perm := perm_of(node)) is None:
         return None
     between, outcome = required(node, 0), None

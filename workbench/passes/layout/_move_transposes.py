@@ -31,9 +31,10 @@ _USUAL_SIZE = 32  # for a size that is not static
 
 @dataclass(frozen=True)
 class MoveTransposes:
-    """Move Transposes up and down through the operators that allow it, to where they move the fewest bytes.
+    """Move Transposes to where they copy the least.
 
-    Those that then meet are merged. One that a product's flags can take over counts as free.
+    They go up and down through the operators that allow it. Those that then meet are merged. One that a product's flags
+    can take over counts as free.
 
     Declines every Transpose that stays, with the barriers on both sides.
     """

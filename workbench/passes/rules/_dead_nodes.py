@@ -10,7 +10,7 @@ from workbench.passes._editor import Editor
 
 
 def remove_dead_node(node: ir.Node, editor: Editor) -> Outcome:
-    """Remove the nodes and weights that no output depends on."""
+    """Remove nodes and weights that no output needs."""
     if any(is_used(value) for value in node.outputs):
         return None
     editor.remove(node)

@@ -11,10 +11,10 @@ from workbench.passes.rules._affine import WIDE, absorbing_layer, bias_of, resca
 
 
 def fold_batch_norm(node: ir.Node, editor: Editor) -> Outcome:
-    """Fold a batch normalisation into the Conv, Gemm or MatMul before it.
+    """Fold a batch normalisation into the layer before it.
 
-    With s = gain / sqrt(variance + epsilon): norm(W x + b) = (s W) x + (b - mean) s + shift. That is computed in
-    float64.
+    That is a Conv, a Gemm or a MatMul. With s = gain / sqrt(variance + epsilon): norm(W x + b) = (s W) x + (b - mean) s
+    + shift. That is computed in float64.
 
     Declines training mode, overflow in float16, and a layer whose output is needed elsewhere.
     """

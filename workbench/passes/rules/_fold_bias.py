@@ -11,7 +11,7 @@ from workbench.passes.rules._affine import absorb, absorbing_layer, bias_of, for
 
 
 def fold_bias(node: ir.Node, editor: Editor) -> Outcome:
-    """Fold the Add of a per-channel constant into the bias of a Conv or Gemm.
+    """Fold a per-channel Add into a Conv's or Gemm's bias.
 
     A two-dimensional MatMul becomes a Gemm.
 

@@ -42,11 +42,11 @@ _FREE_BYTES = 64  # a result this small takes less room than the node that compu
 
 @dataclass(frozen=True)
 class FoldConstant:
-    """Replace what depends only on constants, or on static dimensions, by a constant.
+    """Replace work on constants by its result.
 
-    An operator with no lazy form is evaluated, if its operands and results take at most `evaluated_bytes`. All is
-    decided from shapes, before anything is computed. Where a fold brings a [disputed size](#sizes) to light, a Reshape
-    states it.
+    Static dimensions count as constants. An operator with no lazy form is evaluated, if its operands and results take
+    at most `evaluated_bytes`. All is decided from shapes, before anything is computed. Where a fold brings a [disputed
+    size](#sizes) to light, a Reshape states it.
 
     Declines random operators, quantisation, strings, results of unknown size, and folds that would grow the model: by
     more than `node_growth` bytes each, or `total_growth` together.

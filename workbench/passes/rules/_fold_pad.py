@@ -9,7 +9,7 @@ from workbench.passes._editor import Editor
 
 
 def fold_pad(node: ir.Node, editor: Editor) -> Outcome:
-    """Fold a Pad with zeros into the padding of the Conv after it.
+    """Fold a Pad with zeros into the Conv after it.
 
     Declines other fills, cropping, `SAME` padding, and MaxPool.
     """

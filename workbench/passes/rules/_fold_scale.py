@@ -9,7 +9,9 @@ from workbench.passes.rules._affine import absorbing_layer, bias_of, for_each_ch
 
 
 def fold_scale(node: ir.Node, editor: Editor) -> Outcome:
-    """Fold the Mul by a per-channel constant into the Conv before it. A frozen batch normalisation is exported so.
+    """Fold a per-channel Mul into the Conv before it.
+
+    A frozen batch normalisation is exported so.
 
     Declines a shared weight, a Mul that is rounded next, and overflow in float16.
     """

@@ -29,7 +29,9 @@ _MOST_PADDING, _FREE_BYTES = 32, 2**20
 
 
 def fold_sticks(node: ir.Node, editor: Editor) -> Outcome:
-    """Turn the Stick of a constant into a stickified constant, and fold element-wise operators on those.
+    """Convert constants to sticks ahead of time.
+
+    Element-wise operators on those are folded too.
 
     Declines products, growth, operators on deferred constants, and pages of more than 1 MiB plus 32 times their data.
     """

@@ -8,7 +8,7 @@ from workbench.passes._editor import Editor
 
 
 def remove_identity(node: ir.Node, editor: Editor) -> Outcome:
-    """Remove nodes that hand their input on unchanged.
+    """Remove nodes that change nothing.
 
     Identity; Dropout at inference; a Cast to the same type; a Transpose that moves no axis; a Pad of nothing; a Concat
     of one tensor; a Reshape, Flatten or Expand to the same static shape.

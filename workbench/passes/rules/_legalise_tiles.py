@@ -23,7 +23,9 @@ Amounts = Mapping[int, int]  # of padding at the high end, by axis from the last
 
 @dataclass(frozen=True)
 class LegaliseTiles:
-    """Pad each float16 or quantised product to a multiple of a tensor-core tile, and slice its result back.
+    """Pad products to the sizes that tensor cores take.
+
+    It takes float16 and quantised products, and slices their results back.
 
     Declines more than `limit` times the work, sizes that are not static, and opsets before 13.
     """

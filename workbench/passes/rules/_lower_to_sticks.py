@@ -27,7 +27,9 @@ _BY_RANK = {1: "1D", 2: "2D", 3: "3DS", 4: "4D"}
 
 
 def lower_to_sticks(node: ir.Node, editor: Editor) -> Outcome:
-    """Put Stick and Unstick round MatMul, Gemm, Conv and element-wise operators.
+    """Run layers in an accelerator's stick format.
+
+    Stick and Unstick go round MatMul, Gemm, Conv and element-wise operators.
 
     Declines other types than float32, an unknown rank or one over 4, convolutions that are not 2-D, subgraphs, and
     opsets before 7.
@@ -126,7 +128,7 @@ def _once(
 
 
 def cancel_sticks(node: ir.Node, editor: Editor) -> Outcome:
-    """Remove an Unstick that is followed by a Stick to the same layout.
+    """Remove an Unstick that a Stick then undoes.
 
     Declines a change of layout.
     """

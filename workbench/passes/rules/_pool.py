@@ -14,7 +14,7 @@ from workbench.passes._editor import Editor
 
 
 def collect_garbage(editor: Editor) -> Iterator[Finding]:
-    """Free the constants in the pool that the graph no longer holds."""
+    """Free constants that the graph no longer uses."""
     before = editor.pool.usage
     editor.pool.collect(tensors_of(editor.model))
     after = editor.pool.usage
@@ -24,7 +24,10 @@ def collect_garbage(editor: Editor) -> Iterator[Finding]:
 
 
 def scrub(editor: Editor) -> Iterator[Finding]:
-    """Turn every lazy constant into a dense one in memory, so that the model depends on no file."""
+    """Read every constant into memory.
+
+    The model then depends on no file.
+    """
     lazy = sum(isinstance(tensor, ir.LazyTensor) for tensor in tensors_of(editor.model))
     if not lazy:
         return

@@ -14,9 +14,11 @@ from workbench.passes._editor import Editor
 
 
 def recognise_quantise(node: ir.Node, editor: Editor) -> Outcome:
-    """Turn a chain of multiply, round, clip and cast into a QuantizeLinear.
+    """Turn spelled-out rounding into a QuantizeLinear.
 
-    That operator divides. So a Mul stays, before a scale of 1, unless its factor is a power of two: any other would
+    The pattern is a chain of multiply, round, clip and cast.
+
+    QuantizeLinear divides. So a Mul stays, before a scale of 1, unless its factor is a power of two: any other would
     round a few values the other way. Bounds inside the type's range stay as a Clip of the integers.
 
     Declines bounds that are not constants of the type.

@@ -24,10 +24,11 @@ _MOST_JOINED = 16  # so that a long chain of Concats takes linear time
 
 
 def simplify_shapes(node: ir.Node, editor: Editor) -> Outcome:
-    """Follow symbolic sizes, so that each is computed once, a Reshape's target is a constant, and reshapes merge.
+    """Simplify arithmetic on shapes, and merge Reshapes.
 
-    Reshapes also cancel across element-wise work, nested Concats merge, and an integer or a mask that changes nothing
-    goes. It works on the main graph, from opset 7 on.
+    Each symbolic size is computed once, and a Reshape's target becomes a constant. Reshapes also cancel across
+    element-wise work, nested Concats merge, and an integer or a mask that changes nothing goes. It works on the main
+    graph, from opset 7 on.
     """
     if node.graph is not editor.model.graph or editor.opset < 7 or (facts := _facts(editor)) is None:
         return None
