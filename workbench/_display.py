@@ -113,7 +113,8 @@ class Displayed(ABC):
 
 def printable(value: object) -> str:
     """Control characters spelled out, so that a name cannot drive the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+    text = str(value)
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def escaped(value: object) -> str:

@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -96,6 +96,11 @@ class FusedKernel:
     schedule: Schedule | None = None
 
 
+class LinkedCode(NamedTuple):
+    loops: list[tuple[str, Hashable]]  # with a group's name and its term or store. None is the anchor's work
+    assembly: list[tuple[str, int | None]]  # with the index of a line of the loops
+
+
 # Gives the stage's outputs, in arrays that nothing else holds. Given a list, it adds its timings to that.
 Runner = Callable[[Values, list[Timing] | None], dict[str, Any]]
 
@@ -135,12 +140,13 @@ class Stage(ABC):
         """Its "loops", "llvm", "assembly", "triton" or "ptx", if it has any."""
         return ""
 
-    def listing(self, node: ir.Node) -> tuple[str, str]:
-        """What runs the node, and that kernel's assembly if there is any to show."""
-        if (kernel := next((each for each in self.kernels if node.name in each.nodes), None)) is None:
-            return "no kernel: it is a view" if self.program else self.engine, ""
-        within = f", as part of '{kernel.name}'" * (kernel.name != node.name)
-        return f"the kernel '{kernel.kind}'{within}", self.code_of(kernel.name, "assembly")
+    def linked_code(self, kernel: str) -> LinkedCode | None:
+        """If it can tell where each line is from."""
+        return None
+
+    def choices(self, kernel: str) -> list[tuple[str, Schedule]]:
+        """Changes that its schedule could take, each with the kernel to ask for it: bands are a whole block's."""
+        return []
 
     def link(self) -> None:  # noqa: B027
         """Make or fetch the machine code, if it has any. All that comes before this is cheap."""

@@ -1,9 +1,9 @@
-"""Which nodes of one main graph stand for which of another, and what differs between them."""
+"""Which nodes of one graph stand for which of another, and what differs between them."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from workbench.constants._recipe import Recipe
 from workbench.constants._storage import InMemory
 from workbench.constants._stream import flat_chunks
 from workbench.constants._tensors import recipe_of
-from workbench.graph._nodes import held_by, name_of
+from workbench.graph._nodes import held_by, is_op, name_of
 
 _CORNER = 32
 
@@ -25,7 +25,7 @@ class Changes:
     changed: dict[ir.Node, str]  # how, by the old node
 
 
-def changes_between(old: ir.Graph, new: ir.Graph) -> Changes:
+def changes_between(old: Sequence[ir.Node], new: Sequence[ir.Node]) -> Changes:
     pairs: dict[ir.Node, ir.Node] = {}
     keys: list[Callable[[ir.Node], Hashable]] = [_both_names, _result_and_operator, name_of, _result_name]
     for key in keys:
@@ -75,8 +75,13 @@ class _Judge:
         if (before := held_by(old)) and (after := held_by(new)):
             same = old.const_value is new.const_value is not None or self._same_constant(before, after)
             return None if same else f"its constant '{new.name}' differs"
-        # That a source was added or removed is that node's news.
         source, now = old.producer(), new.producer()
+        if now and now not in self._kept and not held_by(new):
+            if is_op(now, "DequantizeLinear") and not is_op(source, "DequantizeLinear"):
+                return f"its {'constant' if before else 'input'} '{old.name}' is quantised"
+            if before:
+                return f"its constant '{old.name}' now comes from the {now.op_type} '{now.name}'"
+        # Otherwise, that a source was added or removed is that node's news.
         if (source and source not in self._pairs) or (now and now not in self._kept):
             return None
         same = self._pairs[source] is now and old.index() == new.index() if source else old.name == new.name

@@ -6,7 +6,7 @@ import numbers
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import onnx
 import onnx_ir as ir
@@ -31,6 +31,7 @@ class Model(Displayed):
         self._ir = model
         self._label = label
         self._source: str | None = None  # the name or the path that loads this very model
+        self._memo: list[Any] | None = None  # for `infer_shapes`, if its owner runs passes on it again and again
 
     def __deepcopy__(self, memo: object) -> Model:
         return self  # it never changes

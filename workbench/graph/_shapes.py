@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from workbench._progress import tell
 from workbench.constants._recipe import SMALL_BYTES
 from workbench.constants._tensors import is_readable
 from workbench.graph._disputes import forget_disputed, may_be_disputed, steer_inference
@@ -22,6 +23,7 @@ from workbench.graph._tensors import hollow_out, is_large
 from workbench.graph._validate import graphs_of
 
 Types = dict[str, onnx.TypeProto]  # by the names of values
+Memo = list[tuple[Types, set[str]]]  # what inference found, once it has run
 _MOST_FOLLOWED = 2**20  # elements
 
 
@@ -38,11 +40,11 @@ def set_input_shapes(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> No
 
 
 @contextlib.contextmanager
-def inferred_shapes(model: ir.Model) -> Iterator[set[ir.Node]]:
+def inferred_shapes(model: ir.Model, memo: Memo | None = None) -> Iterator[set[ir.Node]]:
     """Infer every shape afresh. On leaving, the outputs get back the shapes that the model declared."""
     declared = [value.shape for value in model.graph.outputs]
     with loops_as_declared(model):
-        yield infer_shapes(model)
+        yield infer_shapes(model, memo)
     _restore(model.graph.outputs, declared)
 
 
@@ -79,11 +81,11 @@ def no_new_annotations(model: ir.Model) -> Iterator[None]:
                 value.type = value.shape = None
 
 
-def infer_shapes(model: ir.Model) -> set[ir.Node]:
+def infer_shapes(model: ir.Model, memo: Memo | None = None) -> set[ir.Node]:
     """Files often carry shapes from before someone made the batch dynamic, so those are dropped first.
 
     Value names must be unique. What cannot be inferred stays unknown. Gives the nodes whose disputed sizes a runtime
-    sees as it loads the model, without folding anything.
+    sees as it loads the model, without folding anything. Copies of one model that share a `memo` are inferred once.
     """
     results = {v.name: v for node in model.graph.all_nodes() for v in node.outputs if v.name}
     for value in results.values():
@@ -97,8 +99,11 @@ def infer_shapes(model: ir.Model) -> set[ir.Node]:
                 value.type, value.shape = ir.TensorType(recipe.dtype), ir.Shape(recipe.shape)
     symbols = trusted_names(model.graph)
 
+    memo = [] if memo is None else memo
     try:
-        types, evident = _undisputed_types(_without_weights(model, symbols))
+        if not memo:
+            memo.append(_undisputed_types(_without_weights(model, symbols)))
+        types, evident = memo[0]
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         for node in model.graph.all_nodes():  # one bad node should not cost the others their shapes
             refine_shapes(node, model.opset_imports)
@@ -148,6 +153,7 @@ def _infer(model: onnx.ModelProto) -> tuple[Types, Types]:
     each vector."""
 
     def types(data_prop: bool) -> Types:
+        tell("Inferring shapes")
         graphs = graphs_of(onnx.shape_inference.infer_shapes(model, data_prop=data_prop).graph)
         return {info.name: info.type for each in graphs for info in (*each.input, *each.value_info, *each.output)}
 
@@ -245,7 +251,9 @@ def _small_constant(value: ir.Value) -> onnx.TensorProto | None:
 
 def _without_weights(model: ir.Model, symbols: set[str]) -> ir.Model:
     """The model with its large or elided constants, and the defaults that a caller may override, turned into inputs."""
+    tell("Inferring shapes")
     skeleton = _with_disputes_in_view(model)
+    tell("Inferring shapes")
     main = skeleton.graph
     to_standard_operators(main)
     steer_inference(skeleton)

@@ -31,12 +31,12 @@ _FOLDED: dict[str, Callable[[int, int], int]] = {
 class Statement:
     """What it gives has so many lanes of an element, and none if it is a scalar."""
 
-    __slots__ = ("blocks", "code", "data", "element", "lanes", "name", "op", "operands")
+    __slots__ = ("blocks", "code", "data", "element", "lanes", "name", "op", "operands", "origin")
 
     def __init__(self, code: Code, op: str, element: str, lanes: int, operands: Sequence[Statement], data: Any) -> None:
         self.code, self.op, self.element, self.lanes = code, op, element, lanes
         self.operands, self.data = operands, data
-        self.name = ""
+        self.name, self.origin = "", code.origin
         self.blocks: Sequence[list[Statement]] = ()
 
     def named(self, name: str) -> Self:
@@ -210,6 +210,7 @@ class Code:
         self.known: dict[Hashable, Any] = {}  # forgotten at the end of the block that added it
         self.around: list[Statement] = []  # the loops and branches that the next statement is inside
         self.symbols: dict[Unknown, Value] = {}  # the sizes that are its arguments
+        self.origin: Hashable = None  # what the next statement is written for
         self._constants: dict[Hashable, Value] = {}
 
     def add(self, kind: type[S], op: str, element: str, lanes: int, *operands: Statement, data: Any = None) -> S:
@@ -247,6 +248,12 @@ class Code:
         if value.element != INDEX or value.lanes:
             raise TypeError(f"an index is one {INDEX}, not {value.type}")
         return value
+
+    @contextlib.contextmanager
+    def written_for(self, origin: Hashable) -> Iterator[None]:
+        outer, self.origin = self.origin, origin
+        yield
+        self.origin = outer
 
     @contextlib.contextmanager
     def inside(self, owner: Statement, block: list[Statement]) -> Iterator[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from workbench.loops._arithmetic import Text, spell, spell_number
 from workbench.loops._ir import EFFECTS, Code, Pointer, Statement, size_of, walk
@@ -11,9 +12,18 @@ from workbench.loops._ir import EFFECTS, Code, Pointer, Statement, size_of, walk
 _LONGEST = 70  # characters of an expression that is written into another
 
 
+class Line(NamedTuple):
+    text: str
+    statements: Sequence[Statement] = ()  # its own, and then those that are written into it
+
+
 def as_text(code: Code) -> str:
+    return "\n".join(line.text for line in as_lines(code))
+
+
+def as_lines(code: Code) -> list[Line]:
     printer = _Printer(code)
-    return "\n".join([f"def {code.name}({', '.join(map(printer.name, code.parameters))}):", *printer.block(code.body)])
+    return [Line(f"def {code.name}({', '.join(map(printer.name, code.parameters))}):"), *printer.block(code.body)]
 
 
 class _Printer:
@@ -23,6 +33,8 @@ class _Printer:
         self._taken = Counter[str]()
         # What has not been written yet, and the variables that it reads. None stands for memory.
         self._waiting: dict[Statement, tuple[Text, set[Statement | None]]] = {}
+        self._within: dict[Statement, list[Statement]] = {}
+        self._spelling = list[Statement]()  # all that has gone into the latest text
 
     def name(self, statement: Statement) -> str:
         if statement not in self._names:
@@ -31,10 +43,11 @@ class _Printer:
             self._taken[stem] += 1
         return self._names[statement]
 
-    def block(self, statements: Sequence[Statement]) -> list[str]:
-        return [f"    {line}" for statement in statements for line in self._lines(statement)] or ["    pass"]
+    def block(self, statements: Sequence[Statement]) -> list[Line]:
+        lines = [line for statement in statements for line in self._lines(statement)] or [Line("pass")]
+        return [Line(f"    {text}", own) for text, own in lines]
 
-    def _lines(self, statement: Statement) -> Iterator[str]:
+    def _lines(self, statement: Statement) -> Iterator[Line]:
         op, operands = statement.op, statement.operands
         if op == "variable" or _is_shorthand(statement):
             return
@@ -42,19 +55,21 @@ class _Printer:
             *(self._waiting[x][1] for x in map(_named, operands) if x in self._waiting)
         )
         reads |= {operands[0]} if op == "get" else {None} if op in ("load", "acquire") else set()
+        self._within[statement] = self._spelling = own = [statement]
         text = self._spell(statement)
         if op in EFFECTS:  # whatever waits, and reads what this changes, must come first
             changed = operands[0] if op == "set" else None
             for early in [x for x, (_, read) in self._waiting.items() if statement.blocks or changed in read]:
-                yield f"{self.name(early)} = {self._waiting.pop(early)[0].words}"
+                yield Line(f"{self.name(early)} = {self._waiting.pop(early)[0].words}", self._within[early])
         if op in EFFECTS and (statement.blocks or not self._uses[statement]):
-            yield text.words
+            yield Line(text.words, own)
             for index, block in enumerate(statement.blocks):
-                yield from ["else:"] * (index and bool(block)) + (self.block(block) if block or not index else [])
+                yield from [Line("else:")] * (index and bool(block))
+                yield from self.block(block) if block or not index else []
         elif self._uses[statement] == 1 and not statement.name and op not in EFFECTS and len(text.words) <= _LONGEST:
             self._waiting[statement] = text, reads
         else:
-            yield f"{self.name(statement)} = {text.words}"
+            yield Line(f"{self.name(statement)} = {text.words}", own)
 
     def _spell(self, statement: Statement) -> Text:
         op, operands, data = statement.op, statement.operands, statement.data
@@ -97,8 +112,12 @@ class _Printer:
         if x.op == "constant":
             return spell_number(x.data, x.element)
         if _is_shorthand(x):
+            self._spelling.append(x)
             return self._text(x.operands[0]) if x.op == "cast" else spell("+", [*map(self._text, x.operands)], "")
-        return self._waiting.pop(x)[0] if x in self._waiting else Text(self.name(x))
+        if x not in self._waiting:
+            return Text(self.name(x))
+        self._spelling += self._within[x]
+        return self._waiting.pop(x)[0]
 
     def _element(self, pointer: Statement, lanes: int) -> str:
         base, _, index = (text := self._text(pointer)).words.partition(" + ")

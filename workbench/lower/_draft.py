@@ -6,7 +6,7 @@ from onnx_ir import DataType
 
 from workbench.lower._formula import LOAD, Expr, Formula, Term, element_for
 from workbench.lower._places import Place
-from workbench.lower._program import Access, Anchor, Group, Store
+from workbench.lower._program import Access, Anchor, Group, Stop, Store
 from workbench.lower._view import Shape, View
 
 
@@ -18,7 +18,7 @@ class Draft:
         self.formula, self.stores = Formula(), list[Store]()
         self.needs: set[Draft] = set()
         self.name, self.nodes = "", list[str]()  # the node that began it, and all that it stands for
-        self.stops: dict[str, None] = {}
+        self.stops: dict[Stop, None] = {}
         self._declared: dict[int, DataType] = {}
         self._operands: list[tuple[Place, Access]] = []
         self._loads: dict[tuple[Place, Access, tuple[int, ...]], Expr] = {}

@@ -21,7 +21,7 @@ from workbench.lower._draft import Draft
 from workbench.lower._formula import ANCHOR, REDUCE, Expr, Term, element_for
 from workbench.lower._operands import Computed, Elements, Operand, common_shape
 from workbench.lower._places import Buffer, Place, Slot
-from workbench.lower._program import Anchor, IndexCheck
+from workbench.lower._program import Anchor, IndexCheck, Stop
 from workbench.lower._view import Mode, Shape, View
 
 V = TypeVar("V", bound=Operand)
@@ -161,7 +161,7 @@ class Fusion:
             self._stored[x] = self.buffer(x.shape, x.dtype, name)
             self.write(x, self._stored[x], why)
         elif isinstance(x.source, Computed):
-            x.source.group.stops[f"{self.node!r} {why}"] = None
+            x.source.group.stops[Stop(self.node, why)] = None
         return self._stored[x]
 
     def checked(self, indices: Elements, sizes: Shape) -> None:
@@ -185,7 +185,7 @@ class Fusion:
         assert isinstance(source, Computed)
         assert isinstance(into.source, Buffer)
         source.group.store(source.expr, into.source, into.source.dtype, view)
-        source.group.stops[f"{self.node!r} {why}"] = None
+        source.group.stops[Stop(self.node, why)] = None
         self._writers[into.source].append(source.group)
 
     def operand(self, group: Draft, x: Elements, widened: bool = False) -> int:

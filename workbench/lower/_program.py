@@ -32,6 +32,16 @@ class Store(NamedTuple):
     term: int
 
 
+class Stop(NamedTuple):
+    """Why a result goes to memory: a node that could not join its group."""
+
+    node: str
+    why: str  # the rest of a sentence about the node
+
+    def __str__(self) -> str:
+        return f"{self.node!r} {self.why}"
+
+
 @dataclass(frozen=True)
 class Weight:
     """(numbers - zero) * scale. Each is an operand of the group, seen as [batch, inner, column]."""
@@ -118,7 +128,7 @@ class Group:
     places: tuple[Place, ...] = field(compare=False, repr=False)  # of the operands
     name: str = field(compare=False, repr=False)
     nodes: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    stops: tuple[str, ...] = field(default=(), compare=False, repr=False)  # why its results go to memory
+    stops: tuple[Stop, ...] = field(default=(), compare=False, repr=False)
     declared: Mapping[int, DataType] = field(default_factory=dict, compare=False, repr=False)  # see `Draft.declare`
 
     @property

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from workbench.graph._window import Spread
 from workbench.loops._arithmetic import Text, spell
 from workbench.lower._formula import ANCHOR, CONSTANT, LOAD, REDUCE, REDUCTIONS
-from workbench.lower._program import Contraction, Group, Pool, Scan, Window
+from workbench.lower._program import Contraction, Group, Pool, Scan, Store, Window
 
 _LONGEST = 60  # characters of a term that is written into another
 
@@ -21,8 +21,10 @@ def kind_of(group: Group) -> str:
     return "copy" if group.only_copies else "element-wise"
 
 
-def lines_of(group: Group) -> Iterator[str]:
+def lines_of(group: Group) -> Iterator[tuple[str, set[int | Store]]]:
+    """Each with the terms that are written in it, and its store."""
     terms, texts, count = group.terms, dict[int, Text](), 0
+    within = dict[int, set[int | Store]]()
     uses = Counter([*(each for index in group.live for each in terms[index].operands), *(s.term for s in group.stores)])
     stored = {store.term for store in group.stores}
     for index in group.live:
@@ -35,13 +37,14 @@ def lines_of(group: Group) -> Iterator[str]:
             text = Text(f"row_{REDUCTIONS[term.data]}({operands[0].words})")
         else:
             text = _constant(term.data) if term.op == CONSTANT else spell(term.op, operands, term.element)
+        within[index] = {index, *(inner for each in term.operands for inner in within[each])}
         too_long = len(text.words) > _LONGEST and index not in stored
         if term.op == ANCHOR or (operands and (uses[index] > 1 or too_long)):
-            yield f"t{count} = {text.words}"
-            text, count = Text(f"t{count}"), count + 1
+            yield f"t{count} = {text.words}", within[index]
+            text, count, within[index] = Text(f"t{count}"), count + 1, set()
         texts[index] = text
-    for operand, term_index in group.stores:
-        yield f"{_name(group, operand)} = {texts[term_index].words}"
+    for store in group.stores:
+        yield f"{_name(group, store.operand)} = {texts[store.term].words}", {store, *within[store.term]}
 
 
 def _constant(digits: object) -> Text:

@@ -8,20 +8,19 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError, check_choices, check_count, check_positive, listed
 from workbench._progress import progress
 from workbench._timing import interleave, latency
-from workbench.backends._stage import Timing
 from workbench.compress._prune import prune
 from workbench.compress.prune._patterns import check_sparsity
 from workbench.graph._model import Model, check_model, weight_bytes
 from workbench.graph._session import open_session
 from workbench.measure._engines import ENGINES, INT8, OURS, PEER, PEERS, Engine, has_openvino, open_engine
 from workbench.measure._int8 import PeersInt8
+from workbench.measure._kernel_times import peaks_for, time_kernels
 from workbench.measure._machine import describe_machine
 from workbench.measure._private import impersonal
 from workbench.measure._quality import accuracy, checker, drift
@@ -35,7 +34,6 @@ from workbench.runtime._feeds import Feeds, Shapes
 from workbench.runtime._function import Function
 
 Row = dict[str, Any]
-_NEAR_BYTES, _FAR_BYTES = 2**18, 2**24  # for each thread: within a second-level cache, and well beyond one
 _TOGETHER_BYTES = 2**28  # a sweep times as many pruned models together as have this much in weights
 
 
@@ -73,14 +71,8 @@ def benchmark(
             rows = [row | accuracy(opened[row["engine"]], data) for row in rows]
     tables = {"engines": rows}
     if isinstance(ours := opened.get(OURS), Function):
-        from workbench.backends.cpu._peak import peak_bytes, peak_multiply_adds
-
-        bench.settings["peak_gflops"] = 2e-9 * peak_multiply_adds(threads, isa)
-        if any(timing.in_integers for timing in ours._profile(bench.feeds)):
-            bench.settings["peak_integer_gops"] = 2e-9 * peak_multiply_adds(threads, isa, in_bytes=True)
-        for name, size in {"near": _NEAR_BYTES, "far": max(_FAR_BYTES // threads, _FAR_BYTES // 4)}.items():
-            bench.settings[f"{name}_gb_per_s"] = 1e-9 * peak_bytes(size, threads, isa)
-        tables["layers"] = _layers(ours, bench.feeds, bench.settings, seconds / 6)
+        bench.settings |= peaks_for(threads, isa, in_integers=any(x.in_integers for x in ours._profile(bench.feeds)))
+        (tables["layers"],) = time_kernels([ours], bench.feeds, bench.settings, min(seconds / 6, 0.5))
     return bench.record("benchmark", tables)
 
 
@@ -225,36 +217,3 @@ class Bench:
     def record(self, kind: str, tables: dict[str, list[Row]]) -> Record:
         skipped = [{"engine": name, "reason": reason} for name, reason in self._skipped.items()]
         return Record(kind, describe_machine(), self.settings, tables | {"skipped": skipped})
-
-
-def _layers(function: Function, feeds: Feeds, settings: Row, seconds: float) -> list[Row]:
-    start = time.perf_counter()
-    runs: list[list[Timing]] = []
-    while len(runs) < 3 or time.perf_counter() - start < min(seconds, 0.5):
-        runs.append(function._profile(feeds))
-    times = np.array([[timing.seconds for timing in run] for run in runs])
-    q1, medians, q3 = np.maximum(np.percentile(times, [25, 50, 75], axis=0), 1e-9).reshape(3, -1).tolist()
-
-    rows, total = [], sum(medians)
-    for timing, low, took, high in zip(runs[0], q1, medians, q3, strict=True):
-        choice = function.report.layers.get(timing.name) if timing.multiply_adds else None
-        gflops = 2e-9 * timing.multiply_adds / took
-        rows.append(
-            {
-                "name": timing.name,
-                "kernel": timing.kernel,
-                "zeros": choice.zeros if choice else None,
-                "q1_ms": 1e3 * low,
-                "median_ms": 1e3 * took,
-                "q3_ms": 1e3 * high,
-                "share_of_time": took / total,
-                "multiply_adds": timing.multiply_adds,
-                "bytes": timing.bytes_touched,
-                "gflops": gflops or None,
-                "share_of_peak": gflops / settings["peak_integer_gops" if timing.in_integers else "peak_gflops"]
-                or None,
-                "in_integers": timing.in_integers,
-                "gb_per_s": 1e-9 * timing.bytes_touched / took or None,
-            }
-        )
-    return rows

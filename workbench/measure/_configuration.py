@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from workbench._errors import WorkbenchError, check_choice, check_count
+from workbench.backends._schedule import Schedule
 from workbench.compress._prune import prune
 from workbench.compress.prune._patterns import UNSTRUCTURED, Pattern, check_sparsity
 from workbench.compress.prune._pruning import SCOPES
@@ -25,6 +27,8 @@ from workbench.runtime._feeds import Feeds
 
 CALIBRATION = object()  # stands for the samples among a call's arguments
 _FUNCTIONS: dict[str, Any] = {"optimize": optimize, "prune": prune, "quantize": quantize}
+_OTHER_ARGUMENTS = "calibration", "shapes", "disable", "layout"  # of the explorer and of a sweep
+_ADVISED = re.compile(r"(?<= )([a-z_]+)=")
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,13 @@ class Call:
 
     def __call__(self, model: Model, calibration: Iterable[Feeds] | None) -> Result[Any]:
         given = {name: calibration if value is CALIBRATION else value for name, value in self.arguments.items()}
-        return _FUNCTIONS[self.function](model, **given)
+        try:
+            return _FUNCTIONS[self.function](model, **given)
+        except WorkbenchError as error:
+            ours = {*vars(Configuration()), *_OTHER_ARGUMENTS}
+            if not (lacking := [name for name in _ADVISED.findall(str(error)) if name not in ours]):
+                raise
+            raise WorkbenchError(f"{error} There is no setting {lacking[0]}= here: call wb.{self.function}.") from error
 
 
 @dataclass(frozen=True)
@@ -48,8 +58,10 @@ class Configuration:
     reconstruct: bool = False
     weights: str | None = None
     activations: str | None = None
+    layers: str | None = None  # "all" has pruning and quantising spare none
     backend: str = "cpu"
     threads: int = 1
+    schedules: dict[str, dict[str, Any]] = field(default_factory=dict)  # the fields that are asked for, by kernel
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Configuration:
@@ -59,7 +71,10 @@ class Configuration:
             check_choice("setting", name, [*(each.name for each in dataclasses.fields(cls)), "disable", "layout"])
         own["passes"] = pass_names(own.get("passes"), own.pop("disable", None), False, own.pop("layout", None))
         own["options"] = checked_options(own.get("options"))
+        own["schedules"] = _checked_schedules(own.get("schedules"))
         made = cls(**own)
+        if made.layers is not None:
+            check_choice("choice of layers", made.layers, ("all",))
         check_choice("pipeline", made.constants, PIPELINES)
         check_choice("backend", made.backend, BACKENDS)
         check_choice("scope", "layer" if made.scope is None else made.scope, (*SCOPES, "speed"))
@@ -93,11 +108,13 @@ class Configuration:
                 raise WorkbenchError("Reconstruction needs samples. Give calibration=.")
             share = {} if Pattern.named(self.pattern).among else {"sparsity": self.sparsity}
             refitting = {"calibration": CALIBRATION, **self._passes_for(REFITTING)} if self.reconstruct else {}
-            calls.append(Call("prune", share | self._given("pattern", "scope") | refitting))
+            calls.append(Call("prune", share | self._given("pattern", "scope", "layers") | refitting))
         if self.weights:
             samples = {"calibration": CALIBRATION} if calibrated else {}
             calls.append(
-                Call("quantize", self._given("weights", "activations") | samples | self._passes_for(QUANTISING))
+                Call(
+                    "quantize", self._given("weights", "activations", "layers") | samples | self._passes_for(QUANTISING)
+                )
             )
         return calls
 
@@ -121,7 +138,9 @@ class Configuration:
             words += [*self._given("pattern", "scope").values(), *["reconstructed"] * self.reconstruct]
         if self.weights:
             words += [self.weights, *(f"{each} activations" for each in self._given("activations").values())]
+        words += ["all layers"] * bool(self.layers)
         words += [*self._given("constants", "backend").values(), *[f"{self.threads} threads"] * (self.threads > 1)]
+        words += [f"{name} scheduled" for name in self.schedules]
         return ", ".join(words) or "default"
 
     def _passes_for(self, purpose: Purpose) -> dict[str, Any]:
@@ -143,3 +162,18 @@ class Configuration:
 
     def _given(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self, name)) != getattr(Configuration(), name)}
+
+
+def as_schedules(fields: Mapping[str, Mapping[str, Any]]) -> dict[str, Schedule]:
+    return {name: Schedule(**own) for name, own in fields.items()}
+
+
+def _checked_schedules(given: Any) -> dict[str, dict[str, Any]]:
+    """Each is a Schedule, or its fields."""
+    try:
+        schedules = {name: x if isinstance(x, Schedule) else Schedule(**x) for name, x in (given or {}).items()}
+    except (AttributeError, TypeError) as error:
+        raise WorkbenchError(
+            "schedules is a dict by kernel, such as {'conv': wb.kernels.Schedule(tile=(6, 64))}."
+        ) from error
+    return {str(name): fields for name, each in schedules.items() if (fields := each._given())}

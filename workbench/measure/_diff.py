@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -142,6 +142,18 @@ def named(model: Model) -> Model:
 def first_divergence(old: Model, new: Model, feeds: Feeds, wrong: list[str]) -> Difference | None:
     """Walks up from the wrong outputs, and stops at values that agree. So it is not misled by a value further up
     that has kept its name and rightly changed, as one that now lies transposed."""
+    found = value_differences(old, new, feeds, wrong)
+    suspects, first = set(wrong), None
+    for node in reversed(new._ir.graph):
+        own = [found.get(name_of(value)) for value in node.outputs if value.name in suspects]
+        if any(each is None or not each.agrees for each in own):
+            first = next((each for each in own if each and not each.agrees), first)
+            suspects.update(map(name_of, reads(node)))
+    return first
+
+
+def value_differences(old: Model, new: Model, feeds: Feeds, wrong: Container[str] = ()) -> dict[str, Difference]:
+    """Of the results that have one name, type and shape in both main graphs, and of those known to be `wrong`."""
     copies = old.to_ir(), new.to_ir()
     for copy in copies:
         infer_shapes(copy)
@@ -156,14 +168,7 @@ def first_divergence(old: Model, new: Model, feeds: Feeds, wrong: list[str]) -> 
             results.append(open_reference(Model(copy, "probe"), feeds).run(feeds))
         shaped = [name for name in names if results[0][name].shape == results[1][name].shape or name in wrong]
         found |= {name: _compared(name, results[1], results[0], copies[1].graph, after[name]) for name in shaped}
-
-    suspects, first = set(wrong), None
-    for node in reversed(copies[1].graph):
-        own = [found.get(name_of(value)) for value in node.outputs if value.name in suspects]
-        if any(each is None or not each.agrees for each in own):
-            first = next((each for each in own if each and not each.agrees), first)
-            suspects.update(map(name_of, reads(node)))
-    return first
+    return found
 
 
 def _compared(

@@ -97,5 +97,5 @@ def after(model: Model, passes: Sequence[Pass], rewrites: int) -> Model:
     """The model as it stands after so many rewrites."""
     copy = model.to_ir()
     if rewrites:
-        run_passes(copy, passes, most_rewrites=rewrites)
+        run_passes(copy, passes, most_rewrites=rewrites, memo=model._memo)
     return Model(copy, model._label)

@@ -89,6 +89,7 @@ def finished(configuration: Configuration, row: Row) -> Row:
         **vars(configuration),
         "passes": ",".join(configuration.passes),
         "options": json.dumps(configuration.options),
+        "schedules": json.dumps(configuration.schedules),
     }
     numbers = {key: value for key, value in row.items() if not key.endswith("_failure")}
     status = {"status": "failed" if failures else row.get("status", "done"), "reason": next(iter(failures), None)}

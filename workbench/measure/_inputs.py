@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -41,6 +42,13 @@ class Inputs:
 
     def timed(self, model: Model) -> Feeds:
         return self.feeds[0] if self.feeds else example_feeds(model, self.shapes)
+
+    def sizes(self, model: Model) -> Shapes:
+        """Of the feeds that are timed, as far as any can be made."""
+        with contextlib.suppress(WorkbenchError):
+            given = shapes_of(self.feeds[0]) if self.feeds else usual_shapes(model._ir.graph, self.shapes)
+            return {name: tuple(shape) for name, shape in given.items()}
+        return {}
 
     def scored(self) -> Dataset | None:
         """As many labelled pictures as a worker is given, from all over the data."""

@@ -159,10 +159,14 @@ def _run(job: Job, mark: Mark) -> None:
         ort.InferenceSession(job["source"], options, providers=["CPUExecutionProvider"]).run(None, feeds)
     else:
         from workbench._load import load
+        from workbench.backends._schedule import Schedule
         from workbench.runtime._compile import compile
 
         settings = {"backend": job["backend"], "threads": job["threads"], **job["compiling"]}
-        compile(load(job["source"]), job["shapes"], **settings).run(feeds)
+        function = compile(load(job["source"]), job["shapes"], **settings)
+        if job["schedules"]:
+            function = function.with_schedules({name: Schedule(**own) for name, own in job["schedules"].items()})
+        function.run(feeds)
     mark("run")
 
 

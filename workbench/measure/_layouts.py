@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
 import onnx_ir as ir
 
 from workbench.graph._model import Model, check_model
-from workbench.graph._nodes import is_op, name_of, rank, reads, static_shape, values_of
+from workbench.graph._nodes import is_op, name_of, rank, reads
 from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
 from workbench.graph._portable import define_operators
 from workbench.graph._shapes import infer_shapes, set_input_shapes
 from workbench.measure._machine import describe_machine
 from workbench.measure._record import Record
+from workbench.measure._sized import UNKNOWN, sized_values, transposed
 from workbench.passes._driver import run_passes
 from workbench.passes._pipeline import choose_passes
 from workbench.passes.layout._channel_axes import channel_axes
-from workbench.passes.rules._fold_constants import FOLD_CONSTANTS
 from workbench.runtime._examples import usual_shapes
 from workbench.runtime._feeds import Shapes
 
@@ -60,16 +59,6 @@ def trace_layouts(
     return Record("layouts", describe_machine(), settings, tables)
 
 
-def transposed_bytes(model: Model, shapes: Shapes | None) -> int:
-    """What the main graph's Transposes move in one run, as far as their sizes are known."""
-    if not (names := [name_of(node.outputs[0]) for node in model._ir.graph if is_op(node, "Transpose")]):
-        return 0
-    copy = model.to_ir()
-    set_input_shapes(copy.graph, usual_shapes(copy.graph, shapes))
-    infer_shapes(copy)
-    return sum(filter(None, map(_sizes(copy).get, names)))
-
-
 def _snapshot(model: ir.Model, shapes: Shapes) -> tuple[list[Row], list[Row]]:
     """A row for each input, node and output, and the edges between them by position.
 
@@ -77,9 +66,10 @@ def _snapshot(model: ir.Model, shapes: Shapes) -> tuple[list[Row], list[Row]]:
     """
     model = model.clone()
     define_operators(model)
+    sizes = sized_values(whole := Model(model, ""), shapes, transposed(whole))
     set_input_shapes(model.graph, shapes)
     infer_shapes(model)
-    axes, places, sizes = channel_axes(model), dict[ir.Value, int](), _sizes(model)
+    axes, places = channel_axes(model), dict[ir.Value, int]()
     nodes: list[Row] = []
     edges: list[Row] = []
 
@@ -88,7 +78,7 @@ def _snapshot(model: ir.Model, shapes: Shapes) -> tuple[list[Row], list[Row]]:
         edges.extend({"source": source, "target": len(nodes)} for source in sources)
         layout = {(rank(result) or 0) - 1: CHANNELS_LAST, 1: CHANNELS_FIRST}.get(axes.get(result, 0))
         layout = layout if (rank(result) or 0) > 2 else None
-        size = sizes.get(name_of(result))
+        size = sizes.get(name_of(result), UNKNOWN).nbytes
         nodes.append({"role": role, "name": name, "op_type": op_type, "layout": layout, "bytes": size})
 
     for value in model.graph.inputs:
@@ -103,18 +93,3 @@ def _snapshot(model: ir.Model, shapes: Shapes) -> tuple[list[Row], list[Row]]:
     for value in model.graph.outputs:
         add("output", name_of(value), None, [value], value)
     return nodes, edges
-
-
-def _sizes(model: ir.Model) -> dict[str, int]:
-    """In bytes, by name. Exporters compute amounts such as a Pad's, and inference stops there until they are folded."""
-    sizes = {name_of(value): size for value in values_of(model.graph) if (size := _bytes(value)) is not None}
-    if all(name_of(node.outputs[0]) in sizes for node in model.graph if is_op(node, "Transpose")):
-        return sizes
-    run_passes(folded := model.clone(), [FOLD_CONSTANTS])
-    infer_shapes(folded)
-    return sizes | {name_of(value): size for value in values_of(folded.graph) if (size := _bytes(value)) is not None}
-
-
-def _bytes(value: ir.Value) -> int | None:
-    shape, dtype = static_shape(value), value.dtype
-    return None if shape is None or dtype is None or dtype.is_string() else math.prod(shape) * dtype.bitwidth // 8

@@ -22,17 +22,13 @@ from workbench.graph._nodes import count_nodes
 from workbench.graph.io._save import save
 from workbench.measure._configuration import Configuration
 from workbench.measure._inputs import Inputs
-from workbench.measure._layouts import transposed_bytes
 from workbench.measure._steps import STEPS, Row
 from workbench.measure._worker import Worker
-from workbench.runtime._feeds import Shapes
 
 
-def counts_of(model: Model, shapes: Shapes | None, results: Sequence[Result[Any]] = ()) -> Row:
-    """What can be told without running it."""
-    row: Row = {"nodes": count_nodes(model._ir.graph), "bytes": weight_bytes(model._ir), "transposed_bytes": None}
-    with contextlib.suppress(WorkbenchError):
-        row["transposed_bytes"] = transposed_bytes(model, shapes)
+def counts_of(model: Model, results: Sequence[Result[Any]] = ()) -> Row:
+    """What can be told at a glance."""
+    row: Row = {"nodes": count_nodes(model._ir.graph), "bytes": weight_bytes(model._ir)}
     return row | ({"passes_s": sum(each.seconds for each in results[0].report.passes)} if results else {})
 
 
@@ -58,7 +54,7 @@ class Measurer:
                 if step == "accuracy":
                     self._write_pictures()
                 try:
-                    yield from self._worker.run(job | {"steps": [step]})
+                    yield from self._worker.run(job | {"step": step})
                 except WorkbenchError as error:
                     yield {f"{step}_failure": str(error)}
         finally:

@@ -39,6 +39,16 @@ def compare(outputs: Outputs, reference: Outputs, least: Mapping[str, float] | N
     return {"error": error, "agrees": bool(agrees)}
 
 
+def mismatch(outputs: Outputs, reference: Outputs) -> str | None:
+    """Why `compare` has no error to give, if it has none."""
+    for name, got, expected in pairs(outputs, reference):
+        if got.shape != expected.shape:
+            return f"'{name}' has the shape {list(got.shape)}, and had {list(expected.shape)}"
+        if expected.dtype.kind in "fiub" and _difference(got, expected) is None:
+            return f"'{name}' is NaN or infinite in other places than it was"
+    return None
+
+
 def _difference(got: np.ndarray, expected: np.ndarray) -> float | None:
     is_unequal = expected.dtype.kind != "f" and not np.array_equal(got, expected)  # float64 may not tell
     got, expected = got.astype(np.float64), expected.astype(np.float64)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ from workbench._timing import interleave, latency
 from workbench.graph._model import Model
 from workbench.graph._sticks import is_stick_op
 from workbench.graph.io._load import load_file
+from workbench.measure._configuration import as_schedules
 from workbench.measure._engines import PEER, Engine, open_engine
+from workbench.measure._kernel_times import peaks_for, time_kernels
 from workbench.measure._launch import launch, scratch_folder, settle_limit
 from workbench.measure._machine import describe_machine
-from workbench.measure._quality import accuracy, compare, drift, leeway
+from workbench.measure._quality import accuracy, compare, drift, leeway, mismatch
 from workbench.measure._trials import Trials
 from workbench.runtime._compile import compile
 from workbench.runtime._examples import shapes_of
@@ -39,6 +41,7 @@ class Original:
     def __init__(self, folder: Path) -> None:
         self.folder, self.model = folder, load_file(folder / "original.onnx")
         self.feeds = _feeds_in(folder / "feeds.npz")
+        self.peaks: dict[int, dict[str, float]] = {}  # by the number of threads
         self.peer = functools.lru_cache(maxsize=1)(
             lambda n: open_engine(PEER, self.model, shapes_of(self.feeds), n, None)
         )
@@ -69,13 +72,12 @@ class Measurement:
         self._original, self._job, self._feeds = original, job, original.feeds
         self._threads, self._shapes = job["threads"], shapes_of(original.feeds)
 
-    def rows(self) -> Iterator[Row]:
-        for step in self._job["steps"]:
-            try:
-                yield getattr(self, f"_{step}")()
-            except (WorkbenchError, MemoryError) as error:
-                reason = str(error).replace(f"{self._original.folder}", "") or "There was not enough memory."
-                yield {f"{step}_failure": reason}
+    def row(self, step: str) -> Row:
+        try:
+            return getattr(self, f"_{step}")()
+        except (WorkbenchError, MemoryError) as error:
+            reason = str(error).replace(f"{self._original.folder}", "") or "There was not enough memory."
+            return {f"{step}_failure": reason}
 
     @functools.cached_property
     def _model(self) -> Model:
@@ -83,6 +85,11 @@ class Measurement:
 
     @functools.cached_property
     def _function(self) -> Function:
+        schedules = as_schedules(self._job["schedules"])
+        return self._unscheduled.with_schedules(schedules) if schedules else self._unscheduled
+
+    @functools.cached_property
+    def _unscheduled(self) -> Function:
         tell("Compiling")
         job = self._job
         return compile(self._model, self._shapes, backend=job["backend"], threads=self._threads, **job["compiling"])
@@ -91,8 +98,9 @@ class Measurement:
         """Beside ONNX Runtime on the original, and on this very model."""
         function, start = self._function, time.perf_counter()
         engines: dict[str, Engine] = {"ours": function}
-        row: Row = {"compile_s": sum(function.report.seconds.values()), "fallback_nodes": len(function.fallback_nodes)}
-        row |= {
+        row: Row = {
+            "compile_s": sum(sum(each.report.seconds.values()) for each in {function, self._unscheduled}),
+            "fallback_nodes": len(function.fallback_nodes),
             "compiled_with": ",".join(each.name for each in function.report.passes),
             "steps": len(function.bundle.steps),
         }
@@ -107,12 +115,29 @@ class Measurement:
         where = {"host": "host 1", "cpu": _cpu()}  # a cluster numbers its own. Their names are not for publishing
         return row | latency(rounds["ours"], rounds["original"]) | times | where
 
+    def _kernels(self) -> Row:
+        """For the explorer. With schedules, each is also timed as the compiler would have had it."""
+        function, is_cpu = self._function, self._job["backend"] == "cpu"
+        if is_cpu and self._threads not in (known := self._original.peaks):
+            known[self._threads] = peaks_for(self._threads, in_integers=True)
+        peaks = self._original.peaks[self._threads] if is_cpu else {}
+        functions = list(dict.fromkeys([function, self._unscheduled]))
+        rows, *usual = time_kernels(functions, self._feeds, peaks, self._job["seconds"] * len(functions) / 2)
+        about: dict[str, Row] = {x.name: {"nodes": x.nodes} for x in function.program.groups}  # fallbacks too
+        about |= {x.name: {"nodes": x.nodes, "schedule": x.schedule._given()} for x in function.kernels}
+        before = {row["name"]: row["median_ms"] for own in usual for row in own}
+        kernels = [
+            {**x, "nodes": (), **about.get(x["name"], {}), "unscheduled_ms": before.get(x["name"])} for x in rows
+        ]
+        return {"profile": {"kernels": kernels, "peaks": peaks, "unscheduled_ms": sum(before.values()) or None}}
+
     def _error(self) -> Row:
         """The model against the original, and then our backend against the model."""
         tell("Comparing")
         verdict = self._original.trials.judge(self._model)
         trial, outputs, row = verdict.worst()
         row |= {"drift": drift(outputs, trial.expected), "not_run": verdict.not_run}
+        row["mismatch"] = mismatch(outputs, trial.expected)
         row |= {
             "agrees": row["agrees"] and verdict.is_whole,
             "differs_with": (not row["agrees"] and trial.words) or None,
@@ -135,7 +160,7 @@ class Measurement:
         """Each in a fresh process."""
         job, folder, row = self._job, self._original.folder, {}
         running = {"task": "run", "source": job["model"], "feeds": str(folder / "feeds.npz"), "shapes": self._shapes}
-        running |= {"threads": self._threads, "backend": job["backend"], "compiling": job["compiling"]}
+        running |= {name: job[name] for name in ("threads", "backend", "compiling", "schedules")}
         jobs = {"peak_bytes": running | {"tool": "workbench"}, "peer_peak_bytes": running | {"tool": PEER}}
         if job["passes"] is not None:
             folding = {

@@ -10,6 +10,7 @@ from workbench.graph._model import Model
 from workbench.measure._configuration import Configuration
 from workbench.measure._inputs import Inputs
 from workbench.measure._measurer import Measurer, counts_of
+from workbench.measure._sized import sized_values, transposed, transposed_bytes
 from workbench.measure._steps import Row
 from workbench.runtime._feeds import Feeds
 
@@ -32,7 +33,8 @@ class Study:
                 model = results[-1].model
         except (WorkbenchError, MemoryError) as error:
             return None, {"reason": str(error) or "There was not enough memory."}
-        return model, counts_of(model, self.inputs.shapes, results)
+        moved = transposed_bytes(model, sized_values(model, self.inputs.sizes(model), transposed(model)))
+        return model, counts_of(model, results) | {"transposed_bytes": moved}
 
     def measure(
         self, measurer: Measurer, model: Model | None, configuration: Configuration, steps: Sequence[str]

@@ -99,6 +99,12 @@ def _serve() -> None:
     import workbench.backends.cpu._backend  # noqa: F401  # LLVM loads while it waits
 
     originals = functools.lru_cache(maxsize=1)(Original)
+
+    @functools.lru_cache(maxsize=1)  # its steps share one compiled function
+    def measurement(described: str) -> Measurement:
+        job = json.loads(described)
+        return Measurement(originals(Path(job["folder"])), job)
+
     while True:
         try:
             job, cancelled = jobs.get(timeout=_IDLE)
@@ -107,8 +113,9 @@ def _serve() -> None:
         failure = None
         try:
             with watched_by(_Reporter(output, cancelled)):
-                for row in Measurement(originals(Path(job["folder"])), job).rows():
-                    print(json.dumps({"row": row}), file=output, flush=True)
+                if (step := job.pop("step")) == "memory":  # which needs the room, and not the function
+                    measurement.cache_clear()
+                print(json.dumps({"row": measurement(json.dumps(job)).row(step)}), file=output, flush=True)
         except Cancelled:
             pass
         except Exception as error:

@@ -18,7 +18,7 @@ from workbench.constants._recipe import Recipe
 from workbench.graph._model import weight_bytes
 from workbench.graph._nodes import count_nodes, is_op, is_used, name_of
 from workbench.graph._portable import check_axes, define_operators
-from workbench.graph._shapes import inferred_shapes
+from workbench.graph._shapes import Memo, inferred_shapes
 from workbench.graph._tensors import tensors_of
 from workbench.graph._validate import check_graph
 from workbench.passes._editor import Editor
@@ -70,6 +70,7 @@ def run_passes(
     watch: Callable[[str, PoolUsage], object] = lambda *_: None,
     most_rewrites: int | None = None,
     weights: Mapping[str, Recipe] | None = None,
+    memo: Memo | None = None,
 ) -> OptimizeReport:
     """Rewrite `model` in place. `watch` hears of each step as it ends. The graph is valid after any rewrite.
     `weights` are those that were elided from it, for a user's rule to read.
@@ -100,7 +101,7 @@ def run_passes(
             _check_own(each, model, [run.rewrites for run in runs if run.name == each.name], nodes_before)
 
     with (
-        inferred_shapes(model) as editor.disputed,
+        inferred_shapes(model, memo) as editor.disputed,
         progress("Optimising", unit=" nodes") as bar,
         contextlib.suppress(_StopError),
     ):

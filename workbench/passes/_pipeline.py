@@ -98,7 +98,7 @@ def optimize(
 
 def after_passes(model: Model, passes: Sequence[Pass], pool: Pool | None = None) -> Result[OptimizeReport]:
     with no_new_annotations(copy := model.to_ir()):
-        report = run_passes(copy, passes, pool)
+        report = run_passes(copy, passes, pool, memo=model._memo)
     return Result(Model(copy, model._label), report)
 
 

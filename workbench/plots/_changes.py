@@ -11,6 +11,7 @@ import numpy as np
 from workbench._errors import WorkbenchError
 from workbench.graph._drawing import Box, Drawing, Mark, marks_of
 from workbench.graph._model import Model
+from workbench.graph._nodes import count_nodes
 from workbench.measure._diff import named
 from workbench.measure._record import Record
 from workbench.plots._figure import figure
@@ -40,15 +41,17 @@ def graph_changes(before: Model, after: Model, start: int | None = None) -> Figu
     if start is not None and (not isinstance(start, numbers.Integral) or start < 0):
         raise WorkbenchError(f"start is the place of a node, from 0, not {start!r}.")
     old, new = (named(model)._ir.graph for model in (before, after))
-    drawings = Drawing.of(old), Drawing.of(new)
-    left, right = marks_of(old, new, *drawings)
+    drawings = Drawing(old), Drawing(new)
+    left, right = marks_of(*drawings)
     if start is None:
         added = next((at for at, mark in enumerate(right) if mark.change), len(left))
         start = max(min(next((at for at, mark in enumerate(left) if mark.change), len(left)), added) - 1, 0)
         start = max(min(start, len(left) - _ROWS), 0)
     other = max((mark.twin for mark in left[: start + 1] if mark.twin is not None), default=0)
     counts = {kind: sum(mark.change == kind for mark in (right if kind == "added" else left)) for kind in _MARKS}
-    title = f"{len(old):,} nodes become {len(new):,}: " + ", ".join(f"{n:,} {kind}" for kind, n in counts.items())
+    title = f"{count_nodes(old):,} nodes become {count_nodes(new):,}: " + ", ".join(
+        f"{n:,} {kind}" for kind, n in counts.items()
+    )
     rows = max(min(len(left) - start, _ROWS), min(len(right) - other, _ROWS), 1)
     with figure(title, f"{before._label}. In running order; an arc skips nodes.", 1.2 + 0.27 * rows) as fig:
         sides = zip(fig.subplots(1, 2), ("Before", "After"), drawings, (left, right), (start, other), strict=True)
@@ -66,7 +69,7 @@ def _draw_column(axes: Axes, boxes: Sequence[Box], marks: Sequence[Mark], shown:
         axes.barh(at, 1, 0.72, color=tint(colour) if sign else "white", edgecolor=colour, lw=0.8, zorder=2)
         axes.text(0.02, at, sign + shortened(box.op_type, 20), va="center", size=8, weight="bold")
         axes.text(0.98, at, shortened(box.name, 26), va="center", ha="right", size=7)
-        for source in box.sources:
+        for source, _ in box.sources:
             x, y = 1 + min(0.04 * (at - source), 0.22) * np.sin(turn), source + (at - source) * (1 - np.cos(turn)) / 2
             axes.plot(*(([0.5, 0.5], [source, at]) if source == at - 1 else (x, y)), color=GREY, lw=0.8, zorder=1)
 

@@ -84,7 +84,7 @@ class Function(Displayed):
         A schedule with only a tile or a band keeps the kernel and the layout. An empty one is the compiler's own again.
         """
         start = time.perf_counter()
-        code = rescheduled(self._code, self.kernels, schedules)
+        code = rescheduled(self._code, schedules)
         function = Function(code, {"generate": time.perf_counter() - start})
         if self._instance:
             start = time.perf_counter()
@@ -170,13 +170,18 @@ class Function(Displayed):
         self._collected().run(feeds, timings)
         return timings
 
+    def _warm_profile(self, feeds: Feeds) -> list[Timing]:
+        """Making the timings of one call takes the caches, which would slow the next by a fifth."""
+        self._collected().run(feeds)
+        return self._profile(feeds)
+
     def _timed_call(self, feeds: Feeds | None) -> Callable[[], list[Timing]]:
         self._collected()
         if feeds is not None:
-            return functools.partial(self._profile, feeds)
+            return functools.partial(self._warm_profile, feeds)
         known = {name_of(value): shape_of(value) for value in self._code.source.model.graph.inputs}
         shapes = {name: [n if isinstance(n, int) else None for n in x] for name, x in known.items() if x is not None}
-        return functools.partial(self._profile, example_feeds(Model(self._code.source.model, ""), shapes))
+        return functools.partial(self._warm_profile, example_feeds(Model(self._code.source.model, ""), shapes))
 
     def _headline(self) -> str:
         return self.report._headline()

@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from workbench._display import Displayed, Listing, Source, Table, counted
 from workbench._errors import WorkbenchError, check_choice
@@ -54,7 +55,8 @@ def _groups(stage: Stage) -> Iterator[GroupView]:
     if stage.program is None:
         yield GroupView(stage.part.name, f"in {stage.engine}", tuple(map(name_of, stage.part.nodes)), Source(""), ())
     for group in stage.program.groups if stage.program else ():
-        yield GroupView(group.name, kind_of(group), group.nodes, Source("\n".join(lines_of(group))), group.stops)
+        formula = Source("\n".join(text for text, _ in lines_of(group)))
+        yield GroupView(group.name, kind_of(group), group.nodes, formula, tuple(map(str, group.stops)))
 
 
 class KernelView(Displayed):
@@ -111,6 +113,16 @@ class KernelView(Displayed):
         ]
 
 
+K = TypeVar("K", FusedKernel, KernelView)
+
+
+def kernel_named(name: str, kernels: Sequence[K]) -> K:
+    """By its own name, or else by a node's."""
+    named = {node: x for x in kernels for node in x.nodes} | {x.name: x for x in reversed(kernels)}
+    check_choice("kernel", name, named)
+    return named[name]
+
+
 class KernelsView(Displayed, Sequence[KernelView]):
     """Get it from `fn.kernels`. They are in running order, and are found by number, by name or by a node."""
 
@@ -123,11 +135,7 @@ class KernelsView(Displayed, Sequence[KernelView]):
         return len(self._kernels)
 
     def __getitem__(self, key: int | str) -> KernelView:  # type: ignore[override]
-        if not isinstance(key, str):
-            return self._kernels[key]
-        named = {name: x for x in self._kernels for name in x.nodes} | {x.name: x for x in reversed(self._kernels)}
-        check_choice("kernel", key, named)
-        return named[key]
+        return kernel_named(key, self._kernels) if isinstance(key, str) else self._kernels[key]
 
     def measure(self, feeds: Feeds | None = None, seconds: float = 0.3) -> KernelsView:
         """Time them again, on these feeds or on made-up ones. Otherwise they are timed when a time is first wanted."""

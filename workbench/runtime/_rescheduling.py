@@ -1,4 +1,4 @@
-"""The same code, linked with schedules that a user asks for."""
+"""The same code, with schedules that a user asks for."""
 
 from __future__ import annotations
 
@@ -9,25 +9,27 @@ from dataclasses import replace
 from workbench._errors import WorkbenchError
 from workbench.backends._schedule import Schedule
 from workbench.runtime._code import Code
-from workbench.runtime._levels import KernelsView
+from workbench.runtime._levels import kernel_named
 
 
-def rescheduled(code: Code, kernels: KernelsView, schedules: Mapping[str, Schedule]) -> Code:
+def rescheduled(code: Code, schedules: Mapping[str, Schedule], link: bool = True) -> Code:
     if not isinstance(schedules, Mapping) or not all(isinstance(each, Schedule) for each in schedules.values()):
         raise WorkbenchError("Schedules are a dict by kernel, such as {'conv': wb.kernels.Schedule(tile=(6, 64))}.")
     if code.settings.backend == "interpreter":
         raise WorkbenchError("Schedules are for backend='cpu' and 'cuda', not 'interpreter'.")
-    asked, settings = {kernels[name].name: each for name, each in schedules.items()}, copy.copy(code.settings)
+    kernels, settings = [kernel for stage in code.stages for kernel in stage.kernels], copy.copy(code.settings)
+    asked = {kernel_named(name, kernels).name: each for name, each in schedules.items()}
     settings.schedules = merged = dict(settings.schedules)
     for name, new in asked.items():
-        old, now = merged.pop(name, Schedule()), kernels[name].schedule
+        old, now = merged.pop(name, Schedule()), kernel_named(name, kernels).schedule or Schedule()
         if new != Schedule():
             kept = Schedule() if new.kernel or new.layout else replace(old, kernel=now.kernel, layout=now.layout)
             merged[name] = replace(kept, **{"band": old.band, **new._given()})
     result = Code(code.source, settings, lambda layer: code.plan.get(layer.name))
     _check_granted(result, asked)
-    result.link()
-    _check_granted(result, asked)  # only a GPU's machine code tells what memory it needs
+    if link:
+        result.link()
+        _check_granted(result, asked)  # only a GPU's machine code tells what memory it needs
     return result
 
 

@@ -2,27 +2,25 @@ from __future__ import annotations
 
 import functools
 import itertools
-
-import ipywidgets
+from collections.abc import Sequence
 
 from workbench._display import Table
 from workbench.graph._permutations import Perm, identity, inverse, is_identity, permute, to_last
 from workbench.measure._record import Record
 from workbench.plots._layouts import layout_graph
 from workbench.plots._memory_order import axis_names, memory_order
-from workbench.widgets._panel import Panel, image
+from workbench.widgets._panel import Panel, image, menu
 
 
 class Permutations(Panel):
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape, count = shape, len(shape)
-        options = [(str(perm), perm) for perm in itertools.permutations(range(count))]
-        starts = {"First": to_last(count) if count > 1 else identity(1), "then": identity(count)}
-        self._menus = [ipywidgets.Dropdown(options=options, value=v, description=name) for name, v in starts.items()]
-        super().__init__(self._menus, ipywidgets.HBox(self._menus))
+        choices = {str(perm): perm for perm in itertools.permutations(range(count))}
+        menus = {"first": menu("First", choices), "then": menu("then", choices)}
+        super().__init__(menus, first=to_last(count) if count > 1 else identity(1), then=identity(count))
 
-    def _compute(self) -> tuple[Perm, str]:
-        first, then = (menu.value for menu in self._menus)
+    def _compute(self, first: Sequence[int], then: Sequence[int]) -> tuple[Perm, str]:
+        first, then = tuple(first), tuple(then)
         both, names = permute(first, then), axis_names(len(first))
         rows = [
             (what, str(perm), "".join(permute(names, perm)), str(permute(self._shape, perm)), str(inverse(perm)))
@@ -35,10 +33,8 @@ class Permutations(Panel):
 class LayoutSteps(Panel):
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._slider = ipywidgets.IntSlider(0, 0, len(record.tables["steps"]) - 1, description="Step")
-        self._slider.continuous_update = False
         self._picture = functools.cache(lambda step: image(layout_graph(record, step)))
-        super().__init__([self._slider], self._slider)
+        super().__init__({"step": {"kind": "count", "label": "Step", "most": len(record.tables["steps"]) - 1}}, step=0)
 
-    def _compute(self) -> tuple[Record, str]:
-        return self._record, self._picture(self._slider.value) + self._record._tables()[0].html()
+    def _compute(self, step: int) -> tuple[Record, str]:
+        return self._record, self._picture(step) + self._record._tables()[0].html()

@@ -36,7 +36,7 @@ def explore(
     feeds:       to compare results on, or a list of several, in place of made-up ones. The first are timed.
     calibration: samples for quantising, and for pruning by reconstruction.
     settings:    where the controls start: passes, disable, options, layout, constants, sparsity, pattern, scope,
-                 reconstruct, weights, activations, backend and threads.
+                 reconstruct, weights, activations, layers, backend, threads and schedules.
     """
     from workbench.widgets.explorer._widget import Explorer
 

@@ -1,61 +1,69 @@
-"""What the widgets share: controls above a view that is never passed off as current when it is not."""
+"""What the small widgets share: controls above a view that is never passed off as current when it is not."""
 
 from __future__ import annotations
 
 import base64
-import contextlib
 import io
-from collections.abc import Sequence
+import time
+import uuid
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import ipywidgets
-
-from workbench._display import escaped
+from workbench._display import escaped, printable
 from workbench._errors import WorkbenchError
+from workbench._progress import watched_by
+from workbench.widgets._channel import Channel, script, shared, style
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Control = dict[str, Any]  # with a "kind" that `static/panel.js` knows, and a "label"
+_QUIET = 0.25  # seconds between two reports of progress
 
-class Panel(ipywidgets.VBox):
+
+class Panel(Channel):
+    _esm, _css = script("static/panel.js"), style("static/panel.css")
+    _controls, _choice, _view, _work = (shared() for _ in range(4))
     result: Any = None  # None while the last choice has failed
 
-    def __init__(self, controls: Sequence[ipywidgets.Widget], layout: ipywidgets.Widget) -> None:
-        self._status, self._view = ipywidgets.HTML(), ipywidgets.HTML()
-        self._view.add_class("jp-RenderedHTMLCommon")  # for JupyterLab's tables, in either theme
-        super().__init__([layout, self._status, self._view])
-        for control in controls:
-            control.observe(self._refresh, "value")
-        self._refresh()
+    def __init__(self, controls: Mapping[str, Control], **values: Any) -> None:
+        super().__init__()
+        self._set(_controls={"rows": [{"name": name, **control} for name, control in controls.items()]})
+        self._choose(values)
 
-    def _compute(self) -> tuple[Any, str]:
-        """The result of the current choice, and its view as HTML."""
+    def _compute(self, *args: Any, **values: Any) -> tuple[Any, str]:
+        """The result of a choice, and its view as HTML."""
         raise NotImplementedError
 
-    def _say(self, text: str) -> None:
-        self._status.value = f'<span role="status" class="tex2jax_ignore mathjax_ignore">{escaped(text)}&nbsp;</span>'
+    def _hear(self, message: dict[str, Any]) -> None:
+        self._choose(message["values"], message["token"])
 
-    def _refresh(self, _change: object = None) -> None:
-        shown, self.result = self._view.value, None
-        self._say("Working…")
-        self._view.value = f'<div style="opacity:0.3">{shown}</div>'
-        view, status = "", "Stopped. Change a control to try again."
+    def _choose(self, values: dict[str, Any], token: str | None = None) -> None:
+        token, self.result, reported = token or uuid.uuid4().hex, None, time.monotonic()
+
+        def report(doing: str, _: float | None) -> None:
+            nonlocal reported
+            if time.monotonic() - reported > _QUIET:
+                reported = time.monotonic()
+                self._set(_work={"doing": doing})
+
+        self._set(_choice={"values": values, "token": token}, _work={})
+        view = {"failure": "Stopped. Change a control to try again."}
         try:
-            with contextlib.redirect_stdout(io.StringIO()):  # progress shows in the status line instead
-                self.result, view = self._compute()
-            status = ""
+            with watched_by(report):
+                self.result, html = self._compute(**values)
+            view = {"html": html}
         except WorkbenchError as error:
-            status = f"Error: {error}"
+            view = {"failure": printable(error)}
         finally:
-            self._view.value = view
-            self._say(status)
+            self._set(_view={"token": token, **view})
 
 
-def data_url(figure: Figure) -> str:
-    figure.savefig(png := io.BytesIO(), format="png", dpi=144)
-    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+def menu(label: str, choices: Mapping[str, Any]) -> Control:
+    return {"kind": "menu", "label": label, "choices": list(choices.items())}
 
 
 def image(figure: Figure) -> str:
-    alt = escaped(figure.get_suptitle())
-    return f'<img src="{data_url(figure)}" alt="{alt}" style="width:768px;max-width:100%;margin:0">'
+    figure.savefig(png := io.BytesIO(), format="png", dpi=144)
+    source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
+    return f'<img src="{source}" alt="{escaped(figure.get_suptitle())}">'

@@ -63,12 +63,9 @@ class Bands:
     below: int
 
     @classmethod
-    def choose(cls, jobs: Sequence[Job], target: Target, threads: int, rows: int | None) -> Bands | str:
-        """Of so many `rows`, or else those that fit in the cache and repeat the least work. Or why there are none."""
-        axes, room = _axes(jobs), target.l2 * 7 // 8
-        between = sum(math.prod(g.frame) * element_bytes(g.operands[g.stored[0]].dtype) for g, _ in jobs[:2])
-        if rows is None and between < _WORTH * room:
-            return "they would not pay"
+    def options(cls, jobs: Sequence[Job]) -> list[Bands]:
+        """From the lowest to the highest."""
+        axes = _axes(jobs)
         height, width = axes[2].extent, window_of(jobs[1].group)[1].outputs
         first, final, above, below = 0, height - 1, 0, 0  # the rows that the result's first and final rows reach
         for axis, scale in zip(axes[::-1], _scales(axes)[::-1], strict=True):
@@ -78,11 +75,20 @@ class Bands:
         # A kernel on planes stores whole vectors, and loads them fastest from the start of a line.
         step = LINE // math.gcd(LINE, width) if issubclass(jobs[2].kind, ChannelsFirst) else 1
         above += -above % step
-        options = [cls(jobs, height, each, above, below) for each in range(step, height - above - below, step)]
+        return [cls(jobs, height, each, above, below) for each in range(step, height - above - below, step)]
+
+    @classmethod
+    def choose(cls, jobs: Sequence[Job], target: Target, threads: int, rows: int | None) -> Bands | str:
+        """Of so many `rows`, or else those that fit in the cache and repeat the least work. Or why there are none."""
+        options, room = cls.options(jobs), target.l2 * 7 // 8
         if rows is not None:
+            step = options[0].rows if options else None
             sizes = f"from {step} to {options[-1].rows} rows, in steps of {step}" if options else "no room"
             return next((each for each in options if each.rows == rows), f"its block's bands have {sizes}")
-        options = [each for each in options if between * each.span <= room * height and each.suit(threads)]
+        between = sum(math.prod(g.frame) * element_bytes(g.operands[g.stored[0]].dtype) for g, _ in jobs[:2])
+        if between < _WORTH * room:
+            return "they would not pay"
+        options = [each for each in options if between * each.span <= room * each.height and each.suit(threads)]
         best = min(options, key=lambda bands: bands.repeated, default=None)
         return best if best and best.repeated <= _MOST_REPEATED else "they would not pay"
 

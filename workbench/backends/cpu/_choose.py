@@ -34,6 +34,7 @@ class Chooser:
         self._estimates: dict[object, dict[Kind, float]] = {}
         self._own: dict[Group, dict[Kind, float]] = {}  # each kernel's cycles, by itself
         self.refused: dict[str, str] = {}
+        self.able: dict[str, list[Schedule]] = {}  # the kernels that could do each group's work
         self._kinds = {group.name: self._allowed(group) for group in groups}
         self._free = _in_question(groups, self._wants_planes)
         choices = Choices[Place]()
@@ -57,10 +58,11 @@ class Chooser:
         refusals, asked = kinds_for(group, self._target), self._asked.get(group.name, Schedule())
         # A lone kernel was planned for the whole batch, which may fill vectors that one image would not.
         able = tuple(kind for kind, refusal in refusals.items() if not refusal or len(refusals) == 1)
+        self.able[group.name] = [Schedule(kind.name, kind.layout) for kind in able]
         named = [kind for kind in refusals if asked.kernel in (None, kind.name) and asked.layout in (None, kind.layout)]
         if allowed := tuple(kind for kind in named if kind in able):
             return allowed
-        choices = "; ".join(str(Schedule(kind.name, kind.layout)) for kind in able)
+        choices = "; ".join(map(str, self.able[group.name]))
         self.refused[group.name] = f"{refusals[named[0]] if named else 'it has no such kernel'}. It can be: {choices}"
         return able
 

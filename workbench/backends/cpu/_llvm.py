@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -25,17 +26,28 @@ _OF_INTEGERS = {
     **{"<": "icmp slt", "<=": "icmp sle", ">": "icmp sgt", ">=": "icmp sge", "==": "icmp eq", "!=": "icmp ne"},
 }
 _OF_UNSIGNED = _OF_INTEGERS | {">>": "lshr", "<": "icmp ult", "<=": "icmp ule", ">": "icmp ugt", ">=": "icmp uge"}
+_DEBUGGING = """!1 = distinct !DISubprogram(name: "kernel", file: !2, type: !DISubroutineType(types: !{}), unit: !3)
+!2 = !DIFile(filename: "loops", directory: "")
+!3 = distinct !DICompileUnit(language: DW_LANG_C, file: !2, emissionKind: DebugDirectivesOnly)
+!4 = !{i32 2, !"Debug Info Version", i32 3}
+!llvm.dbg.cu = !{!3}
+!llvm.module.flags = !{!4}
+"""
+_UNPLACED = re.compile(r"^  (?!.*!dbg).+", re.MULTILINE)  # an instruction
 
 
-def as_llvm(code: Code, symbol: str, target: Target) -> str:
-    out = _Translation(target)
+def as_llvm(code: Code, symbol: str, target: Target, line_numbers: Mapping[Statement, int] | None = None) -> str:
+    """With `line_numbers` it has debugging information, by which the assembly tells where each instruction is from."""
+    out = _Translation(target, line_numbers or {})
     parameters = ", ".join(f"{_type(each)} {out.fresh(each)}" for each in code.parameters)
     out.block(code.body)
     # A function that returns a number does so on every path.
     result, end = ("i32", "  unreachable") if out.returns else ("void", "  ret void")
-    head = f"define {result} @{symbol}({parameters}) nounwind {_attributes(target)} {{"
+    head = f"define {result} @{symbol}({parameters}) nounwind {_attributes(target)}{' !dbg !1' * bool(line_numbers)} {{"
     rarely = '!0 = !{!"branch_weights", i32 1, i32 99}'
-    return "\n".join([*out.globals, head, "entry:", *out.entry, *out.lines, end, "}", rarely, ""])
+    return "\n".join(
+        [*out.globals, head, "entry:", *out.entry, *out.lines, end, "}", rarely, _DEBUGGING * bool(line_numbers)]
+    )
 
 
 def _attributes(target: Target) -> str:
@@ -45,7 +57,8 @@ def _attributes(target: Target) -> str:
 
 
 class _Translation:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, line_numbers: Mapping[Statement, int]) -> None:
+        self._line_numbers = line_numbers
         self.globals: dict[str, None] = {}
         self.entry, self.lines = list[str](), list[str]()
         self._target, self._numbers = target, itertools.count()
@@ -60,10 +73,14 @@ class _Translation:
 
     def block(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
+            first = len(self.lines)
             if statement.blocks or statement.op in ("leave unless", "return"):
                 self._control(statement, *map(self._name, statement.operands))
             else:
                 self._names[statement] = self._compute(statement, *statement.operands)
+            if number := self._line_numbers.get(statement):
+                placed = rf"\g<0>, !dbg !DILocation(line: {number}, scope: !1)"
+                self.lines[first:] = [_UNPLACED.sub(placed, line) for line in self.lines[first:]]
 
     def _control(self, s: Statement, first: str = "", second: str = "") -> None:
         top, other, after = (f"b{next(self._numbers)}" for _ in range(3))

@@ -15,9 +15,11 @@ from workbench.backends._lowered import LoweredStage
 from workbench.backends._memory import aligned
 from workbench.backends._packing import InFloat32, Packing, as_elements, as_type
 from workbench.backends._partition import Part
-from workbench.backends._stage import SIZES, FusedKernel, Lifetime, Memory, Runner, Timing, Values
+from workbench.backends._schedule import Schedule
+from workbench.backends._stage import SIZES, FusedKernel, Lifetime, LinkedCode, Memory, Runner, Timing, Values
 from workbench.backends.cpu._jit import Library, assembly
 from workbench.backends.cpu._layout import bytes_of
+from workbench.backends.cpu._listing import linked_code
 from workbench.backends.cpu._objects import link
 from workbench.backends.cpu._steps import Steps
 from workbench.backends.cpu._table import Base, Block, Routine, Table, Word
@@ -44,7 +46,7 @@ class CpuStage(LoweredStage):
         self.first_steps = {step.groups[0].name: step for step in reversed(steps.all)}
         self.constants = {name: dict(_packings(step, plan)) for name, step in reversed(self.first_steps.items())}
         super().__init__(part, program, (each for own in self.constants.values() for each in own.values()))
-        self.layouts, self.refused = steps.layouts, steps.refused
+        self.layouts, self.refused, self._choices = steps.layouts, steps.refused, steps.choices
         self.kernels = [_described(self.first_steps[name]) for name in dict.fromkeys(self.steps)]
         self.margin = aligned(4 * max((step.kernel.overreach for step in steps.all), default=0))
 
@@ -78,6 +80,14 @@ class CpuStage(LoweredStage):
         if level == "llvm":
             return own.llvm()
         return assembly(own.llvm(), own.target) if level == "assembly" else ""
+
+    def linked_code(self, kernel: str) -> LinkedCode:
+        return linked_code(self.first_steps[kernel].kernel)
+
+    def choices(self, kernel: str) -> list[tuple[str, Schedule]]:
+        own = self.first_steps[kernel].kernel
+        tiles = [replace(own.schedule, tile=tile) for tile in own.possible_tiles]
+        return [*self._choices.get(kernel, ()), *((kernel, each) for each in tiles)]
 
     @property
     def units(self) -> list[Kernel]:

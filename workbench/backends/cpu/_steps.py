@@ -68,6 +68,7 @@ class Steps:
         groups, of_one = ((for_images(program, count) or program).groups for count in counts)
         chooser = Chooser(of_one, target, layout, asked)
         self.refused, self.layouts, self.all = chooser.refused, dict[str, LayoutChoice](), list[Step]()
+        self.choices = {name: [(name, each) for each in able] for name, able in chooser.able.items()}
         self.channels_first: set[Place] = set()
         for group, one in zip(groups, of_one, strict=True):
             self.channels_first.update(
@@ -106,6 +107,9 @@ class Steps:
                 self.refused[name] = _NO_BLOCK
             self._step(jobs[:1], None)
             return 1
+        heights = [0, *(bands.rows for bands in Bands.options(jobs))]
+        for name in names:
+            self.choices[name] += [(jobs[0].group.name, Schedule(band=height)) for height in heights]
         rows = next(reversed(asked.values()), None)  # the latest
         bands = "none were wanted" if rows == 0 else Bands.choose(jobs, self._target, self._threads, rows)
         turns = bands if isinstance(bands, str) else bands.turns(self._target, self._threads, self.channels_first)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from workbench._display import printable
+from workbench._errors import WorkbenchError
 from workbench._progress import Cancelled, Watcher, watched_by
 
 _QUIET = 0.25  # seconds between two reports of progress
@@ -56,3 +59,14 @@ class Latest:
         if time.monotonic() - self._reported > _QUIET:
             self._reported = time.monotonic()
             self._report(doing, share)
+
+
+@contextlib.contextmanager
+def reporting(show: Callable[[str], object]) -> Iterator[None]:
+    """A background thread has nowhere else to say what went wrong."""
+    try:
+        yield
+    except Cancelled:
+        raise
+    except BaseException as error:  # a user's pass may even call sys.exit
+        show(printable(error if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"))

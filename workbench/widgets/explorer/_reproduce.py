@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
-import inspect
 import json
 import shlex
-import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from workbench.measure._configuration import CALIBRATION, Call, Configuration
-from workbench.passes._registry import BY_NAME
 from workbench.runtime._feeds import Shapes
+from workbench.widgets.explorer._definitions import Definition
 
 ORIGINAL, SAMPLES, RESULT = "original.onnx", "calibration.npz", "reproduced.onnx"
 
@@ -23,16 +19,21 @@ def needs_samples(calls: Sequence[Call]) -> bool:
 
 
 def python(
-    source: str | None, configuration: Configuration, calls: Sequence[Call], shapes: Shapes | None, stored: bool
+    source: str | None,
+    configuration: Configuration,
+    calls: Sequence[Call],
+    shapes: Shapes | None,
+    definitions: Mapping[str, Definition],
+    stored: bool,
 ) -> str:
     """`stored` is whether the samples lie beside it."""
-    lines = [
-        *["import numpy as np", ""] * bool((stored and needs_samples(calls)) or configuration.own_passes),
+    imports = [
+        *["import numpy as np"] * bool((stored and needs_samples(calls)) or definitions),
         "import workbench as wb",
-        "",
     ]
-    for name in configuration.own_passes:
-        lines += ["", _source_of(name), ""]
+    lines = [*imports, ""]
+    for piece in dict.fromkeys(piece for each in definitions.values() for piece in each.pieces):
+        lines += [piece, ""] * (piece not in imports)
     if needs_samples(calls) and not stored:
         lines += ["calibration = ...  # put your samples here: only export(folder, samples=True) writes them", ""]
     elif needs_samples(calls):
@@ -46,7 +47,11 @@ def python(
     lines += [f"model = wb.{call.function}(model{_arguments(call.arguments)}).model" for call in calls]
     compiling = ({"shapes": dict(shapes)} if shapes else {}) | configuration._given("backend", "threads")
     compiling |= configuration.compiling
-    return "\n".join([*lines, f"wb.save(model, {RESULT!r})", f"fn = wb.compile(model{_arguments(compiling)})", ""])
+    lines += [f"wb.save(model, {RESULT!r})", f"fn = wb.compile(model{_arguments(compiling)})"]
+    if asked := configuration.schedules:
+        own = (f"{name!r}: wb.kernels.Schedule({_arguments(fields)[2:]})" for name, fields in asked.items())
+        lines.append(f"fn = fn.with_schedules({{{', '.join(own)}}})")
+    return "\n".join([*lines, ""])
 
 
 def shell(source: str | None, configuration: Configuration, calls: Sequence[Call], shapes: Shapes | None) -> str:
@@ -57,10 +62,11 @@ def shell(source: str | None, configuration: Configuration, calls: Sequence[Call
         [call.function, RESULT if at else source or ORIGINAL, "-o", RESULT, *_flags(call.arguments)]
         for at, call in enumerate(calls)
     ]
-    if configuration.backend == "cpu":
+    if configuration.backend == "cpu" and not configuration.schedules:
         sizes = [f"--shape={name}={'x'.join(map(str, shape))}" for name, shape in (shapes or {}).items() if shape]
         commands.append(["bench", RESULT, *sizes, *_flags(configuration._given("threads") | configuration.compiling)])
-    return "".join(f"workbench {shlex.join(command)}\n" for command in commands)
+    note = "# The command line makes the model, but takes no schedules.\n" * bool(configuration.schedules)
+    return note + "".join(f"workbench {shlex.join(command)}\n" for command in commands)
 
 
 def _arguments(given: dict[str, Any]) -> str:
@@ -76,13 +82,3 @@ def _flags(given: dict[str, Any]) -> list[str]:
     ]
     plain = {name: ",".join(x) if isinstance(x, list) else x for name, x in given.items() if name != "options"}
     return [f"--{name}={value}" for name, value in plain.items()] + flags
-
-
-def _source_of(name: str) -> str:
-    """Without the user's own call of `define`, which may go by any name."""
-    function: Any = BY_NAME[name].own
-    with contextlib.suppress(OSError, SyntaxError):
-        text = textwrap.dedent(inspect.getsource(function))
-        if isinstance(found := ast.parse(text).body[0], ast.FunctionDef) and found.name == function.__name__:
-            return f"@wb.passes.define({name!r})\n" + "".join(text.splitlines(keepends=True)[found.lineno - 1 :])
-    return f"# Define the pass {name!r} here: its source is not at hand.\n"

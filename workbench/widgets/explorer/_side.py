@@ -6,46 +6,56 @@ import base64
 import dataclasses
 import functools
 import io
-import re
 import uuid
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from workbench._display import Table, counted
-from workbench._errors import WorkbenchError
+from workbench._display import Table, counted, printable
 from workbench.constants._constant import Constant, type_of
 from workbench.constants._recipe import Recipe
 from workbench.graph._changes import corner
 from workbench.graph._drawing import Drawing
 from workbench.graph._model import Model
-from workbench.graph._nodes import describe_type, held_by, name_of, values_of
-from workbench.graph._outline import folds_of
-from workbench.graph._shapes import infer_shapes, set_input_shapes
-from workbench.measure._configuration import Configuration
-from workbench.runtime._code import Code, Settings
-from workbench.runtime._compile import plan_code
-from workbench.runtime._examples import usual_shapes
+from workbench.graph._nodes import held_by, name_of
+from workbench.measure._sized import UNKNOWN, Sized, sized_values
 from workbench.runtime._feeds import Shapes
+from workbench.widgets.explorer._levels import Levels
 
-_SIDE, _MOST_LINES, _MOST_STEPS, _MOST_INPUTS = 64, 1500, 30, 8
-_DIRECTIVE = re.compile(r"\s+\.|\.LCPI|\s*$")  # and the labels of constants
+_SIDE, _MOST_STEPS, _MOST_INPUTS = 64, 30, 8
 _NEGATIVE, _POSITIVE = np.array([213, 94, 0]), np.array([0, 114, 178])
 
 
 class Side:
-    def __init__(self, model: Model, shapes: Shapes | None) -> None:
+    def __init__(self, model: Model, shapes: Shapes) -> None:
         self.model, self._shapes, self.key = model, shapes, uuid.uuid4().hex
-        self.drawing = Drawing.of(model._ir.graph)
-        self._planned: tuple[str, dict[str, Any], Code] | None = None  # for the latest backend and passes
+        self.drawing = Drawing(model._ir.graph)
+        folds = [dataclasses.asdict(fold) for fold in self.drawing.folds]
+        self.data = {"key": self.key, "boxes": self.drawing.boxes, "folds": folds}
+        self._sized: dict[str, Sized] | None = None
 
     @functools.cached_property
-    def data(self) -> dict[str, Any]:
-        folds = folds_of(
-            [box.op_type if box.role == "node" else f"{box.role} {at}" for at, box in enumerate(self.drawing.boxes)]
-        )
-        return {"key": self.key, "boxes": self.drawing.boxes, "folds": [dataclasses.asdict(fold) for fold in folds]}
+    def levels(self) -> Levels:
+        return Levels(self.model, self._shapes)
+
+    @property
+    def sized(self) -> dict[str, Sized]:
+        """It takes longer than the passes do, so the graph is drawn without it first."""
+        if self._sized is None:  # `cached_property` would have every other side wait too, before Python 3.12
+            self._sized = sized_values(self.model, self._shapes)
+        return self._sized
+
+    def sizes(self) -> list[tuple[list[str], int | None]]:
+        """For each box: its results' types, and the bytes of those and of the weights that it reads."""
+        found = []
+        for item in self.drawing.items:
+            results = item.outputs if isinstance(item, ir.Node) else [item]
+            weights = {x for x in item.inputs if x and x.is_initializer()} if isinstance(item, ir.Node) else ()
+            own = [self.sized.get(name_of(value), UNKNOWN) for value in (*results, *weights)]
+            known = [each.nbytes for each in own if each.nbytes is not None]
+            found.append(([printable(each.type) for each in own[: len(results)]], sum(known) if known else None))
+        return found
 
     def details(self, index: int) -> dict[str, Any]:
         if not isinstance(node := self.drawing.items[index], ir.Node):
@@ -66,40 +76,8 @@ class Side:
                 pictures += _pictures(name_of(value), recipe)
         return {"tables": [table.plain() for table in tables if table.rows], "pictures": pictures}
 
-    def code(self, index: int, configuration: Configuration) -> dict[str, str]:
-        """For one thread."""
-        name = name_of(node := self.drawing.items[index])
-        if not isinstance(node, ir.Node):
-            return {}
-        try:
-            code = self._plan(configuration.backend, configuration.compiling)
-        except WorkbenchError as error:
-            return {"title": f"It does not compile. {error}"}
-        if reason := code.fallbacks.get(name):
-            return {"title": f"It runs in ONNX Runtime: {reason}."}
-        for stage in code.stages:
-            for own in (each for each in stage.part.nodes if each.name == name):
-                what, text = stage.listing(own)
-                lines = [line for line in text.expandtabs().splitlines() if not _DIRECTIVE.match(line)]
-                more = [f"... and {counted(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
-                return {"title": f"It runs in {what}.", "text": "\n".join(lines[:_MOST_LINES] + more)}
-        return {"title": "It has no code: compiling folds it away."}
-
-    def _plan(self, backend: str, passes: dict[str, Any]) -> Code:
-        if self._planned is None or self._planned[:2] != (backend, passes):
-            sizes = usual_shapes(self.model._ir.graph, self._shapes)
-            self._planned = backend, passes, plan_code(self.model, sizes, Settings(backend, 1, None, None), **passes)
-        return self._planned[2]
-
     def _type(self, value: ir.Value) -> str:
-        return self._types.get(name_of(value), "unknown")
-
-    @functools.cached_property
-    def _types(self) -> dict[str, str]:
-        copy = self.model.to_ir()
-        set_input_shapes(copy.graph, self._shapes or {})
-        infer_shapes(copy)
-        return {name_of(value): describe_type(value) for value in values_of(copy.graph)}
+        return self.sized.get(name_of(value), UNKNOWN).type
 
 
 def _shown(attribute: ir.Attr) -> str:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
-from workbench._display import Table
+from workbench._display import Table, printable
 from workbench.graph._model import Model, Result
+from workbench.graph._nodes import name_of
 from workbench.measure._configuration import Call, Configuration
 from workbench.measure._diff import diff
 from workbench.measure._fault import after, search
@@ -18,8 +20,11 @@ from workbench.measure._private import impersonal
 from workbench.measure._steps import Row
 from workbench.passes._driver import Pass
 from workbench.passes._pipeline import choose_passes
-from workbench.passes._report import OptimizeReport
-from workbench.runtime._feeds import Feeds, Shapes
+from workbench.passes._report import Event, OptimizeReport
+from workbench.runtime._feeds import Feeds
+from workbench.widgets.explorer._definitions import Definition
+from workbench.widgets.explorer._levels import origin_of
+from workbench.widgets.explorer._pins import Pin
 
 
 @dataclass(eq=False)
@@ -29,8 +34,11 @@ class State:
     configuration: Configuration
     calls: list[Call]
     passes: list[Pass]  # as they were defined at the time
+    definitions: dict[str, Definition]  # of those that are the user's
     results: list[Result[Any]]
-    row: Row = field(default_factory=dict)  # it grows as measurements come in
+    row: Row  # it grows as measurements come in
+    profile: Row = field(default_factory=dict)  # its kernels' times
+    timed: threading.Event = field(default_factory=threading.Event)  # once no more timings are to come
 
     @classmethod
     def make(
@@ -39,21 +47,21 @@ class State:
         original: Model,
         configuration: Configuration,
         calibration: Sequence[Feeds] | None,
-        shapes: Shapes | None,
         earlier: State | None,
     ) -> State:
         """The first calls are not made again if they are those of the `earlier` state."""
         calls = configuration.calls(calibration is not None)
         passes = choose_passes(configuration.passes, None, False, options=configuration.options)
-        same = earlier is not None and [each.own for each in earlier.passes] == [each.own for each in passes]
+        definitions = {each.name: Definition.of(each.name, each.own) for each in passes if each.own}
+        same = earlier and earlier.definitions == definitions and _own(earlier.passes) == _own(passes)
         results: list[Result[Any]] = []
         for at, call in enumerate(calls):
             if earlier and same and earlier.calls[: at + 1] == calls[: at + 1]:
                 results.append(earlier.results[at])
             else:
                 results.append(call(results[-1].model if results else original, calibration))
-        row = counts_of(results[-1].model, shapes, results) | {"status": "unfinished"}
-        return cls(token, original, configuration, calls, passes, results, row)
+        row = counts_of(results[-1].model, results) | {"status": "unfinished"}
+        return cls(token, original, configuration, calls, passes, definitions, results, row)
 
     @property
     def model(self) -> Model:
@@ -64,9 +72,23 @@ class State:
         return self.results[0].report
 
     @property
+    def pin(self) -> Pin:
+        return Pin(self.configuration, self.definitions, self.row, self.profile)
+
+    @property
     def steps(self) -> int:
         """Each rewrite is one, and so are pruning and quantising."""
         return len(self.report.rewrites) + len(self.results) - 1
+
+    def shown_profile(self) -> Row:
+        """With each kernel's nodes under the names that they have in the graph."""
+        nodes = {name_of(node) for node in self.model._ir.graph.all_nodes()} if self.profile else ()
+
+        def shown(kernel: Row) -> Row:
+            origins = dict.fromkeys(filter(None, (origin_of(name, nodes) for name in kernel["nodes"])))
+            return kernel | {"name": printable(kernel["name"]), "nodes": list(map(printable, origins))}
+
+        return {**self.profile, "token": self.token, "kernels": list(map(shown, self.profile.get("kernels", ())))}
 
     def after_step(self, step: int) -> Model:
         rewrites = len(self.report.rewrites)
@@ -79,13 +101,23 @@ class State:
         return f"{event.pass_name}, at the {event.op_type} '{event.node}': {event.detail}"
 
     def declined(self, most: int = sys.maxsize) -> Table:
-        rows = [astuple(event) for event in self.report.refusals]
-        for call, result in zip(self.calls, self.results, strict=True):
-            floats = result.report.stayed_float if call.function == "quantize" else {}
-            rows += [(call.function, name, "", f"it stayed float: {why}") for name, why in floats.items()]
+        rows = [astuple(event) for event in self._refusals()]
         shown = [(*row[:3], impersonal(row[3])) for row in rows[:most]]
         more = [("", "", "", f"and {len(rows) - most:,} more")] * (len(rows) > most)
         return Table(f"Declined: {len(rows):,}", ["Pass", "Node", "Operator", "Why"], [*shown, *more])
+
+    def history(self, node: str) -> Table:
+        """What each pass did at a node, or why it did not."""
+        rows = [(x.pass_name, "rewrote it", x.detail) for x in self.report.rewrites if x.node == node]
+        rows += [(x.pass_name, "declined", x.detail) for x in self._refusals() if x.node == node]
+        return Table("Passes", ["Pass", "Outcome", "Why, or how"], rows)
+
+    def _refusals(self) -> list[Event]:
+        events = list(self.report.refusals)
+        for call, result in zip(self.calls, self.results, strict=True):
+            floats = result.report.stayed_float if call.function == "quantize" else {}
+            events += [Event(call.function, name, "", f"it stayed float: {why}") for name, why in floats.items()]
+        return events
 
     def fault(self, inputs: Inputs) -> tuple[str, int | None]:
         """Where its results first part from the original's, and that step."""
@@ -99,3 +131,7 @@ class State:
                 step = len(self.report.rewrites) + at
                 return f"The passes keep the results. They change at '{call.function}'.{first}", step
         return f"The results agree with the original's at every step. {not_run or ''}".strip(), None
+
+
+def _own(passes: Sequence[Pass]) -> list[object]:
+    return [each.own for each in passes if each.own]

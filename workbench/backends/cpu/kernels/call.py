@@ -149,7 +149,8 @@ class Scope:
             elif missing := [each for each in terms[index].operands if keys[each] not in known]:
                 waiting += reversed(missing)
             else:
-                known[keys[index]] = self._compute(index, at, [known[keys[each]] for each in terms[index].operands])
+                with self.call.b.written_for((self.call.group.name, index)):
+                    known[keys[index]] = self._compute(index, at, [known[keys[x]] for x in terms[index].operands])
         return known[self._key(root, at)]
 
     def give(self, term: int, at: Position, value: Value) -> None:
@@ -166,6 +167,10 @@ class Scope:
                 self.value(index, at)
 
     def store(self, store: Store, *positions: Position) -> None:
+        with self.call.b.written_for((self.call.group.name, store)):
+            self._store(store, positions)
+
+    def _store(self, store: Store, positions: Sequence[Position]) -> None:
         """Bytes are narrowed from all of up to four vectors at once."""
         call, element = self.call, self.call.operands[store.operand].element
         places = [call.lanes_of(store.operand, at, self.along, self.lanes, self.aligned) for at in positions]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -178,6 +179,15 @@ class Kernel(Unit):
         if (needed := lines * vectors + min(lines, vectors) + 1) > self.target.registers:
             return f"its sums and operands would take {needed} registers, of {self.target.registers}"
         return replace(self, wanted=Tile(lines, vectors))
+
+    @property
+    def possible_tiles(self) -> list[tuple[int, int]]:
+        """As pixels by channels."""
+        most, registers = self.largest_tile() or Tile(0, 0), self.target.registers
+        counts = itertools.product(*(range(1, min(side, registers) + 1) for side in most))
+        sides = [(lines, vectors * self.lanes) for lines, vectors in counts]
+        tiles = sides if self.layout == CHANNELS_LAST else [(pixels, channels) for channels, pixels in sides]
+        return sorted(tile for tile in tiles if not isinstance(self.with_tile(*tile), str))
 
     @property
     def detours(self) -> float:

@@ -1,55 +1,53 @@
-// The controls. They hold no state but the order of the passes: `change` gets the settings that one has altered.
+// The controls. They hold no state but the passes' order, and which are on show: `change` gets the altered settings.
 
-const PATTERNS = ["unstructured", "2x1", "4x1", "2:4"];
+const same = (...values) => values.map((value) => [value, value]);
+const prunes = (now) => now.sparsity > 0 || now.pattern !== "unstructured";
+
+// Each has its label, its setting, its choices, and when it matters. Otherwise it shows only among all the settings.
+const MENUS = [
+  ["Pattern", "pattern", same("unstructured", "2x1", "4x1", "2:4"), prunes],
+  ["Scope", "scope", [["default", null], ...same("layer", "size", "global", "speed")], prunes],
+  ["Weights", "weights", [["float", null], ...same("int8", "int4")], () => true],
+  ["Activations", "activations", [["default", null], ...same("int8", "int4", "float")], (now) => now.weights],
+  ["Layers", "layers", [["default", null], ...same("all")], (now) => prunes(now) || now.weights],
+  ["Threads", "threads", same(1, 2, 4, 8, 16), () => true],
+  ["Pipeline", "constants", same("lazy", "deferred", "eager"), (now) => now.constants !== "lazy"],
+  ["Backend", "backend", same("cpu", "interpreter", "cuda"), (now) => now.backend !== "cpu"],
+];
 
 class Controls {
   constructor(change) {
     this.change = change;
     this.rows = new Map();
-    this.setters = [];
-    this.list = html("ol", { class: "wb-passes" });
-    const readout = html("output");
-    const percent = (share) => (readout.textContent = `${Math.round(100 * share)}%`);
-    const slider = html("input", {
-      type: "range", min: 0, max: 0.95, step: 0.05, "aria-label": "Zeros",
-      oninput: () => percent(slider.value),
-      onchange: () => change({ sparsity: slider.valueAsNumber }),
-    });
-    this.setters.push(({ sparsity }) => percent((slider.value = sparsity)));
-    this.reconstruct = html("input", { type: "checkbox", onchange: () => change({ reconstruct: this.reconstruct.checked }) });
-    this.layout = this.menu("Layout", null, { "as it is": false, "channels last": true }, (on) => {
+    this.list = html("ol", { class: "wb-passes", "aria-label": "Passes" });
+    this.idle = html("span", { class: "wb-faint" });
+    this.more = button("", () => this.expand(!this.element.classList.contains("wb-all")), { class: "wb-link" });
+    this.schedules = html("div", { class: "wb-row wb-schedules" });
+
+    const layout = menuField("Layout", [["as it is", false], ["channels last", true]], (on) => {
       const others = this.now.passes.filter((name) => !this.offer.channelsLast.includes(name));
       this.setPasses([...others, ...(on ? this.offer.channelsLast : [])]);
     });
-    const same = (values) => Object.fromEntries(values.map((value) => [value, value]));
-    const group = (legend, ...children) => html("fieldset", {}, html("legend", {}, legend), children);
-    this.element = html(
-      "aside", { "aria-label": "Controls" },
-      group("Pruning", html("div", { class: "wb-field" }, html("span", {}, "Zeros"), slider, readout),
-        this.menu("Pattern", "pattern", same(PATTERNS)),
-        this.menu("Scope", "scope", { default: null, ...same(["layer", "size", "global", "speed"]) }),
-        html("label", { title: "Needs calibration=, and takes minutes" }, this.reconstruct, " Refit on the samples")),
-      group("Quantisation",
-        this.menu("Weights", "weights", { float: null, ...same(["int8", "int4"]) }),
-        this.menu("Activations", "activations", { default: null, ...same(["int8", "int4", "float"]) })),
-      group("Compiling", this.layout,
-        this.menu("Pipeline", "constants", same(["lazy", "deferred", "eager"])),
-        this.menu("Backend", "backend", same(["cpu", "interpreter", "cuda"])),
-        this.menu("Threads", "threads", same([1, 2, 4, 8, 16]))),
-    );
-    this.element.prepend(group("Passes", this.list));
+    const menus = MENUS.map(([label, setting, choices, matters]) => [menuField(label, choices, (value) => change({ [setting]: value })), (now) => now[setting], matters]);
+    this.refit = switchField("Refit on the samples", (reconstruct) => change({ reconstruct }));
+    this.refit.element.title = "It needs calibration=, and takes minutes";
+    this.fields = [
+      [shareField("Zeros", (sparsity) => change({ sparsity })), (now) => now.sparsity, () => true],
+      ...menus.slice(0, 2),
+      [this.refit, (now) => now.reconstruct, (now) => prunes(now) && (this.offer.calibrated || now.reconstruct)],
+      ...menus.slice(2, 5),
+      [layout, (now) => this.offer.channelsLast.every((name) => now.passes.includes(name)), () => true],
+      ...menus.slice(5),
+    ];
+    this.element = html("section", { class: "wb-controls", "aria-label": "Controls" },
+      html("div", { class: "wb-row" }, this.fields.map(([each]) => each.element)), this.schedules,
+      this.list, html("p", {}, this.idle, this.more));
+    this.expand(false);
   }
 
-  menu(label, setting, choices, onchange = (value) => this.change({ [setting]: value })) {
-    const option = (text, value) => html("option", { value: JSON.stringify(value) }, text);
-    const select = html("select", { "aria-label": label, onchange: () => onchange(JSON.parse(select.value)) },
-      Object.entries(choices).map(([text, value]) => option(text, value)));
-    this.setters.push((now) => {
-      const value = setting ? now[setting] : this.offer.channelsLast.every((name) => now.passes.includes(name));
-      if (![...select.options].some((each) => each.value === JSON.stringify(value))) select.append(option(`${value}`, value));
-      select.value = JSON.stringify(value);
-    });
-    return html("div", { class: "wb-field" }, html("span", {}, label), select);
+  expand(all) {
+    this.element.classList.toggle("wb-all", all);
+    fill(refill(this.more, all ? "Show fewer" : "Show all passes and settings"), { "aria-expanded": `${all}` }, []);
   }
 
   order() {
@@ -67,36 +65,47 @@ class Controls {
     if (this.now.passes.includes(row.dataset.name)) this.setPasses(this.now.passes);
   }
 
-  row({ name, summary, options, own, required }) {
-    const toggle = () => this.setPasses(box.checked ? [...this.now.passes, name] : this.now.passes.filter((each) => each !== name));
-    const box = html("input", { type: "checkbox", "aria-label": name, onchange: toggle });
+  row({ name, summary, options, own, usual, required }) {
+    const toggle = switchField(name, (on) => this.setPasses(on ? [...this.now.passes, name] : this.now.passes.filter((each) => each !== name)));
     const counts = html("span", { class: "wb-counts" });
-    const inputs = Object.entries(options).map(([key, usual]) => {
-      const type = { boolean: "checkbox", number: "number", string: "text" }[typeof usual];
+    const inputs = Object.entries(options).map(([key, preset]) => {
+      const type = { boolean: "checkbox", number: "number", string: "text" }[typeof preset];
       const property = { checkbox: "checked", number: "valueAsNumber", text: "value" }[type];
       const onchange = () => {
         const { [key]: _, ...given } = this.now.options[name] ?? {};
-        if (input[property] !== usual && !Number.isNaN(input[property])) given[key] = input[property];
+        if (input[property] !== preset && !Number.isNaN(input[property])) given[key] = input[property];
         this.change({ options: { ...this.now.options, [name]: given } });
       };
-      const input = html("input", { type, step: "any", "aria-label": `${key} of ${name}`, onchange });
-      const show = () => (input[property] = this.now.options[name]?.[key] ?? usual);
-      return { element: html("div", { class: "wb-field" }, html("span", {}, key), input), show };
+      const input = html("input", { type, step: "any", "aria-label": `${key} of ${name}`, ...onEntry(onchange) });
+      return { element: field(key, input), show: () => (input[property] = this.now.options[name]?.[key] ?? preset) };
     });
-    const element = html(
-      "li", { "data-name": name, class: own && "wb-own" },
-      html("div", { class: "wb-field" }, html("label", {}, box, ` ${name}`), counts,
-        button("↑", () => this.move(element, true), { "aria-label": `Move ${name} up` }),
-        button("↓", () => this.move(element, false), { "aria-label": `Move ${name} down` })),
-      html("p", { title: summary }, summary),
-      required && html("p", { class: "wb-required", title: required }, "Compiling requires it, ticked or not."),
-      inputs.length > 0 && html("details", { open: own }, html("summary", {}, "Options"), inputs.map((each) => each.element)),
-    );
-    return { element, box, counts, inputs, signature: JSON.stringify([summary, options]) };
+    const mover = (text, way) => button(text, () => this.move(element, way === "up"), { "aria-label": `Move ${name} ${way}` });
+    const more = html("div", { class: "wb-row wb-more" }, inputs.map((each) => each.element),
+      required && html("span", { class: "wb-faint wb-extra", title: required }, "Compiling runs it even if it is not ticked."));
+    const element = html("li", { "data-name": name, class: own && "wb-own" },
+      toggle.element, counts, html("span", { class: "wb-summary" }, summary),
+      html("span", { class: "wb-extra" }, mover("↑", "up"), mover("↓", "down")), more.children.length > 0 && more);
+    return { element, toggle, counts, inputs, more, own, usual, signature: JSON.stringify([summary, options]) };
   }
 
   show(offer, now, results) {
     Object.assign(this, { offer, now });
+    this.showPasses(results);
+    if (now === this.shown) return;
+    for (const [each, valueOf, matters] of this.fields) {
+      each.show(valueOf(now));
+      each.element.classList.toggle("wb-extra", !matters(now));
+    }
+    this.refit.box.disabled = !offer.calibrated && !now.reconstruct;
+    refill(this.schedules, Object.entries(now.schedules).map(([name, fields]) => {
+      const { [name]: _, ...schedules } = now.schedules;
+      return field("Your schedule", `${name}: ${inWords(fields)}`, button("Reset", () => this.change({ schedules }), { "aria-label": `Reset the schedule of ${name}` }));
+    }));
+    this.shown = now;
+  }
+
+  showPasses(results) {
+    const { offer, now } = this;
     for (const pass of offer.passes) {
       const old = this.rows.get(pass.name);
       if (old?.signature === JSON.stringify([pass.summary, pass.options])) continue;
@@ -111,15 +120,24 @@ class Controls {
     const queue = now.passes.filter((name) => this.rows.has(name));
     const wanted = order.map((name) => (now.passes.includes(name) ? queue.shift() : name));
     if (`${wanted}` !== `${order}`) this.list.append(...wanted.map((name) => this.rows.get(name).element));
+
+    const hidden = { true: 0, false: 0 };
     for (const [name, row] of this.rows) {
       const [rewrites, declined, seconds] = results?.[name] ?? [];
-      row.box.checked = now.passes.includes(name);
-      row.counts.textContent = rewrites == null ? "" : `${rewrites} · ${(1e3 * seconds).toFixed(0)} ms`;
-      row.counts.title = rewrites == null ? "" : `${rewrites} rewrites, ${declined} declined`;
-      if (now !== this.shown) row.inputs.forEach((input) => input.show());
+      const [on, given] = [now.passes.includes(name), Object.keys(now.options[name] ?? {}).length > 0];
+      row.toggle.show(on);
+      row.counts.textContent = rewrites == null ? "" : `${inFull(rewrites)}×`;
+      row.counts.title = rewrites == null ? "" : `${counted(rewrites, "rewrite")} in ${inMs(1e3 * seconds)}, and ${declined} declined`;
+      // Once on show a pass stays, so that nothing moves from under the pointer.
+      row.matters ||= row.own || given || rewrites > 0 || (on && !row.usual);
+      row.element.classList.toggle("wb-extra", !row.matters);
+      row.more.classList.toggle("wb-extra", !row.own && !given);
+      hidden[on] += !row.matters;
+      if (now !== row.shown) row.inputs.forEach((input) => input.show());
+      row.shown = now;
     }
-    if (now !== this.shown) this.setters.forEach((set) => set(now));
-    Object.assign(this.reconstruct, { checked: now.reconstruct, disabled: !offer.calibrated });
-    this.shown = now;
+    const others = this.list.querySelector("li:not(.wb-extra)") ? "other " : "";
+    const idle = hidden.true > 0 ? `${counted(hidden.true, `${others}pass`, "es")} changed nothing, and ${hidden.false} are off. ` : `${hidden.false} ${others}passes are off. `;
+    this.idle.textContent = results ? idle : "";
   }
 }

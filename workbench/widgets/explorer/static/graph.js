@@ -1,12 +1,10 @@
-// One graph, laid out by dagre, with pan, zoom and folds. Only the boxes that are not folded away are ever laid out.
+// One graph, with pan, zoom and folds. Only the boxes that are not folded away are ever laid out.
 
-const WIDTH = 146;
-const HEIGHT = 32;
 const SIGNS = { added: "+", removed: "−", changed: "~" };
 
 class Pane {
   constructor(title, onselect) {
-    this.onselect = onselect;
+    Object.assign(this, { title, onselect, looks: { byChanges: true }, outlined: [] });
     this.graph = { boxes: [], folds: [] };
     this.marks = [];
     this.opened = new Set();
@@ -27,16 +25,32 @@ class Pane {
     new ResizeObserver(() => this.look()).observe(this.canvas);
   }
 
-  show(graph, marks, heading) {
+  show(graph, marks) {
     const isNew = graph.key !== this.graph.key;
     Object.assign(this, { graph, marks });
-    this.heading.textContent = heading;
-    if (isNew) {
-      this.selected = null;
-      this.opened.clear();
-      this.layOut();
-    }
+    refill(this.heading, html("b", {}, this.title), `: ${counted(graph.boxes.filter(([role]) => role === "node").length, "node")}`);
+    if (!isNew) return;
+    this.nodes = new Map(graph.boxes.flatMap(([role, name], box) => (role === "node" ? [[name, box]] : [])));
+    Object.assign(this, { selected: null, outlined: [], looks: { byChanges: this.looks.byChanges } });
+    this.opened.clear();
+    this.layOut();
     this.draw();
+  }
+
+  // `types` has those of each box's results. Boxes are coloured `byChanges`, or by `heat`, or not at all.
+  paint(looks) {
+    this.looks = looks;
+    if (this.items) this.draw();
+  }
+
+  boxesOf(names) {
+    return names.map((name) => this.nodes?.get(name)).filter((box) => box != null);
+  }
+
+  // The nodes of one kernel.
+  outline(names) {
+    this.outlined = this.boxesOf(names);
+    if (this.items) this.highlight();
   }
 
   // The things on show, in running order: boxes, and folds that are closed.
@@ -56,47 +70,70 @@ class Pane {
 
   layOut() {
     this.items = this.visible();
-    this.itemOf = new Int32Array(this.graph.boxes.length);
-    const layout = new dagre.graphlib.Graph().setGraph({ nodesep: 14, ranksep: 14, edgesep: 12, ranker: "tight-tree" });
-    this.items.forEach((item, at) => {
-      this.itemOf.fill(at, item.start, item.stop);
-      layout.setNode(`${at}`, Object.assign(item, { width: item.fold ? WIDTH + 36 : WIDTH, height: HEIGHT }));
-    });
-    this.graph.boxes.forEach(([, , , sources], box) => {
-      const ends = sources.map((source) => [this.itemOf[source], this.itemOf[box]]);
-      for (const [from, to] of ends) if (from !== to) layout.setEdge(`${from}`, `${to}`, {});
-    });
-    dagre.layout(layout);
-    this.size = layout.graph();
-    this.paths = layout.edges().map((edge) => layout.edge(edge).points.map(({ x, y }) => `${x},${y}`).join("L"));
+    Object.assign(this, layOut(this.graph.boxes, this.items));
   }
 
   draw() {
+    const paths = this.edges.map(({ points }) => `M${points.map(({ x, y }) => `${x},${y}`).join("L")}`);
     this.drawn = this.items.map((item) => this.drawItem(item));
-    this.scene.replaceChildren(svg("path", { class: "wb-edges", d: this.paths.map((path) => `M${path}`).join("") }), ...this.drawn);
+    refill(this.scene, svg("path", { class: "wb-edges", d: paths.join("") }), this.drawShapes(this.edges), this.drawn);
     this.highlight();
     this.look();
+  }
+
+  // A value's shape stands once, at the rightmost of its edges, where it crosses none of the others.
+  drawShapes(edges) {
+    const rightmost = new Map();
+    for (const edge of this.looks.types ? edges : []) {
+      const [value, ...others] = edge.values ?? [];
+      if (value && !others.length && !(rightmost.get(value)?.x > edge.points[1].x)) rightmost.set(value, { ...edge.points[1], from: edge.from });
+    }
+    const taken = [];
+    return [...rightmost].map(([value, { x, y, from }]) => {
+      const [source, result] = value.split(" ");
+      const [, type, sizes] = /^(\w+)\[(.*)\]$/.exec(this.looks.types[source][0][result]) ?? [];
+      if (sizes == null || sizes === "...") return null;
+      const text = `${sizes.replaceAll(", ", "×") || "scalar"}${type === "float32" ? "" : ` ${type}`}`;
+      const left = Math.min(x, from.x + from.width / 2) + 6;
+      const place = { y, left, right: left + 6 * text.length };
+      if (taken.some((other) => other.y === y && other.left < place.right && left < other.right)) return null;
+      taken.push(place);
+      return svg("text", { x: left, y: y + 3.5, class: "wb-shape" }, text);
+    });
   }
 
   drawItem(item) {
     let [role, name, title] = this.graph.boxes[item.start];
     let change = this.marks[item.start][0];
+    const { byChanges, heat } = this.looks;
+    let { text: value, strength } = heat ? heat.of(item) : { text: "" };
     if (item.fold) {
       const inside = this.marks.slice(item.start, item.stop).map(([each]) => each);
       const counts = Object.entries(SIGNS).map(([kind, sign]) => [sign, inside.filter((each) => each === kind).length]);
-      const changes = counts.filter(([, count]) => count).map((pair) => pair.join(""));
-      [role, title, name, change] = ["fold", `▸ ${item.label}`, [`${inside.length} nodes`, ...changes].join("  "), ""];
+      const nodes = this.graph.boxes.slice(item.start, item.stop).filter(([each]) => each === "node").length;
+      if (byChanges) value = counts.filter(([, count]) => count).map((pair) => pair.join("")).join(" ");
+      [role, title, name, change] = ["fold", `▸ ${item.label}`, counted(nodes, "node"), ""];
     }
-    const label = [title, name, change].filter(Boolean).join(", ");
-    const place = `translate(${item.x - item.width / 2},${item.y - HEIGHT / 2})`;
-    const id = `wb-${Math.random().toString(36).slice(2)}`;
+    const label = [title, name, change, value].filter(Boolean).join(", ");
+    const room = (letter, beside = "") => Math.floor((item.width - 16 - (beside && 7 * beside.length + 4)) / letter);
+    const heading = `${SIGNS[change] && byChanges ? `${SIGNS[change]} ` : ""}${title}`;
+    const most = item.isChip ? Math.floor((item.width - 8) / 5.6) : room(7.2, item.fold ? "" : value);
+    const clipped = heading.length > most ? `${heading.slice(0, most - 1)}…` : heading;
+    const texts = item.isChip ? svg("text", { x: 5, y: 11.5, class: "wb-name" }, clipped) : [
+      svg("text", { x: 9, y: 15, class: "wb-operator" }, clipped),
+      svg("text", { x: 9, y: 28, class: "wb-name" }, shortened(name, room(5.6))),
+      value && svg("text", { x: item.width - 8, y: item.fold ? 28 : 15, class: "wb-value" }, value),
+    ];
     return svg(
       "g",
-      { id, class: `wb-box wb-${role} wb-${change || "same"}`, transform: place, role: "option", "aria-label": label, onclick: () => this.dragged || this.activate(item) },
+      {
+        id: `wb-${freshToken()}`, class: `wb-box wb-${role} wb-${(byChanges && change) || "same"}`, style: strength > 0 && `--heat: ${strength}`,
+        transform: `translate(${item.x - item.width / 2},${item.y - item.height / 2})`,
+        role: "option", "aria-label": label, onclick: () => this.dragged || this.activate(item),
+      },
       svg("title", {}, label),
-      svg("rect", { width: item.width, height: HEIGHT, rx: role === "input" || role === "output" ? HEIGHT / 2 : 4 }),
-      svg("text", { x: item.width / 2, y: 14, class: "wb-operator" }, `${SIGNS[change] ?? ""} ${shortened(title, item.fold ? 27 : 19)}`),
-      svg("text", { x: item.width / 2, y: 26, class: "wb-name" }, shortened(name, item.fold ? 32 : 25)),
+      svg("rect", { width: item.width, height: item.height, rx: role === "input" || role === "output" ? 12 : 4 }),
+      texts,
     );
   }
 
@@ -125,17 +162,26 @@ class Pane {
       this.draw();
     }
     this.highlight();
-    if (box == null || !this.camera) return;
-    const item = this.items[this.itemOf[box]];
+    this.unseen = box != null;
+    this.look();
+  }
+
+  // A pane that is hidden has no size, so this waits until it shows.
+  reveal() {
+    this.unseen = false;
+    const item = this.items[this.itemOf[this.selected]];
     const [width, height] = this.extent();
     if (Math.abs(item.x - this.camera.x) > (width - item.width) / 2) this.camera.x = item.x;
-    if (item.y < this.camera.top + HEIGHT || item.y > this.camera.top + height - HEIGHT) this.camera.top = item.y - height / 2;
-    this.look();
+    if (item.y < this.camera.top + HEIGHT || item.y > this.camera.top + height - HEIGHT) this.camera.top = Math.max(item.y - height / 2, -12);
   }
 
   highlight() {
     const chosen = this.selected == null ? null : this.drawn[this.itemOf[this.selected]];
-    for (const each of this.drawn) each.setAttribute("aria-selected", each === chosen);
+    const fused = new Set(this.outlined.map((box) => this.drawn[this.itemOf[box]]));
+    for (const each of this.drawn) {
+      each.setAttribute("aria-selected", each === chosen);
+      each.classList.toggle("wb-fused", fused.has(each));
+    }
     this.canvas.setAttribute("aria-activedescendant", chosen?.id ?? "");
   }
 
@@ -146,13 +192,15 @@ class Pane {
   // The camera stays where it is from one graph to the next, unless it would then see nothing.
   look() {
     if (!this.items?.length || !this.canvas.clientWidth) return;
-    const start = this.items[0].x;
-    this.camera ??= { x: start, top: -8, scale: 1 };
+    const start = this.items[0].x + 16; // shapes stand to the right
+    this.camera ??= { x: start, top: -12, scale: 1 };
     const [width, height] = this.extent();
     const inSight = ({ x, y }) => Math.abs(x - this.camera.x) < width / 2 && Math.abs(y - this.camera.top - height / 2) < height / 2;
-    if (this.framed !== this.items && !this.camera.moved) this.camera.x = this.size.width <= width ? this.size.width / 2 : start;
-    if (this.framed !== this.items && !this.items.some(inSight)) Object.assign(this.camera, { x: start, top: -8 });
-    this.framed = this.items;
+    const isNew = this.framed !== this.items || this.framedIn !== this.canvas.clientWidth;
+    if (isNew && !this.camera.moved) this.camera.x = this.size.width <= width ? this.size.width / 2 : start;
+    if (isNew && !this.items.some(inSight)) Object.assign(this.camera, { x: start, top: -12 });
+    Object.assign(this, { framed: this.items, framedIn: this.canvas.clientWidth });
+    if (this.unseen && this.selected != null) this.reveal();
     this.scene.setAttribute("transform", `scale(${this.camera.scale}) translate(${width / 2 - this.camera.x},${-this.camera.top})`);
   }
 
@@ -173,7 +221,7 @@ class Pane {
   fit() {
     if (!this.camera) return;
     const scale = Math.min(this.canvas.clientWidth / (this.size.width + 16), this.canvas.clientHeight / (this.size.height + 16), 1);
-    this.camera = { x: this.size.width / 2, top: -8, scale };
+    this.camera = { x: this.size.width / 2, top: -12, scale };
     this.look();
   }
 

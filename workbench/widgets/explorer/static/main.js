@@ -1,92 +1,71 @@
-// The explorer's end of the conversation with Python. `_widget.py` has the other.
+// The explorer's page. `_widget.py` tells it what to show.
+
+const TRAITS = "offer choice outcome failure work numbers profile pinned note before after view sizes colours details kernel".split(" ");
 
 class Page {
   constructor(model) {
-    this.model = model;
-    this.pending = null; // a choice that Python has not yet echoed
-    this.selection = null;
+    const link = (this.link = new Link(model, TRAITS, () => this.update()));
+    this.selection = null; // by name, so that it outlasts a change of the graph
     this.drawn = {};
     this.controls = new Controls((settings) => this.choose(settings));
-    this.panes = ["Before", "After"].map((title) => new Pane(title, (pane, box) => this.select(pane, box)));
-    this.tabs = new Tabs(["Node", "Declined", "Pinned", "Take away"]);
+    this.graphs = new Graphs(link, (pane, box) => this.select(pane, box));
+    this.tabs = new Tabs(["Kernel", "Node", "Declined", "Pinned", "Take away"]);
+    this.kernel = new KernelPanel({
+      onkernel: ({ name, nodes }) => this.selectNode([name, ...nodes], name),
+      onnode: (name) => this.selectNode([name]),
+      onschedules: (schedules) => this.choose({ schedules }),
+    });
+    this.tabs.panels.Kernel.append(this.kernel.element);
 
     this.status = html("span", { role: "status", class: "wb-status" });
     this.bar = html("progress", { "aria-label": "Progress" });
-    this.cancel = button("Cancel", () => this.send("cancel"));
-    this.again = button("Measure", () => this.send("measure"));
-    this.fault = button("Find the fault", () => this.send("fault"));
-    this.pin = button("Pin", () => (this.send("pin"), this.tabs.open("Pinned")));
+    this.cancel = button("Cancel", () => link.send("cancel"));
+    this.again = button("Measure", () => link.choose("measure", { configuration: link.choice.configuration }));
+    this.fault = button("Find the fault", () => link.send("fault"));
+    this.pin = button("Pin", () => (link.send("pin"), this.tabs.open("Pinned")), { class: "wb-primary" });
     this.alert = html("div", { role: "alert", class: "wb-alert" });
     this.note = html("div", { role: "status", class: "wb-note" });
-    this.cards = html("div", { class: "wb-cards" });
-
-    this.query = html("input", { type: "search", placeholder: "Find a node", "aria-label": "Find a node", onkeydown: (event) => event.key === "Enter" && this.search() });
-    this.found = html("span", { role: "status" });
-    this.step = html("input", { type: "range", min: 0, value: 0, "aria-label": "Step", onchange: () => this.goTo(this.step.valueAsNumber) });
-    this.event = html("div", { class: "wb-event", role: "status" });
-    const stepper = (text, label, by) => button(text, () => this.goTo(this.step.valueAsNumber + by), { "aria-label": label });
-    const legend = Object.entries(SIGNS).map(([change, sign]) => html("span", { class: `wb-key wb-${change}` }, `${sign} ${change}`));
+    this.cards = html("div", { class: "wb-cards wb-summary-cards" });
 
     const folder = html("input", { type: "text", value: "exported", "aria-label": "Folder" });
-    this.export = button("Export", () => this.send("export", { folder: folder.value }));
+    this.export = button("Export", () => link.send("export", { folder: folder.value }), { class: "wb-primary" });
     this.scripts = html("div");
-    this.tabs.set("Take away", html("div", { class: "wb-row" }, "The model, figures, tables and this code, to the folder", folder, this.export), this.scripts);
+    refill(this.tabs.panels["Take away"], field("The model, figures, tables and this code, to the folder", folder, this.export), this.scripts);
 
-    this.results = html("div", {},
-      html("div", { class: "wb-row" }, this.query, this.found, stepper("◀", "Previous step", -1), this.step, stepper("▶", "Next step", 1), legend),
-      this.event,
-      html("div", { class: "wb-panes" }, this.panes.map((pane) => pane.element)));
-    this.element = html(
-      // The classes keep MathJax away from names, and the attribute keeps JupyterLab's shortcuts away from our keys.
-      "div", { class: "wb-explorer tex2jax_ignore mathjax_ignore", "data-lm-suppress-shortcuts": "true" },
-      this.controls.element,
-      html("div", { class: "wb-main" },
-        html("div", { class: "wb-row" }, html("b", {}, this.get("offer").label), this.status, this.bar, this.cancel, this.again, this.fault, this.pin),
-        this.cards, this.alert, this.note, this.results, this.tabs.element),
-    );
-  }
-
-  get(name) {
-    return this.model.get(`_${name}`);
-  }
-
-  get choice() {
-    return this.pending ?? this.get("choice");
-  }
-
-  send(kind, more = {}) {
-    this.model.send({ kind, ...more });
+    const { label, standIns } = link.get("offer");
+    const sizes = standIns.length > 0 && `Symbolic sizes are taken as ${standIns.slice(0, 8).join(", ")}${standIns.length > 8 ? ", …" : ""}. `;
+    this.actions = html("span", { class: "wb-actions" }, this.bar, this.cancel, this.again, this.fault, this.pin);
+    this.element = frame("wb-explorer",
+      html("header", {}, html("h3", {}, label), this.status, this.actions),
+      this.controls.element, this.alert, this.cards,
+      html("p", { class: "wb-faint wb-conditions" }, sizes, "The peer is ONNX Runtime."),
+      this.note, this.graphs.element, this.tabs.element);
   }
 
   choose(settings) {
-    this.pending = { configuration: { ...this.choice.configuration, ...settings }, token: `${Math.random()}` };
-    this.send("choose", this.pending);
+    this.link.choose("choose", { configuration: { ...this.link.choice.configuration, ...settings } });
+  }
+
+  select(pane, box, kernel = null) {
+    if (this.tabs.title !== "Node") this.tabs.open("Kernel");
+    const [role, name] = pane.graph.boxes[box] ?? [];
+    this.selection = { id: freshToken(), after: pane === this.graphs.after, role, name, kernel, tab: this.tabs.title };
+    this.link.send("inspect", { selection: this.selection });
+    this.graphs.select(pane, box);
     this.update();
   }
 
-  goTo(step) {
-    this.step.value = step;
-    this.send("step", { step: this.step.valueAsNumber });
+  // The first of these that the graph has. A kernel that only copies has no node.
+  selectNode(names, kernel) {
+    this.graphs.open(this.graphs.after);
+    this.select(this.graphs.after, this.graphs.after.boxesOf(names)[0], kernel);
   }
 
-  select(pane, box) {
-    const twin = pane.marks[box][1];
-    for (const each of this.panes) each.select(each === pane ? box : twin);
-    this.selection = { pane, box, key: pane.graph.key };
-    this.send("inspect", { key: pane.graph.key, index: box });
-    this.tabs.open("Node");
-    this.update();
-  }
-
-  // Each Enter goes on to the next match: first those after the passes, and then those that were removed.
-  search() {
-    const text = this.query.value.trim().toLowerCase();
-    const matches = (pane) => pane.graph.boxes.flatMap(([, name, operator], box) => (`${operator} ${name}`.toLowerCase().includes(text) ? [[pane, box]] : []));
-    const [before, after] = this.panes;
-    const hits = text ? [...matches(after), ...matches(before).filter(([, box]) => before.marks[box][1] == null)] : [];
-    const next = (hits.findIndex(([pane, box]) => pane === this.selection?.pane && box === this.selection.box) + 1) % hits.length;
-    this.found.textContent = hits.length ? `${next + 1} of ${hits.length}` : text && "none";
-    if (hits.length) this.select(...hits[next]);
+  // The pane and the box of the selection, on its own side if that still has it.
+  located() {
+    const { after, role, name } = this.selection ?? {};
+    const panes = after ? [...this.graphs.panes].reverse() : this.graphs.panes;
+    return panes.map((pane) => [pane, pane.graph.boxes.findIndex((box) => box[0] === role && box[1] === name)]).find(([, box]) => box >= 0);
   }
 
   // Draws a part again only if what it shows is new.
@@ -97,71 +76,82 @@ class Page {
   }
 
   update() {
-    if (this.pending?.token === this.get("choice").token) this.pending = null;
-    const { token, configuration } = this.choice;
-    const current = (name) => (this.get(name).token === token ? this.get(name) : undefined);
-    const [outcome, failure, numbers, note] = ["outcome", "failure", "numbers", "note"].map(current);
-    this.controls.show(this.get("offer"), configuration, outcome?.passes);
-    this.element.dataset.state = failure ? "failed" : !outcome ? "working" : (numbers?.status ?? "working");
-    for (const part of [this.results, this.scripts, this.tabs.panels.Declined, this.tabs.panels.Node]) part.classList.toggle("wb-stale", !outcome);
-    this.showStatus(outcome, failure, numbers, note);
-    this.once("note", [note, numbers?.row.not_run], (_, untried) => {
-      const jump = note?.step && button("Show that step", () => this.goTo(note.step));
-      this.note.replaceChildren(...[note?.text ?? untried, jump].filter(Boolean));
+    const { link } = this;
+    const gone = link.state === "gone";
+    const [outcome, failure, numbers, note, profile] = ["outcome", "failure", "numbers", "note", "profile"].map((name) => link.current(name));
+    const busy = !gone && !failure && (!outcome || numbers?.status === "running");
+    this.controls.show(link.get("offer"), link.choice.configuration, outcome?.passes);
+    this.element.dataset.state = gone ? "gone" : link.state === "waiting" && !outcome ? "blocked" : failure ? "failed" : !outcome ? "working" : (numbers?.status ?? "working");
+    this.showStatus(outcome, failure, numbers, note, busy);
+    this.showGraphs(profile, busy);
+    this.showSelection(profile, busy);
+    this.once("outcome", [link.get("outcome")], (shown) => {
+      refill(this.tabs.panels.Declined, (shown.tables ?? []).map(tableOf));
+      refill(this.scripts, scriptsPanel(shown));
     });
-    this.once("graphs", ["before", "after", "view"].map((name) => this.get(name)), (...traits) => this.showGraphs(...traits));
-    this.once("outcome", [this.get("outcome")], (shown) => {
-      this.tabs.set("Declined", (shown.tables ?? []).map((table) => tableOf(table)));
-      this.scripts.replaceChildren(...scriptsPanel(shown));
-    });
-    this.once("pins", [this.get("pinned")], (pinned) =>
-      this.tabs.set("Pinned", pinsPanel(pinned, (settings) => this.choose(settings), (index) => this.send("unpin", { index }))));
-    this.once("node", [this.selection, this.get("details"), this.get("view")], (selection, details) => {
-      if (!selection || selection.key !== selection.pane.graph.key) return this.tabs.set("Node", html("p", {}, "Click a node for its shapes, attributes, weights and code."));
-      const own = details.key === selection.key && details.index === selection.box;
-      this.tabs.set("Node", nodePanel(selection.pane.graph.boxes[selection.box], selection.pane.marks[selection.box], own ? details : null));
-    });
+    this.once("pins", [link.get("pinned")], ({ pins = [] }) =>
+      refill(this.tabs.panels.Pinned, pinsPanel(pins, (settings) => this.choose(settings), (label) => link.send("unpin", { label }))));
+
+    for (const part of [this.scripts, this.tabs.panels.Declined, this.tabs.panels.Node]) part.classList.toggle("wb-stale", !outcome && !gone);
+    this.graphs.element.classList.toggle("wb-stale", gone || (!outcome && "keys" in link.get("view")) || this.graphs.lags);
+    for (const part of [this.controls.element, this.actions, this.cards, this.tabs.element]) part.classList.toggle("wb-stale", (part.inert = gone));
   }
 
-  showStatus(outcome, failure, numbers, note) {
-    const busy = !failure && (!outcome || numbers?.status === "running");
-    const { doing, share } = outcome ? (numbers ?? {}) : this.get("work");
+  showStatus(outcome, failure, numbers, note, busy) {
+    const { link } = this;
+    const { doing, share } = outcome ? (numbers ?? {}) : link.get("work");
     const idle = { waiting: "Too large to measure unasked", cancelled: "Cancelled" }[numbers?.status] ?? "";
-    this.status.textContent = busy ? `${doing ?? (outcome ? "Measuring" : "Working")}…` : idle;
+    this.status.textContent = link.state === "waiting" ? WAITING : busy ? `${doing ?? (outcome ? "Measuring" : "Working")}…` : idle;
     this.bar.value = share ?? 0; // without a value it would be animated, and take a core from the timing
     this.bar.hidden = this.cancel.hidden = !busy && !note?.busy;
     this.again.hidden = busy;
     this.fault.hidden = numbers?.row.agrees !== false;
     this.export.disabled = !outcome;
     this.pin.disabled = !outcome || busy; // the next choice would cut its measurements short
-    const kept = this.get("outcome").token ? " Below is the last good state." : "";
-    this.once("alert", [failure], () => (this.alert.textContent = failure ? failure.text + kept : ""));
-    this.once("cards", [numbers, busy], () => this.cards.replaceChildren(...cardsOf(this.get("offer"), numbers?.row ?? {}, busy)));
+    const kept = link.get("outcome").token ? " Below is the last good state." : "";
+    const alert = link.state === "gone" ? GONE : failure ? failure.text + kept : failuresOf(numbers?.row ?? {});
+    this.once("alert", [alert], () => (this.alert.textContent = alert));
+    this.once("note", [note, numbers?.row.not_run], (_, untried) =>
+      refill(this.note, note?.text ?? untried, note?.step > 0 && button("Show that step", () => this.graphs.goTo(note.step))));
+    this.once("cards", [numbers, busy, link.get("sizes")], (_, __, { transposed }) => {
+      const { labelled, original } = link.get("offer");
+      refill(this.cards, cardsOf(labelled, { ...original, transposed_bytes: transposed }, numbers?.row ?? {}, busy));
+    });
   }
 
-  showGraphs(before, after, view) {
-    const heading = (side, { boxes }) => `${side}: ${boxes.filter(([role]) => role === "node").length} nodes`;
-    if (!view.keys) return this.panes[0].show(before, before.boxes.map(() => ["", null, ""]), heading("Before", before));
-    if (view.keys[0] !== before.key || view.keys[1] !== after.key) return;
-    const steps = this.get("outcome").steps;
-    Object.assign(this.step, { max: steps, value: view.step });
-    this.event.textContent = view.step ? `Step ${view.step} of ${steps}: ${view.text}` : `All ${steps} steps together. The slider goes through them one by one.`;
-    this.panes[0].show(before, view.marks[0], heading("Before", before));
-    this.panes[1].show(after, view.marks[1], heading("After", after));
-    if (!view.step) return;
-    const firsts = view.marks.map((marks) => marks.findIndex(([change]) => change));
-    this.panes.forEach((pane, side) => pane.select(firsts[side] >= 0 ? firsts[side] : Math.min(Math.max(firsts[1 - side] - 1, 0), pane.marks.length - 1)));
+  showGraphs(profile, busy) {
+    const [before, after, view, sizes, colours] = ["before", "after", "view", "sizes", "colours"].map((name) => this.link.get(name));
+    if (view.keys && (view.keys[0] !== before.key || view.keys[1] !== after.key)) return; // the rest is on its way
+    this.once("graphs", [before, after, view], () => {
+      this.graphs.show(before, after, view, this.link.get("outcome").steps);
+      if (!view.step && this.located()) this.graphs.select(...this.located());
+    });
+    const timed = this.graphs.by === "time" && [profile, busy];
+    this.once("paint", [view, sizes, colours, this.graphs.by, timed[0], timed[1]], () => this.graphs.paint(view, sizes, colours, profile, busy));
+  }
+
+  showSelection(profile, busy) {
+    const { link, selection } = this;
+    const answer = (name) => (link.get(name).selection === selection?.id && link.get(name).view === link.get("view").id && link.current("view") ? link.get(name) : undefined);
+    const [details, kernel] = selection ? [answer("details"), answer("kernel")] : [null, null];
+    this.once("node", [selection, details, link.get("view")], () => {
+      const [pane, box] = this.located() ?? [];
+      refill(this.tabs.panels.Node, pane ? nodePanel(pane.graph.boxes[box], pane.marks[box], details) : html("p", {}, "Choose a node for its values, its weights, and what the passes made of it."));
+    });
+    // Until the answer comes the last one stays, dimmed and without its times, so that the page does not jump.
+    if (kernel !== undefined) this.once("code", [kernel], () => this.kernel.showCode(kernel));
+    for (const part of [this.kernel.heading, this.kernel.body]) part.classList.toggle("wb-stale", kernel === undefined);
+    this.kernel.body.inert = kernel === undefined && link.current("view") !== undefined && link.get("kernel").selection !== selection.id;
+    this.once("times", [profile, kernel, busy], () => this.kernel.showTimes(profile, kernel, busy || kernel === undefined));
+    this.once("group", [kernel, link.get("view")], () => this.graphs.after.outline(link.get("view").step ? [] : (kernel?.nodes ?? [])));
   }
 }
 
 export default {
   render({ model, el }) {
     const page = new Page(model);
-    const traits = "offer choice outcome failure work before after view numbers pinned details note".split(" ");
-    const update = () => page.update();
-    for (const name of traits) model.on(`change:_${name}`, update);
     el.append(page.element);
-    update();
-    return () => traits.forEach((name) => model.off(`change:_${name}`, update));
+    page.update();
+    return page.link.close;
   },
 };

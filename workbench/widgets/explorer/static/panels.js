@@ -1,4 +1,4 @@
-// The tabs under the graphs.
+// The tabs under the graphs, but for the kernel's.
 
 class Tabs {
   constructor(titles) {
@@ -13,6 +13,7 @@ class Tabs {
   }
 
   open(title) {
+    this.title = title;
     for (const tab of this.tabs) {
       const chosen = tab.textContent === title;
       fill(tab, { "aria-selected": `${chosen}`, tabindex: chosen ? 0 : -1 }, []);
@@ -20,35 +21,47 @@ class Tabs {
     }
     return this.tabs.find((tab) => tab.textContent === title);
   }
-
-  set(title, ...children) {
-    this.panels[title].replaceChildren();
-    fill(this.panels[title], {}, children);
-  }
 }
 
-function nodePanel([, name, operator], [change, , how], details) {
-  const picture = ({ source, caption }) =>
-    html("figure", {}, source && html("img", { src: source, alt: caption }), html("figcaption", {}, caption));
-  const code = details?.code;
+function meter(share) {
+  return html("span", { class: "wb-meter", style: `--share: ${Math.min(share, 1)}` });
+}
+
+function nodePanel([role, name, operator], [change, , how], details) {
+  const picture = ({ source, caption }) => html("figure", {}, source && html("img", { src: source, alt: caption }), html("figcaption", {}, caption));
+  const history = details?.history;
   return [
     html("p", {}, html("b", {}, `${operator} ${name}`), change && ` is ${change}${how ? `: ${how}` : ""}.`),
+    details ? details.text && html("p", {}, details.text) : html("p", {}, "…"),
+    history && (history.rows.length ? tableOf(history) : html("p", { class: "wb-faint" }, "No pass declined it.")),
     html("div", { class: "wb-columns" },
-      html("div", {}, (details?.tables ?? []).map((table) => tableOf(table))),
-      html("div", {}, (details?.pictures ?? []).map(picture))),
-    code?.text ? html("details", { open: true }, html("summary", {}, code.title), html("pre", { tabindex: 0 }, code.text)) : html("p", {}, code ? code.title : "…"),
+      html("div", {}, (details?.tables ?? []).map(tableOf)),
+      html("div", { class: "wb-pictures" }, (details?.pictures ?? []).map(picture))),
   ];
 }
 
-function pinsPanel(pinned, restore, unpin) {
-  if (!pinned.table) return html("p", {}, "Pin a configuration to compare it with others.");
-  const actions = (at) => {
-    const label = pinned.table.rows[at][0];
-    return html("td", {},
-      button("Show", () => restore(pinned.configurations[at]), { "aria-label": `Show ${label}` }),
-      button("Unpin", () => unpin(at), { "aria-label": `Unpin ${label}` }));
-  };
-  return [tableOf(pinned.table, actions), html("img", { src: pinned.picture, alt: pinned.alt, class: "wb-figure" })];
+// Each has its heading, its field, and that in words.
+const PINNED = [
+  ["Latency", "median_ms", inMs],
+  ["Speed-up", "speedup", (ratio) => `${ratio.toFixed(2)}×`],
+  ["Accuracy", "accuracy", inPercent],
+  ["Error", "error", inPowers],
+  ["Weights", "bytes", inBytes],
+  ["Peak memory", "peak_bytes", inBytes],
+];
+
+function pinsPanel(pins, restore, unpin) {
+  if (!pins.length) return html("p", {}, "Pin a configuration to compare it with others.");
+  const columns = PINNED.filter(([, field]) => pins.some(({ row }) => row[field] != null));
+  const most = (field) => largest(pins.map(({ row }) => row[field] ?? 0)) || 1;
+  const line = ({ row, settings }) => html("tr", {},
+    html("th", { scope: "row" }, row.label, html("div", { class: "wb-faint" }, row.reason ?? row.mismatch ?? row.not_run ?? (row.status !== "done" && row.status))),
+    columns.map(([, field, write]) => html("td", { class: "wb-number" }, maybe(row[field], write), row[field] != null && meter(row[field] / most(field)))),
+    html("td", { class: "wb-actions" },
+      button("Show", () => restore(settings), { "aria-label": `Show ${row.label}`, disabled: !settings, title: !settings && "Its pass has been edited since" }),
+      button("Unpin", () => unpin(row.label), { "aria-label": `Unpin ${row.label}` })));
+  const head = ["Configuration", ...columns.map(([title]) => title), ""].map((title) => html("th", { scope: "col" }, title));
+  return html("table", { class: "wb-pins" }, html("thead", {}, html("tr", {}, head)), html("tbody", {}, pins.map(line)));
 }
 
 function scriptsPanel({ python, shell }) {

@@ -5,7 +5,7 @@ function fill(node, attributes, children) {
     if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
     else if (value !== false && value != null) node.setAttribute(name, value === true ? "" : value);
   }
-  node.append(...children.flat().filter((child) => child != null && child !== false));
+  node.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
   return node;
 }
 
@@ -21,11 +21,18 @@ function button(text, onclick, attributes = {}) {
   return html("button", { type: "button", onclick, ...attributes }, text);
 }
 
-function tableOf({ title, header, rows, folded }, extra = () => null) {
-  const head = html("tr", {}, header.map((cell) => html("th", { scope: "col" }, cell)));
-  const body = rows.map((row, at) => html("tr", {}, row.map((cell) => html("td", {}, cell)), extra(at)));
-  const table = html("table", {}, html("thead", {}, head), html("tbody", {}, body));
+// Numbers do not break over lines, and the prose beside them does.
+function tableOf({ title, header, rows, folded }) {
+  const cell = (text) => html("td", { class: /^[-+]?\d[^a-z]*[a-zA-Z%]{0,2}$/.test(text) && "wb-number" }, text);
+  const head = html("tr", {}, header.map((text) => html("th", { scope: "col" }, text)));
+  const table = html("table", {}, html("thead", {}, head), html("tbody", {}, rows.map((row) => html("tr", {}, row.map(cell)))));
   return html("details", { open: !folded }, html("summary", {}, title), rows.length > 0 && table);
+}
+
+// Gives an element other children. As with `html`, lists are flattened and what is absent is left out.
+function refill(node, ...children) {
+  node.replaceChildren();
+  return fill(node, {}, children);
 }
 
 function shortened(text, most) {
