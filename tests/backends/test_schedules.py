@@ -57,6 +57,26 @@ def test_a_tile_changes_the_loops_and_nothing_else(fn):
     assert [kernel.schedule for kernel in again.kernels] == [kernel.schedule for kernel in fn.kernels]
 
 
+@pytest.mark.parametrize("name", ["small", pytest.param("fashion-vit", marks=pytest.mark.slow)])
+def test_linked_code_is_the_code_that_runs(fn, name):
+    fn = fn if name == "small" else wb.compile_without_constants(wb.load(name))
+    (stage,) = fn._code.stages
+    for kernel in {kernel.kind: kernel for kernel in fn.kernels}.values():
+        loops, assembly = stage.linked_code(kernel.name)
+        assert "\n".join(text for text, _ in loops) == kernel.loops
+        assert " ".join(text for text, _ in assembly).split() == kernel.assembly.split()[1:]
+        assert {at for _, at in assembly} - {None} <= set(range(1, len(loops)))
+        assert any(at and loops[at][0].lstrip().startswith("for ") for _, at in assembly)
+
+
+def test_the_choices_that_are_offered_can_be_had():
+    fn = wb.compile(wb.load(proto := small_network()), isa="baseline")
+    choices = [choice for kernel in fn.kernels for choice in fn._code.stages[0].choices(kernel.name)]
+    assert {field for _, each in choices for field in each._given()} == {"kernel", "layout", "tile", "band"}
+    for at in np.random.default_rng(0).permutation(len(choices))[: portion(40)]:
+        assert_same(fn.with_schedules(dict([choices[at]])).run(X), reference(proto, X))
+
+
 def test_a_schedule_leaves_distant_kernels_alone():
     body = "a = MatMul(x, w)  b = MatMul(a, w)  c = MatMul(b, w)  d = MatMul(c, w)  y = MatMul(d, w)"
     fn = wb.compile(wb.load(graph(body, {"x": noise(1, 32, 384)}, w=noise(384, 384))))

@@ -1,5 +1,6 @@
 import pytest
 
+import workbench as wb
 from tests.widgets.browser import browsing, chromium, serving
 
 
@@ -15,3 +16,11 @@ def page():
         pytest.skip("there is no chromium on PATH")
     with browsing() as page:
         yield page
+
+
+@pytest.fixture
+def explore():
+    opened = []
+    yield lambda *given, **settings: opened.append(wb.explore(*given, **settings)) or opened[-1]
+    for each in opened:
+        each.close()

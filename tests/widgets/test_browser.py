@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 def keep_pictures(page, *names):
     for index, name in enumerate(names):
-        keep_picture(page.locator(".jp-OutputArea-output > .widget-vbox").nth(index), name)
+        keep_picture(page.locator(".wb-panel").nth(index), name)
 
 
 def test_checkboxes_and_slider(page, lab):
@@ -28,9 +28,12 @@ def test_checkboxes_and_slider(page, lab):
     expect(page.get_by_text("-> 152 nodes")).to_be_attached()
 
     expect(page.get_by_alt_text("80% of the")).to_be_attached()
-    page.locator(".widget-readout").fill("0.5")
-    page.keyboard.press("Enter")
-    expect(page.get_by_alt_text("50% of the")).to_be_attached()
+    for typed in ("half", "130", "-5%", "30%"):
+        page.get_by_label("Zeros, typed").fill(typed)
+        page.keyboard.press("Enter")
+        expect(page.get_by_text("Type a share")).to_have_count(int(typed != "30%"))
+        expect(page.get_by_label("Zeros, typed")).to_have_value("30%" if typed == "30%" else "80%")
+    expect(page.get_by_alt_text("30% of the")).to_be_attached()
     expect(page.get_by_alt_text("the speed of ONNX Runtime")).to_be_attached()
     keep_pictures(page, "pass-switches", "pruning-slider")
 
@@ -43,7 +46,7 @@ def test_permutations_and_layout_steps(page, lab):
     expect(page.get_by_alt_text("NCHW, the strides are (24, 8, 4, 1)")).to_be_attached()
 
     expect(page.get_by_alt_text("Step 0, as given")).to_be_attached()
-    page.locator(".widget-readout").fill("2")
+    page.get_by_label("Step, typed").fill("2")
     page.keyboard.press("Enter")
     expect(page.get_by_alt_text("Step 2, after move-transposes: 1 Transpose")).to_be_attached()
     keep_pictures(page, "permutations", "layout-steps")

@@ -1,14 +1,12 @@
 """The explorer's Python end."""
 
 import gc
-import json
 import os
 import runpy
 import shlex
 import sys
 import threading
 import weakref
-from unittest import mock
 
 import matplotlib
 import numpy as np
@@ -17,21 +15,12 @@ import psutil
 import pytest
 
 import workbench as wb
-from tests.helpers import contents, irregular_graph, noise, op_types, parse, small_network
+from tests.helpers import contents, noise, op_types, parse, small_network
 from tests.measure.test_trials import branching, define_slip
+from tests.widgets.talking import inspect, send
 from workbench.cli import main
-from workbench.graph._drawing import Drawing, marks_of
-from workbench.graph._outline import folds_of
 from workbench.passes import define
 from workbench.plots._figure import figure
-
-
-@pytest.fixture
-def explore():
-    opened = []
-    yield lambda *given, **settings: opened.append(wb.explore(*given, **settings)) or opened[-1]
-    for each in opened:
-        each.close()
 
 
 @pytest.mark.slow
@@ -138,23 +127,6 @@ def test_the_error_covers_both_branches_or_says_that_it_does_not(explore):
     assert partial["not_run"] in str(fed.pins)
 
 
-def test_the_far_end_of_a_constant_is_marked():
-    w, text = noise(300, 300), "g (float[1,300] x) => (float[1,300] y) { y = MatMul(x, w) }"
-    old, new = (wb.load(parse(text, w=each))._ir.graph for each in (w, np.where(w == w[-1, -1], 0, w)))
-    assert [mark.change for mark in marks_of(old, new, Drawing.of(old), Drawing.of(new))[0]] == ["", "changed", ""]
-
-
-def test_constants_that_are_folded_alike_are_not_read():
-    model = wb.load(parse("g (float[1,30] x) => (y) { t = Neg(w) y = MatMul(x, t) }", w=noise(30, 30)))
-    old, new = (wb.optimize(model).model._ir.graph for _ in range(2))
-    with mock.patch("workbench.graph._changes.flat_chunks", None):
-        assert not any(mark.change for mark in marks_of(old, new, Drawing.of(old), Drawing.of(new))[0])
-
-
-def send(explorer, kind, **more):
-    explorer._hear(None, json.loads(json.dumps({"kind": kind, **more})), None)
-
-
 @pytest.mark.slow
 def test_an_export_outlives_a_click_and_needs_nothing_outside_its_folder(explore, tmp_path, monkeypatch):
     @define("bare")
@@ -165,7 +137,7 @@ def test_an_export_outlives_a_click_and_needs_nothing_outside_its_folder(explore
     explorer = explore(wb.load(path), passes=["bare"], options={"bare": {"axes": (2,)}})
     send(explorer, "choose", configuration=explorer.configuration | {"weights": "int8"}, token="next")
     send(explorer, "export", folder=str(tmp_path / "out"))
-    send(explorer, "inspect", key=explorer._original.key, index=1)
+    inspect(explorer, "expand")
     explorer.wait()
     monkeypatch.chdir(tmp_path / "out")
     (row,) = wb.measure.Record.load("configurations.json").tables["configurations"]
@@ -179,13 +151,11 @@ def test_an_export_outlives_a_click_and_needs_nothing_outside_its_folder(explore
 def test_code_follows_the_backend_and_a_cancelled_row_says_so(explore):
     explorer = explore(wb.load(small_network()), backend="interpreter")
     assert explorer.model
-    send(explorer, "inspect", key=explorer._original.key, index=1)
-    explorer._inspecting.wait()
-    code = explorer._details["code"]
+    assert inspect(explorer, "expand")["text"] == "It runs in NumPy."
     explorer.update(backend="cpu")
     assert explorer.model
-    explorer._inspecting.wait()
-    assert explorer._details["code"] != code
+    explorer._inspector.lanes[0].wait()
+    assert [level["title"] for level in explorer._kernel["levels"]] == ["Program", "Loops", "Assembly"]
     explorer.update(threads=2)
     assert explorer.model
     send(explorer, "cancel")
@@ -264,6 +234,9 @@ def test_a_measuring_process_that_dies_is_replaced_and_closing_ends_it(explore):
     [
         ({"sparsty": 0.5}, "Did you mean 'sparsity'"),
         ({"sparsity": 2}, "sparsity"),
+        ({"layers": ["a"]}, "layers"),
+        ({"schedules": {"a": 3}}, "schedules is a dict"),
+        ({"schedules": {"a": {"tile": 3}}}, "A tile is"),
         ({"data": [1]}, "Dataset"),
         ({"feeds": [1]}, "feeds is a dict"),
         ({"feeds": {"x": noise(3)}}, "does not fit"),
@@ -275,23 +248,77 @@ def test_bad_settings(settings, message):
         wb.explore(wb.load(small_network()), **settings)
 
 
-def boxes_shown(count, folds):
-    """With nothing open, and then with each fold open in turn."""
-    yield count - sum(fold.stop - fold.start - 1 for fold in folds)
-    for earlier, later in zip(folds, folds[1:], strict=False):  # noqa: RUF007
-        assert earlier.stop <= later.start
-    for fold in folds:
-        assert all(fold.start <= each.start and each.stop <= fold.stop for each in fold.inside)
-        yield from boxes_shown(fold.stop - fold.start, fold.inside)
+@pytest.mark.slow
+def test_a_configuration_has_one_row_and_one_latency(explore, tmp_path):
+    explorer = explore(wb.load(small_network()))
+    explorer.pin()
+    explorer.update(threads=2)
+    assert explorer.model
+    explorer.update(threads=1)
+    (row,) = wb.measure.Record.load(explorer.export(tmp_path / "out") / "configurations.json").tables["configurations"]
+    assert row["median_ms"] == explorer._numbers["row"]["median_ms"] == explorer._pinned["pins"][0]["row"]["median_ms"]
+    assert explorer._profile["kernels"]
+
+    send(explorer, "measure", token="again")
+    explorer.wait()
+    (again,) = explorer.pins.tables["configurations"]
+    assert row["median_ms"] != again["median_ms"] == explorer._numbers["row"]["median_ms"]
 
 
-def test_gpt2_folds_to_one_block():
-    types = [node.op_type for node in wb.zoo.gpt2().to_ir().graph]
-    folds = folds_of(types)
-    assert folds[-1].label.startswith("35 more")
-    assert max(boxes_shown(len(types), folds)) < len(types) / 20
+def test_pins_can_be_told_apart(explore):
+    def pin(**settings):
+        explorer.update(**settings)
+        assert explorer.model
+        send(explorer, "pin")
+        return {each["row"]["label"]: each["settings"] is not None for each in explorer._pinned["pins"]}
+
+    def edit(factor):
+        @define("mine")
+        def mine(node, edit):
+            return edit.replace(edit.add("Mul", node.inputs[0], factor)) if node.op_type == "Neg" else None
+
+    edit(-1)
+    explorer = explore(wb.load(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")), passes=["mine"])
+    label = "+mine, no default passes"
+    assert pin() == {label: True}
+    edit(-1)  # the same cell, run again
+    assert pin() == {label: True}
+    edit(-2)
+    assert pin() == {f"{label}, version 1 of mine": False, f"{label}, version 2 of mine": True}
+    send(explorer, "unpin", label=f"{label}, version 1 of mine")
+    usual = list(wb.passes.available())
+    pin(passes=usual[::-1])
+    assert list(pin(passes=usual[1:] + usual[:1])) == [label, "reordered", "reordered (2)"]
 
 
-@pytest.mark.parametrize("types", [[node.op_type for node in irregular_graph(5000).graph.node], ["Relu"] * 20000, []])
-def test_no_fold_shows_too_much(types):
-    assert max(boxes_shown(len(types), folds_of(types))) <= 160
+@pytest.mark.slow
+def test_a_changed_shape_is_named(explore):
+    define("turns")(
+        lambda node, edit: edit.replace(edit.add("Transpose", *node.inputs)) if node.op_type == "Neg" else None
+    )
+    explorer = explore(wb.load(parse("g (float[2,3] x) => (float[?,?] y) { y = Neg(x) }")), passes=["turns"])
+    explorer.pin()
+    (row,) = explorer.pins.tables["configurations"]
+    assert (row["error"], row["mismatch"]) == (None, "'y' has the shape [3, 2], and had [2, 3]")
+
+
+def test_advice_can_be_followed_or_says_where(explore):
+    explorer = explore(wb.load(parse("g (float[1,8] x) => (y) { y = MatMul(x, w) }", w=noise(8, 8))), sparsity=0.5)
+    with pytest.raises(wb.WorkbenchError, match=r"such as layers='all'\.$"):
+        explorer.pin()
+    explorer.update(layers="all")
+    assert np.mean(np.asarray(explorer.model.constants["w"]) == 0) == 0.5
+
+    long = parse("g (float[1,140000] x) => (y) { y = MatMul(x, w) }", w=noise(140000, 2))
+    with pytest.raises(wb.WorkbenchError, match=r"no setting scales= here: call wb\.quantize"):
+        explore(wb.load(long), weights="int8", activations="int8").pin()
+
+
+def test_it_says_which_sizes_stand_in(explore):
+    model = wb.load(parse("g (float[N,3,H,?] x) => (y) { y = Neg(x) }"))
+    assert explore(model)._offer["standIns"] == ["N = 1", "H = 224", "axis 3 of x = 224"]
+    explorer = explore(model, feeds={"x": noise(2, 3, 5, 7)})
+    assert explorer._offer["standIns"] == ["N = 2", "H = 5", "axis 3 of x = 7"]
+    assert explorer.model
+    explorer._sizing.wait()
+    assert explorer._sizes["boxes"][explorer._after["key"]][1] == (["float32[2, 3, 5, 7]"], 4 * 210)

@@ -97,7 +97,7 @@ class FusedKernel:
 
 
 class LinkedCode(NamedTuple):
-    loops: list[tuple[str, Hashable]]  # with a group's name and its term or store. None is the anchor's work
+    loops: list[tuple[str, Hashable]]  # with a group's name, and its term, its store, or None for the rest of its work
     assembly: list[tuple[str, int | None]]  # with the index of a line of the loops
 
 

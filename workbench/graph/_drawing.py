@@ -45,22 +45,23 @@ class Drawing:
     def folds(self) -> list[Fold]:
         return self._folds(self._graph)
 
-    def _add_graph(self, graph: ir.Graph) -> range:
+    def _add_graph(self, graph: ir.Graph, label: str = "") -> range:
         """Gives the boxes of its outputs."""
         starts, inside = self._nested[graph] = [len(self.boxes)], {}
+        prefix = f"{label.partition(' ')[0]} " * bool(label)
         for value in graph.inputs:
             if not value.is_initializer():
-                self._add("input", value, "input", [], [value])
+                self._add("input", value, f"{prefix}input", [], [value])
                 starts.append(len(self.boxes))
         for node in graph:
             if own := _named_subgraphs(node):
                 inside[len(starts) - 1] = own
-            ends = [(box, 0) for _, subgraph in own for box in self._add_graph(subgraph)]
+            ends = [(box, 0) for name, subgraph in own for box in self._add_graph(subgraph, name)]
             self._add("node", node, node.op_type, filter(None, node.inputs), node.outputs)
             self.boxes[-1].sources.extend(ends)
             starts.append(len(self.boxes))
         for value in graph.outputs:
-            self._add("output", value, "output", [value], [])
+            self._add("output", value, f"{prefix}output", [value], [])
             self.boxes[-1].values.insert(0, printable(name_of(value)))
             starts.append(len(self.boxes))
         return range(len(self.boxes) - len(graph.outputs), len(self.boxes))

@@ -13,6 +13,7 @@ from workbench._display import Displayed, Table, counted
 from workbench._errors import WorkbenchError
 from workbench._progress import progress
 from workbench.backends._partition import can_pass
+from workbench.compress.quantize._report import Raw
 from workbench.graph._changes import changes_between
 from workbench.graph._model import Model, check_model, weight_bytes
 from workbench.graph._names import name_everything
@@ -152,8 +153,11 @@ def first_divergence(old: Model, new: Model, feeds: Feeds, wrong: list[str]) -> 
     return first
 
 
-def value_differences(old: Model, new: Model, feeds: Feeds, wrong: Container[str] = ()) -> dict[str, Difference]:
-    """Of the results that have one name, type and shape in both main graphs, and of those known to be `wrong`."""
+def value_differences(
+    old: Model, new: Model, feeds: Feeds, wrong: Container[str] = (), raw: Mapping[str, Raw] | None = None
+) -> dict[str, Difference]:
+    """Of the results that have one name, type and shape in both main graphs, and of those known to be `wrong`.
+    `raw` is from the report, if `new` has been quantised."""
     copies = old.to_ir(), new.to_ir()
     for copy in copies:
         infer_shapes(copy)
@@ -166,6 +170,7 @@ def value_differences(old: Model, new: Model, feeds: Feeds, wrong: Container[str
         for copy, values in zip(copies, (before, after), strict=True):
             copy.graph.outputs[:] = [values[name] for name in names]
             results.append(open_reference(Model(copy, "probe"), feeds).run(feeds))
+        results[1] |= {name: raw[name].finished(results[1][name]) for name in names if raw and name in raw}
         shaped = [name for name in names if results[0][name].shape == results[1][name].shape or name in wrong]
         found |= {name: _compared(name, results[1], results[0], copies[1].graph, after[name]) for name in shaped}
     return found

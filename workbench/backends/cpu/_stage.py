@@ -85,9 +85,7 @@ class CpuStage(LoweredStage):
         return linked_code(self.first_steps[kernel].kernel)
 
     def choices(self, kernel: str) -> list[tuple[str, Schedule]]:
-        own = self.first_steps[kernel].kernel
-        tiles = [replace(own.schedule, tile=tile) for tile in own.possible_tiles]
-        return [*self._choices.get(kernel, ()), *((kernel, each) for each in tiles)]
+        return self._choices(kernel)
 
     @property
     def units(self) -> list[Kernel]:

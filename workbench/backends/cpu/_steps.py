@@ -68,7 +68,7 @@ class Steps:
         groups, of_one = ((for_images(program, count) or program).groups for count in counts)
         chooser = Chooser(of_one, target, layout, asked)
         self.refused, self.layouts, self.all = chooser.refused, dict[str, LayoutChoice](), list[Step]()
-        self.choices = {name: [(name, each) for each in able] for name, able in chooser.able.items()}
+        self._choices = {name: [(name, each) for each in able] for name, able in chooser.able.items()}
         self.channels_first: set[Place] = set()
         for group, one in zip(groups, of_one, strict=True):
             self.channels_first.update(
@@ -90,7 +90,13 @@ class Steps:
         uses = Counter(place for job in jobs for place in job.group.places)
         while jobs:
             del jobs[: self._add(jobs[:3], uses)]
-        self.all = with_attention(self.all)
+        self._apart, self.all = self.all, with_attention(self.all)
+
+    def choices(self, name: str) -> list[tuple[str, Schedule]]:
+        """As `Stage.choices`. An attention has those of its first product."""
+        own = next(step.kernel for step in self._apart if step.groups[0].name == name)
+        tiles = [(name, replace(own.schedule, tile=tile)) for tile in own.possible_tiles]
+        return [*self._choices[name], *tiles] if name in self._choices else []
 
     def _layout_of(self, job: Job, operand: int) -> str:
         view = laid_out(job.group, self.channels_first).view(operand)
@@ -109,7 +115,7 @@ class Steps:
             return 1
         heights = [0, *(bands.rows for bands in Bands.options(jobs))]
         for name in names:
-            self.choices[name] += [(jobs[0].group.name, Schedule(band=height)) for height in heights]
+            self._choices[name] += [(jobs[0].group.name, Schedule(band=height)) for height in heights]
         rows = next(reversed(asked.values()), None)  # the latest
         bands = "none were wanted" if rows == 0 else Bands.choose(jobs, self._target, self._threads, rows)
         turns = bands if isinstance(bands, str) else bands.turns(self._target, self._threads, self.channels_first)

@@ -19,7 +19,7 @@ from workbench.compress.quantize._convolution import Convolution, Numbers
 from workbench.compress.quantize._fit import relative_error
 from workbench.compress.quantize._observed import Observed, Observer
 from workbench.compress.quantize._points import Named, Point, Points, named
-from workbench.compress.quantize._report import QuantizedLayer
+from workbench.compress.quantize._report import QuantizedLayer, Raw
 from workbench.compress.quantize._rewrite import Rewriter
 from workbench.compress.quantize._sites import Site
 from workbench.compress.quantize._steps import Steps
@@ -62,7 +62,7 @@ class Network:
     def row(self, name: str) -> QuantizedLayer:
         return self._fitted[name].row
 
-    def write(self, model: ir.Model, layers: Collection[str], editor: Editor) -> None:
+    def write(self, model: ir.Model, layers: Collection[str], editor: Editor) -> dict[str, Raw]:
         points, rewriter = self._points(model, layers, self._known), Rewriter(editor)
         convolutions = [node for node in model.graph if name_of(node) in layers]
         quantisers = {value: self._quantisers[name_of(value)] for value in points.all}
@@ -81,9 +81,11 @@ class Network:
                 editor.set_input(
                     reader, position, scaled if reader in carried or reader in convolutions else unscaled()
                 )
+        raw = {name_of(value): Raw(carried.get(point.maker), point.ceiling) for value, point in points.all.items()}
         for point in points.all.values():
             if point.ceiling and (activation := point.value.producer()):
                 editor.replace(activation, required(activation, 0), keep_names=True)
+        return raw
 
     def _points(self, model: ir.Model, layers: Collection[str], known: Container[Named] | None) -> Points:
         convolutions, products = ({x for x in model.graph if name_of(x) in own} for own in (layers, self._products))

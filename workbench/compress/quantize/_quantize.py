@@ -15,7 +15,7 @@ from workbench.compress._samples import Samples
 from workbench.compress.prune._prunable import expose_weights
 from workbench.compress.quantize._fit import Fit, fit_attention, fit_layers
 from workbench.compress.quantize._network import Network
-from workbench.compress.quantize._report import QuantizeReport
+from workbench.compress.quantize._report import QuantizeReport, Raw
 from workbench.compress.quantize._rewrite import Rewriter
 from workbench.compress.quantize._scheme import Scheme
 from workbench.compress.quantize._sites import (
@@ -85,7 +85,7 @@ def quantize(
     seal_sources(model._ir)
     optimised = after_passes(Model(flattened(model), model._label), QUANTISING.choose(passes, disable, options))
     copy = with_opset(optimised.model.to_ir(), scheme.opset)
-    exposed = expose_weights(copy)
+    exposed, raw = expose_weights(copy), dict[str, Raw]()
     with inferred_shapes(copy):
         sites, stayed_float = find_sites(copy.graph, layers, scheme)
         tied = {tie.head.node: tie for tie in ties(copy.graph)}
@@ -101,7 +101,7 @@ def quantize(
                 network = Network(copy, images, list(rows), samples, smooth)
                 stayed_float |= _spared(copy, network, images, samples, layers is None, timed)
                 chosen = {site.name: network.row(site.name) for site in images if site.name not in stayed_float}
-                network.write(copy, chosen, editor)
+                raw = network.write(copy, chosen, editor)
                 rows |= chosen
         if not rows:
             raise nothing_to_quantise(stayed_float)
@@ -131,6 +131,7 @@ def quantize(
         bytes_after=weight_bytes(copy),
         opset_before=model._ir.opset_imports[""],
         opset_after=copy.opset_imports[""],
+        _raw=raw,
     )
     return Result(quantised, report)
 

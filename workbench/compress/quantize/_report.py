@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from workbench._display import Displayed, Table, counted, in_bytes
 from workbench.compress._moved import in_words
@@ -25,6 +27,18 @@ class QuantizedLayer:
     error: float | None  # of its product on the hardest calibration sample, given the float32 network's inputs
 
 
+@dataclass(frozen=True)
+class Raw:
+    """A value that has kept its name, and is not yet what it was: the quantiser after it is to finish the job."""
+
+    factors: np.ndarray | None  # that its channels have on
+    ceiling: float | None  # of the Relu or the Clip that saturating stands for
+
+    def finished(self, x: np.ndarray) -> np.ndarray:
+        x = x if self.factors is None else x / self.factors.reshape(-1, *[1] * (x.ndim - 2))
+        return np.clip(x, 0, self.ceiling) if self.ceiling else x
+
+
 @dataclass(frozen=True, repr=False)
 class QuantizeReport(Displayed):
     weights: str
@@ -40,6 +54,7 @@ class QuantizeReport(Displayed):
     bytes_after: int
     opset_before: int
     opset_after: int
+    _raw: Mapping[str, Raw] = field(default_factory=dict, compare=False)  # by name
 
     def _headline(self) -> str:
         return (

@@ -11,10 +11,10 @@ from workbench._progress import progress
 from workbench.constants._stream import flat_chunks
 from workbench.graph._drawing import Item
 from workbench.graph._layers import may_be_layer
-from workbench.graph._model import Model
 from workbench.graph._nodes import constant, is_op, name_of, operand
 from workbench.measure._diff import value_differences
 from workbench.runtime._feeds import Feeds
+from workbench.widgets.explorer._state import State
 
 UNCOMPARABLE = "NaN"  # JSON has no such number
 
@@ -24,9 +24,10 @@ def zeros(items: list[Item]) -> list[float | None]:
     return [_zeros(item) if isinstance(item, ir.Node) else None for item in progress("Counting zeros", items)]
 
 
-def errors(items: list[Item], original: Model, model: Model, feeds: Feeds) -> list[float | str | None]:
+def errors(items: list[Item], state: State, feeds: Feeds) -> list[float | str | None]:
     """Of each node's results that the original has too, as `wb.diff` measures them."""
-    found = value_differences(original, model, feeds)
+    raw = state.results[-1].report._raw if state.configuration.weights else None
+    found = value_differences(state.original, state.model, feeds, raw=raw)
 
     def worst(item: Item) -> float | str | None:
         results = item.outputs if isinstance(item, ir.Node) else [item]

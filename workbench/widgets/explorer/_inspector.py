@@ -93,5 +93,5 @@ class Inspector:
             while not state.timed.wait(0.05):  # running both models would disturb the timings
                 tell("Waiting")
             feeds = self._inputs.timed(state.original)
-            values = _colours.errors(view.final.drawing.items, state.original, state.model, feeds)
+            values = _colours.errors(view.final.drawing.items, state, feeds)
             self._send(_colours=asked | {"values": values})

@@ -106,14 +106,14 @@ def _code(stage: Stage, kernel: str, groups: Sequence[Group]) -> dict[str, Any]:
     """Each line of a level has the index of the line that it comes from, in the level above."""
     program, places = list[str](), dict[Any, int]()
     for group in groups:
+        places[group.name, None] = len(program)  # its anchor's line, if it has one
         for text, parts in lines_of(group):
             places |= {(group.name, part): len(program) for part in parts}
             program.append(printable(text))
     levels: dict[str, Sequence[tuple[str, int | None]]] = {"Program": [(text, None) for text in program]}
     if linked := stage.linked_code(kernel):
-        first = 0 if len(groups) == 1 else None  # of several anchors, there is no telling whose work it is
-        levels |= {"Loops": [(text, places.get(origin, first)) for text, origin in linked.loops]}
-        levels |= {"Assembly": linked.assembly}
+        levels["Loops"] = [(text, places.get(origin)) for text, origin in linked.loops]
+        levels["Assembly"] = linked.assembly
     elif triton := stage.code_of(kernel, "triton"):
         levels["Triton"] = [(text, None) for text in triton.splitlines()]
     return {"levels": [{"title": name, "lines": own[:_MOST_LINES], "count": len(own)} for name, own in levels.items()]}

@@ -126,7 +126,8 @@ class Attention(Kernel):
                 _fetch(self.parts[0], calls[0], head, COLUMN)
                 _fetch(self.parts[2], calls[2], head, ROW)
             for part, own_call in zip(self.parts, calls, strict=True):
-                _emit_rows(part, own_call, head, first, stop)
+                with b.written_for((part.group.name, None)):
+                    _emit_rows(part, own_call, head, first, stop)
 
 
 def _fetch(part: Kernel, call: Call, head: Index, along: int) -> None:

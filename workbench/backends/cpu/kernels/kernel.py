@@ -199,7 +199,9 @@ class Kernel(Unit):
         return math.prod(group.frame) * (TURNING * turns / self.lanes + 1.5 * scattered)
 
     def loops(self) -> Code:
-        self.emit(call := Call(TargetBuilder(self.name, self.target), self.group))
+        call = Call(TargetBuilder(self.name, self.target), self.group)
+        with call.b.written_for((self.group.name, None)):
+            self.emit(call)
         return call.b.finish()
 
 

@@ -1,5 +1,6 @@
 // One graph, with pan, zoom and folds. Only the boxes that are not folded away are ever laid out.
 
+const LEAST_SCALE = 0.8; // that is still easy to read
 const SIGNS = { added: "+", removed: "−", changed: "~" };
 
 class Pane {
@@ -166,15 +167,6 @@ class Pane {
     this.look();
   }
 
-  // A pane that is hidden has no size, so this waits until it shows.
-  reveal() {
-    this.unseen = false;
-    const item = this.items[this.itemOf[this.selected]];
-    const [width, height] = this.extent();
-    if (Math.abs(item.x - this.camera.x) > (width - item.width) / 2) this.camera.x = item.x;
-    if (item.y < this.camera.top + HEIGHT || item.y > this.camera.top + height - HEIGHT) this.camera.top = Math.max(item.y - height / 2, -12);
-  }
-
   highlight() {
     const chosen = this.selected == null ? null : this.drawn[this.itemOf[this.selected]];
     const fused = new Set(this.outlined.map((box) => this.drawn[this.itemOf[box]]));
@@ -189,19 +181,31 @@ class Pane {
     return [this.canvas.clientWidth / this.camera.scale, this.canvas.clientHeight / this.camera.scale];
   }
 
-  // The camera stays where it is from one graph to the next, unless it would then see nothing.
+  // The camera stays where it is from one graph to the next, unless it would then see nothing, or not the selection.
+  // A pane that is hidden has no size, so that waits until it shows.
   look() {
     if (!this.items?.length || !this.canvas.clientWidth) return;
-    const start = this.items[0].x + 16; // shapes stand to the right
-    this.camera ??= { x: start, top: -12, scale: 1 };
-    const [width, height] = this.extent();
-    const inSight = ({ x, y }) => Math.abs(x - this.camera.x) < width / 2 && Math.abs(y - this.camera.top - height / 2) < height / 2;
+    const camera = (this.camera ??= { x: this.items[0].x, top: -12, scale: 1 });
     const isNew = this.framed !== this.items || this.framedIn !== this.canvas.clientWidth;
-    if (isNew && !this.camera.moved) this.camera.x = this.size.width <= width ? this.size.width / 2 : start;
-    if (isNew && !this.items.some(inSight)) Object.assign(this.camera, { x: start, top: -12 });
-    Object.assign(this, { framed: this.items, framedIn: this.canvas.clientWidth });
-    if (this.unseen && this.selected != null) this.reveal();
-    this.scene.setAttribute("transform", `scale(${this.camera.scale}) translate(${width / 2 - this.camera.x},${-this.camera.top})`);
+    const chosen = this.unseen && this.selected != null && this.items[this.itemOf[this.selected]];
+    const [width, height] = this.extent();
+    const inSight = (item, margin = 0) => Math.abs(item.x - camera.x) < width / 2 - margin * item.width && Math.abs(item.y - camera.top - height / 2) < height / 2 - 2 * margin * HEIGHT;
+    if (chosen && !inSight(chosen, 0.5)) this.frame(chosen, Math.max(chosen.y - height / 2, -12));
+    else if (isNew && !camera.moved) this.frame(chosen || this.items.find((item) => item.y > camera.top) || this.items[0], camera.top);
+    if (isNew && !this.items.some((item) => inSight(item))) this.frame(this.items[0], Math.max(this.items[0].y - height / 2, -12));
+    Object.assign(this, { framed: this.items, framedIn: this.canvas.clientWidth, unseen: false });
+    this.scene.setAttribute("transform", `scale(${camera.scale}) translate(${this.extent()[0] / 2 - camera.x},${-camera.top})`);
+  }
+
+  // As much as fits of the rows from `top` down, with `item` among it. It zooms out a little, unless the user has zoomed.
+  frame(item, top) {
+    const { camera, canvas } = this;
+    const rows = [item, ...this.items.filter(({ y }) => y > top && y < top + canvas.clientHeight / LEAST_SCALE)];
+    const [left, right] = [Math.min(...rows.map(({ x, width }) => x - width / 2)) - 12, Math.max(...rows.map(({ x, width }) => x + width / 2)) + 24];
+    if (!camera.zoomed) camera.scale = Math.min(Math.max(canvas.clientWidth / (right - left), LEAST_SCALE), 1);
+    const slack = Math.max((this.extent()[0] - item.width) / 2 - 16, 0);
+    const fits = right - left <= 1.3 * this.extent()[0];
+    Object.assign(camera, { top, x: fits ? Math.min(Math.max((left + right) / 2, item.x - slack), item.x + slack) : item.x });
   }
 
   pan(x, y) {
@@ -214,14 +218,14 @@ class Pane {
     if (!this.camera) return;
     const middle = this.camera.top + this.extent()[1] / 2;
     this.camera.scale = Math.min(Math.max(this.camera.scale * factor, 0.02), 3);
-    this.camera.top = middle - this.extent()[1] / 2;
+    Object.assign(this.camera, { top: middle - this.extent()[1] / 2, zoomed: true, moved: true });
     this.look();
   }
 
   fit() {
     if (!this.camera) return;
     const scale = Math.min(this.canvas.clientWidth / (this.size.width + 16), this.canvas.clientHeight / (this.size.height + 16), 1);
-    this.camera = { x: this.size.width / 2, top: -12, scale };
+    this.camera = { x: this.size.width / 2, top: -12, scale, zoomed: true, moved: true };
     this.look();
   }
 

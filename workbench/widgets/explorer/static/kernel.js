@@ -147,7 +147,9 @@ class KernelPanel {
       own.show(at >= 0 ? at : label === "Tile" ? kernel.schedule.tile.join(" × ") : "other");
       return own.element;
     });
-    refill(this.menus, html("b", {}, "Schedule"), menus, !kernel.menus.some(({ label }) => label === "Kernel") && html("span", { class: menus.length > 0 && "wb-faint" }, inWords({ ...kernel.schedule, ...(menus.length && { tile: null, band: null }) })));
+    const offered = (label) => kernel.menus.some((each) => each.label === label);
+    const fixed = { ...kernel.schedule, band: null, ...(offered("Kernel") && { kernel: null, layout: null }), ...(offered("Tile") && { tile: null }) };
+    refill(this.menus, html("b", {}, "Schedule"), inWords(fixed) && html("span", {}, inWords(fixed)), menus);
     if (focused) this.menus.querySelector(`[aria-label="${focused}"]`)?.focus();
     refill(this.stops, kernel.stops.map(({ side, neighbour, node, why }) =>
       why === "is an output" ? html("p", {}, `It ends here, since ${node} is an output.`)

@@ -1,9 +1,9 @@
 // Where a graph's boxes and edges go. dagre decides that, but for the nodes that only feed a constant to another:
 // among the rest they would bend the data's path at every layer, so they sit as chips on top of their reader.
 
-const WIDTH = 184;
+const WIDTH = 176;
 const HEIGHT = 34;
-const CHIP = { width: 86, height: 16, gap: 6, most: 6 };
+const CHIP = { width: 83, height: 16, gap: 6, most: 6 };
 
 // Gives each of the `items` its place and its size. An item is a box, or a fold of several.
 function layOut(boxes, items) {

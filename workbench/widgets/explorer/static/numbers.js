@@ -23,7 +23,7 @@ function inWords({ kernel, layout, tile, band, ...others }) {
 // Each has its title, the step that measures it, the field that it waits for, and its lines. The first line is large.
 const CARDS = [
   ["Latency", "latency", "median_ms", (r) => [inMs(r.median_ms), `peer: ${maybe(r.peer_ms, inMs)}`, r.fallback_nodes > 0 && `${counted(r.fallback_nodes, "node")} left to it`]],
-  ["Speed-up", "latency", "speedup", (r) => [`${r.speedup.toFixed(2)}×`, "over the peer on the original"]],
+  ["Speed-up", "latency", "speedup", (r) => [`${r.speedup.toFixed(2)}×`, `over the peer's ${inMs(r.original_ms)} on the original`]],
   ["Accuracy", "accuracy", "accuracy", (r) => [
     inPercent(r.accuracy),
     `from ${inPercent(r.original_accuracy)}, on ${inFull(r.pictures)}${r.pictures < r.pictures_offered ? ` of ${inFull(r.pictures_offered)}` : ""} pictures`,
