@@ -1,5 +1,6 @@
 """How quickly the explorer answers, as Chromium sees it in JupyterLab, and whether its kernel grows."""
 
+import itertools
 import re
 import statistics
 import tempfile
@@ -21,9 +22,20 @@ TIMED = """async ([action, done]) => {
   await frame();
   return (performance.now() - start) / 1000;
 }"""
-TOGGLE = ["at('fold-batch-norm').click()", "explorer.dataset.state !== 'working'"]
+DRAWN = "!['working', 'blocked'].includes(explorer.dataset.state)"
 SLIDE = "at('Zeros').value = {}; at('Zeros').dispatchEvent(new Event('change'))"
 RESIDENT = "import gc, psutil; explorer.wait(); gc.collect(); print('resident', {}, psutil.Process().memory_info().rss)"
+SMOLLM = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+# A model, a pass, the number of toggles, and the target.
+TOGGLED = [
+    ("The bundled MobileNetV2", "fashion-mobilenetv2", "fold-batch-norm", 24, 0.2),
+    ("SmolLM2", SMOLLM, "simplify-shapes", 24, 1),
+    ("SmolLM2", SMOLLM, "batched-matmul-flags", 24, 1),
+]
+
+
+def toggling(name):
+    return [f"at('{name}').click()", DRAWN]
 
 
 def row(what, seconds, most):
@@ -39,6 +51,10 @@ def rows(mobilenet, page, lab, folder):
     def settle():
         expect(page.locator(".wb-explorer").last).to_have_attribute("data-state", "done")
 
+    def close(cell):
+        run_cell(page, cell)
+        page.locator(".jp-CodeCell").nth(cell).get_by_text("closed", exact=True).wait_for()
+
     def resident(cell):
         run_cell(page, cell)
         return int(page.get_by_text(re.compile(rf"^resident {cell} \d+")).inner_text().split()[2])
@@ -46,37 +62,46 @@ def rows(mobilenet, page, lab, folder):
     onnx.save(irregular_graph(5000), large := folder / "large.onnx")
     first = f"import workbench as wb; explorer = wb.explore(wb.load({str(mobilenet)!r})); explorer"
     last = f"explorer = wb.explore(wb.load({str(large)!r})); explorer"
-    open_cells(
-        page, lab, folder, first, *map(RESIDENT.format, (1, 2, 3)), *["explorer.close(); print('closed')", last] * 3
-    )
+    others = [f"explorer = wb.explore(wb.load({source!r})); explorer" for _, source, *_ in TOGGLED]
+    reopening = [cell for each in (*[last] * 3, *others) for cell in ("explorer.close(); print('closed')", each)]
+    open_cells(page, lab, folder, first, *map(RESIDENT.format, (1, 2, 3)), *reopening)
     run_cell(page, 0)
     settle()
-    shows_latency = "/ms/.test(at('Latency').textContent)"
+    shows_latency = "/ms|µs/.test(at('Latency').textContent)"
     seconds = [page.evaluate(TIMED, [SLIDE.format(share), shows_latency]) for share in (0.5, 0.6, 0.7, 0.8, 0.9)]
     yield row("A new sparsity shows its latency", seconds, 2)
 
     page.evaluate(TIMED, [SLIDE.format(0), "true"])
     for _ in range(10):
-        page.evaluate(TIMED, TOGGLE)
+        page.evaluate(TIMED, toggling("fold-batch-norm"))
     sizes, seconds = [resident(1)], []
     for cell in (2, 3):
-        seconds += [page.evaluate(TIMED, TOGGLE) for _ in range(100)]
+        seconds += [page.evaluate(TIMED, toggling("fold-batch-norm")) for _ in range(100)]
         sizes.append(resident(cell))
-    yield row("A toggle redraws, each time cancelling a measurement", seconds, 0.5)
+    yield row("A toggle redraws, each time cancelling a measurement", seconds, 0.2)
     figure = ", ".join(f"{size / 1e6:.0f} MB" for size in sizes)
     yield "The kernel after 10, 110 and 210 toggles", figure, "the last two within 2%", sizes[2] < 1.02 * sizes[1]
 
-    times = {"Before: 5000 nodes": [], "After: ": []}
+    times = {"Before: 5,000 nodes": [], "After: ": []}
     for cell in (4, 6, 8):
-        run_cell(page, cell)
-        page.locator(".jp-CodeCell").nth(cell).get_by_text("closed", exact=True).wait_for()
+        close(cell)
         start = time.perf_counter()
         run_cell(page, cell + 1)
         for text, seconds in times.items():
             page.locator(".jp-CodeCell").nth(cell + 1).get_by_text(text).wait_for()
             seconds.append(time.perf_counter() - start)
-    yield row("5,000 nodes load and open", times["Before: 5000 nodes"], 3)
+    yield row("5,000 nodes load and open", times["Before: 5,000 nodes"], 3)
     yield *row("The same, until the passes' result is beside them", times["After: "], 3)[:2], "-", True
+
+    def after_a_pause(turn, name):
+        page.wait_for_timeout(100 * (turn // 2 % 6) ** 2)  # so that it meets each phase of the background work
+        return page.evaluate(TIMED, toggling(name))
+
+    for cell, (model, _, name, count, most) in zip(itertools.count(10, 2), TOGGLED, strict=False):
+        close(cell)
+        run_cell(page, cell + 1)
+        page.locator(".jp-CodeCell").nth(cell + 1).get_by_text("After: ").wait_for(timeout=600_000)
+        yield row(f"{model}: a toggle of `{name}` redraws", [after_a_pause(turn, name) for turn in range(count)], most)
 
 
 def main(mobilenet):

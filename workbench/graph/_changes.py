@@ -72,9 +72,10 @@ class _Judge:
     def _input_difference(self, old: ir.Value | None, new: ir.Value | None) -> str | None:
         if old is None or new is None:
             return None if old is new else "it leaves out other inputs"
+        if old.const_value is new.const_value is not None:
+            return None
         if (before := held_by(old)) and (after := held_by(new)):
-            same = old.const_value is new.const_value is not None or self._same_constant(before, after)
-            return None if same else f"its constant '{new.name}' differs"
+            return None if self._same_constant(before, after) else f"its constant '{new.name}' differs"
         source, now = old.producer(), new.producer()
         if now and now not in self._kept and not held_by(new):
             if is_op(now, "DequantizeLinear") and not is_op(source, "DequantizeLinear"):
@@ -106,6 +107,8 @@ class _Judge:
             return bool(np.array_equal(old.evaluate(), new.evaluate()))
         if _same_steps(old, new):
             return True
+        if old.is_at_hand and new.is_at_hand:
+            return old.evaluate().tobytes() == new.evaluate().tobytes()
         # Most that differ do so in a corner, which is quick to read.
         return _checksum(corner(old)) == _checksum(corner(new)) and _checksum(old) == _checksum(new)
 

@@ -24,7 +24,7 @@ _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8",
 
 
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
-    return node is not None and node.domain == "" and node.op_type in op_types
+    return node is not None and node.op_type in op_types and node.domain == ""
 
 
 def name_of(item: ir.Node | ir.Value) -> str:
@@ -122,12 +122,10 @@ def only_reader(value: ir.Value) -> ir.Node | None:
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.is_ref():
-            continue
-        if attribute.type == ir.AttributeType.GRAPH:
+    for attribute in node.attributes.data.values():  # the mapping's own view is slow, and passes ask this of every node
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
             yield attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS:
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
             yield from attribute.as_graphs()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -83,18 +84,19 @@ def run_passes(
     editor.pool.collect(tensors_of(model))
     runs: list[PassRun] = []
     rewrites: list[Event] = []
-    refusals: list[Event] = []
+    declined: dict[str, list[Event]] = {}  # by each pass, in its latest sweep
+    listed = functools.lru_cache(maxsize=1)(lambda _rewrites: list(model.graph.all_nodes()))
 
     def run(each: Pass) -> None:
-        start, earlier = time.perf_counter(), len(rewrites)
-        for name, op_type, outcome in _sweep(each, editor):
+        start, earlier, declined[each.name] = time.perf_counter(), len(rewrites), []
+        for name, op_type, outcome in _sweep(each, listed(earlier), editor):
             bar.update()
             if isinstance(outcome, Rewritten):
                 rewrites.append(Event(each.name, name, op_type, outcome.what))
                 if len(rewrites) == most_rewrites:
                     raise _StopError
             elif isinstance(outcome, Declined):
-                refusals.append(Event(each.name, name, op_type, outcome.reason))
+                declined[each.name].append(Event(each.name, name, op_type, outcome.reason))
         runs.append(PassRun(each.name, len(rewrites) - earlier, time.perf_counter() - start, editor.pool.usage))
         watch(each.name, editor.pool.usage)
         if each.own and len(rewrites) > earlier:
@@ -110,20 +112,19 @@ def run_passes(
         editor.shapes.trust(model.graph)  # not subgraphs, where inference does not see the outer constants' values
         watch("shapes", editor.pool.usage)
         for stage in sorted({each.stage for each in passes}):
-            done = None
+            done, settled = None, len(rewrites)
             while done != len(rewrites):
                 done = len(rewrites)
-                refusals.clear()  # only the last round's still stand
-                for each in passes:
-                    if each.stage <= stage:
+                for each in passes:  # those of earlier stages have nothing to do until this one's have done something
+                    if each.stage == stage or (each.stage < stage and len(rewrites) > settled):
                         run(each)
     define_operators(model)
+    refusals = [event for name in dict.fromkeys(each.name for each in passes) for event in declined.get(name, ())]
 
     def summary(of: Pass) -> PassSummary:
         own = [each for each in runs if each.name == of.name]
-        declined = sum(event.pass_name == of.name for event in refusals)
         count, seconds = sum(each.rewrites for each in own), sum(each.seconds for each in own)
-        return PassSummary(of.name, count, declined, seconds, bool(of.required))
+        return PassSummary(of.name, count, len(declined.get(of.name, ())), seconds, bool(of.required))
 
     return OptimizeReport(
         passes=tuple(map(summary, passes)),
@@ -161,10 +162,9 @@ def _count_transposes(model: ir.Model) -> int:
     return sum(is_op(node, "Transpose") for node in model.graph.all_nodes())
 
 
-def _sweep(each: Pass, editor: Editor) -> Iterable[Finding]:
+def _sweep(each: Pass, nodes: Sequence[ir.Node], editor: Editor) -> Iterable[Finding]:
     editor.start_sweep()
     if each.rule:
-        nodes = list(editor.model.graph.all_nodes())
         for node in reversed(nodes) if each.backward else nodes:
             if editor.holds(node):
                 yield name_of(node), node.op_type, each.rule(node, editor)

@@ -55,6 +55,12 @@ class Inspector:
         if self._view and by in ("zeros", "error"):  # the page has the numbers for the others
             self._colouring.submit(functools.partial(self._colour, self._view, by))
 
+    def cancel(self) -> None:
+        """Only colouring can take long."""
+        if self._view and self._colouring.is_running:
+            self._colouring.submit(None)
+            self._send(_colours={"key": self._view.final.key, "by": self._by, "failure": "Cancelled"})
+
     def _inspect(self, view: View, selection: dict[str, Any]) -> None:
         asked, wanted = {"view": view.id, "selection": selection["id"]}, (selection.get("role"), selection.get("name"))
         sides = [view.after, view.before][:: 1 if selection.get("after", True) else -1]

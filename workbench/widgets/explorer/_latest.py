@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import threading
 import time
@@ -18,26 +19,32 @@ _QUIET = 0.25  # seconds between two reports of progress
 class Latest:
     """A new job replaces the one that waits, and stops the one that runs at its next step. No thread idles."""
 
-    def __init__(self, report: Watcher = lambda *_: None) -> None:
+    def __init__(self, report: Watcher = lambda *_: None, delay: float = 0) -> None:
+        """A job starts after `delay` seconds, unless it is replaced by then."""
+        self._delay = delay
         self._report, self._changed = report, threading.Condition()
         self._waiting: Callable[[], None] | None = None
-        self._stop = self._running = False
+        self._stop = self.is_running = False
         self._reported = 0.0
 
     def submit(self, job: Callable[[], None] | None) -> None:
         """None only stops what there is."""
         with self._changed:
             self._waiting, self._stop = job, True
-            if job and not self._running:
-                self._running = True
+            self._changed.notify_all()
+            if job and not self.is_running:
+                self.is_running = True
                 threading.Thread(target=self._serve, name="workbench-explorer", daemon=True).start()
 
     def wait(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._running)
+            self._changed.wait_for(lambda: not self.is_running)
 
     def _serve(self) -> None:
         while job := self._next():
+            with self._changed:
+                if self._delay and self._changed.wait_for(lambda: self._stop, self._delay):
+                    continue
             try:
                 with watched_by(self._watch):
                     job()
@@ -49,7 +56,7 @@ class Latest:
     def _next(self) -> Callable[[], None] | None:
         with self._changed:
             job, self._waiting, self._stop, self._reported = self._waiting, None, False, time.monotonic()
-            self._running = job is not None
+            self.is_running = job is not None
             self._changed.notify_all()
             return job
 
@@ -70,3 +77,15 @@ def reporting(show: Callable[[str], object]) -> Iterator[None]:
         raise
     except BaseException as error:  # a user's pass may even call sys.exit
         show(printable(error if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"))
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Copying a large graph sets off a full collection, which in a notebook takes as long as the passes do."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from workbench.passes._pipeline import choose_passes
 from workbench.passes._report import Event, OptimizeReport
 from workbench.runtime._feeds import Feeds
 from workbench.widgets.explorer._definitions import Definition
+from workbench.widgets.explorer._latest import without_collecting
 from workbench.widgets.explorer._levels import origin_of
 from workbench.widgets.explorer._pins import Pin
 
@@ -59,7 +61,8 @@ class State:
             if earlier and same and earlier.calls[: at + 1] == calls[: at + 1]:
                 results.append(earlier.results[at])
             else:
-                results.append(call(results[-1].model if results else original, calibration))
+                with contextlib.nullcontext() if results else without_collecting():  # the later calls may take minutes
+                    results.append(call(results[-1].model if results else original, calibration))
         row = counts_of(results[-1].model, results) | {"status": "unfinished"}
         return cls(token, original, configuration, calls, passes, definitions, results, row)
 

@@ -28,7 +28,7 @@ from workbench.runtime._feeds import Feeds
 from workbench.widgets._channel import Channel, script, shared, style
 from workbench.widgets.explorer import _export, _reproduce
 from workbench.widgets.explorer._inspector import Inspector, View
-from workbench.widgets.explorer._latest import Latest, reporting
+from workbench.widgets.explorer._latest import Latest, reporting, without_collecting
 from workbench.widgets.explorer._offer import offer
 from workbench.widgets.explorer._pins import Pin, rows_of, with_pin
 from workbench.widgets.explorer._side import Side
@@ -37,6 +37,7 @@ from workbench.widgets.explorer._state import State
 _SCRIPTS = "vendor/dagre.min numbers colours layout graph graphs controls panels kernel main".split()
 _STEPS = "latency", "kernels", "error", "accuracy", "memory"
 _SECONDS = 0.3  # of timing
+_DRAWING = 0.1  # seconds that the page has to itself, before more work starts
 _MOST_UNASKED = 2**30  # bytes of weights. A larger model is measured only when the user asks
 _MOST_DECLINED = 300
 
@@ -63,8 +64,8 @@ class Explorer(Channel):
         self._original.model._memo = []
         self._state: State | None = None  # the last good one
         self._sides, self._step, self._pins = [self._original], 0, list[Pin]()
-        self._making, self._measuring = Latest(self._tell_work), Latest(self._tell_measuring)
-        self._sizing, self._searching, self._exporting = Latest(), Latest(), Latest()
+        self._making, self._measuring = Latest(self._tell_work), Latest(self._tell_measuring, _DRAWING)
+        self._sizing, self._searching, self._exporting = Latest(delay=_DRAWING), Latest(), Latest()
         self._inspector = Inspector(inputs, self._set)
         self._followers = self._sizing, self._measuring, self._searching, *self._inspector.lanes  # of one choice
         self._lanes = self._making, *self._followers, self._exporting
@@ -175,8 +176,11 @@ class Explorer(Channel):
 
     def _cancel(self) -> None:
         with self._lock:
-            for each in self._lanes:
+            for each in (
+                self._lanes if self._closed else (self._making, self._measuring, self._searching, self._exporting)
+            ):
                 each.submit(None)
+            self._inspector.cancel()
             if not self._state or self._state.token != self._choice["token"]:
                 self._set(_failure={"token": self._choice.get("token"), "text": "Cancelled."})
             if self._state:
@@ -228,6 +232,7 @@ class Explorer(Channel):
                 state = State.make(choice["token"], self._original.model, configuration, self._calibration, state)
             self._show(state, step if 0 <= step <= state.steps else 0, choice["asked"])
 
+    @without_collecting()
     def _show(self, state: State, step: int, asked: bool) -> None:
         models = (state.after_step(step - 1), state.after_step(step)) if step else (state.original, state.model)
         known = {side.model: side for side in (*self._sides, self._original)}
@@ -268,6 +273,8 @@ class Explorer(Channel):
         return {"_outcome": outcome, "_numbers": numbers, "_profile": state.shown_profile()}
 
     def _size(self, view: View) -> None:
+        if not any(mark.change for marks in view.marks for mark in marks):
+            view.after.sized = view.before.sized
         sizes = {side.key: side.sizes() for side in (view.after, view.before)}
         moved = transposed_bytes(self._original.model, self._original.sized)
         view.state.row["transposed_bytes"] = transposed_bytes(view.state.model, view.final.sized)

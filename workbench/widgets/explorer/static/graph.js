@@ -28,20 +28,20 @@ class Pane {
 
   show(graph, marks) {
     const isNew = graph.key !== this.graph.key;
-    Object.assign(this, { graph, marks });
+    Object.assign(this, { graph, marks, isDrawn: false }); // until it is painted
     refill(this.heading, html("b", {}, this.title), `: ${counted(graph.boxes.filter(([role]) => role === "node").length, "node")}`);
     if (!isNew) return;
     this.nodes = new Map(graph.boxes.flatMap(([role, name], box) => (role === "node" ? [[name, box]] : [])));
     Object.assign(this, { selected: null, outlined: [], looks: { byChanges: this.looks.byChanges } });
     this.opened.clear();
     this.layOut();
-    this.draw();
   }
 
   // `types` has those of each box's results. Boxes are coloured `byChanges`, or by `heat`, or not at all.
   paint(looks) {
+    const isNew = !this.isDrawn || Object.entries(looks).some(([name, value]) => value !== this.looks[name]);
     this.looks = looks;
-    if (this.items) this.draw();
+    if (this.items && isNew) this.draw();
   }
 
   boxesOf(names) {
@@ -51,7 +51,7 @@ class Pane {
   // The nodes of one kernel.
   outline(names) {
     this.outlined = this.boxesOf(names);
-    if (this.items) this.highlight();
+    this.highlight();
   }
 
   // The things on show, in running order: boxes, and folds that are closed.
@@ -76,6 +76,7 @@ class Pane {
 
   draw() {
     const paths = this.edges.map(({ points }) => `M${points.map(({ x, y }) => `${x},${y}`).join("L")}`);
+    this.isDrawn = true;
     this.drawn = this.items.map((item) => this.drawItem(item));
     refill(this.scene, svg("path", { class: "wb-edges", d: paths.join("") }), this.drawShapes(this.edges), this.drawn);
     this.highlight();
@@ -168,6 +169,7 @@ class Pane {
   }
 
   highlight() {
+    if (!this.isDrawn) return;
     const chosen = this.selected == null ? null : this.drawn[this.itemOf[this.selected]];
     const fused = new Set(this.outlined.map((box) => this.drawn[this.itemOf[box]]));
     for (const each of this.drawn) {

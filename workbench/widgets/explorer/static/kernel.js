@@ -5,11 +5,12 @@ const SLOWEST = 8;
 // Listings, in which each line knows the one that it comes from in the listing before.
 class Levels {
   constructor(levels) {
-    this.levels = levels.map(({ title, lines, count }) => ({ title, lines, count }));
+    this.levels = levels.map((level) => ({ ...level }));
     this.levels.forEach((level, depth) => {
       const costs = level.title === "Loops" ? this.costs(depth) : null;
+      const narrower = (text) => (costs ? text.replace(/^( +)\1/, "$1") : text); // loops nest deeply
       level.rows = level.lines.map(([text], at) =>
-        html("div", { role: "option", "data-cost": costs && (costs[at] || ""), onclick: () => this.choose(depth, at) }, text.replace(/^ +/, (indent) => (costs ? indent.slice(indent.length / 2) : indent))));
+        html("div", { role: "option", "data-cost": costs && (costs[at] || ""), onclick: () => this.choose(depth, at) }, narrower(text)));
       const onkeydown = (event) => {
         const by = { ArrowDown: 1, ArrowUp: -1 }[event.key];
         if (!by) return;
@@ -39,11 +40,11 @@ class Levels {
     const { lines } = this.levels[depth];
     const indent = (line) => lines[line][0].search(/\S/);
     let stop = at + 1;
-    while (lines[at][0].includes(":") && depth < 2 && stop < lines.length && indent(stop) > indent(at)) stop++;
+    while (depth === 1 && stop < lines.length && indent(stop) > indent(at)) stop++;
     return Array.from({ length: stop - at }, (_, each) => at + each);
   }
 
-  // That is the loop with the most instructions, of those with no loop inside. An outer loop counts for more.
+  // Of the loops with no other inside, that is the one with the most instructions. Those that add to a sum count most.
   openAtTheHeart() {
     if (this.levels.length < 3) return;
     const [{ lines }, costs] = [this.levels[1], this.costs(1)];
@@ -83,10 +84,6 @@ class KernelPanel {
     this.element = html("div", {}, this.timeline, this.heading, this.facts, this.body);
   }
 
-  link(name) {
-    return button(name, () => this.onnode(name), { class: "wb-link" });
-  }
-
   // `profile` is absent unless it belongs to what the controls say. `kernel` is null if none was asked for.
   showTimes(profile, kernel, pending) {
     const kernels = profile?.kernels ?? [];
@@ -104,7 +101,7 @@ class KernelPanel {
     if (kernel === null) return refill(this.facts, kernels.length > 0 && this.slowest(kernels));
     // A kernel that a user has defined is in this process, and not in the one that measures.
     const timed = kernel?.name && kernels.find((each) => each.name === kernel.name && each.schedule?.kernel === kernel.schedule.kernel);
-    refill(this.facts, (kernel === undefined || kernel.name != null) && this.cards(timed, profile?.peaks, pending ? "…" : "–"));
+    refill(this.facts, (kernel === undefined || kernel.name != null) && this.cards(timed, profile?.peaks, pending || (profile && !kernel) ? "…" : "–"));
   }
 
   cards(timed, peaks, absent) {
@@ -114,7 +111,7 @@ class KernelPanel {
     const peak = peaks[integers ? "peak_integer_gops" : "peak_gflops"];
     const unit = integers ? "GOP/s" : "GFLOP/s";
     return [
-      card("Kernel time", inMs(ms), [`${inPercent(timed.share_of_time)} of the run`, ratio]),
+      card("Kernel time", inMs(ms), [`${inPercent(timed.share_of_time, timed.share_of_time < 0.001 ? 2 : 1)} of the run`, ratio]),
       share ? card("Arithmetic", `${inPercent(share, 0)} of the peak`, [meter(share), `${rounded(gflops)} of ${rounded(peak)} ${unit}`])
         : card("Arithmetic", gflops ? `${rounded(gflops)} ${unit}` : "–", [!gflops && "no products to count"]),
       card("Memory traffic", maybe(rate, (each) => `${rounded(each)} GB/s`), [
@@ -139,8 +136,12 @@ class KernelPanel {
       refill(this.heading, html("p", {}, kernel?.text ?? "Choose a node or a kernel, for its Program, its loops and its assembly."));
       return [this.menus, this.stops, this.code].forEach((part) => refill(part));
     }
+    // Exporters name nodes like paths, and a kernel's mostly share a folder.
+    const folder = kernel.name.slice(0, kernel.name.lastIndexOf("/") + 1);
+    const short = (name) => (name.startsWith(folder) && name.slice(folder.length)) || name;
+    const link = (name) => button(short(name), () => this.onnode(name), { class: "wb-link", title: name });
     refill(this.heading, html("p", {}, html("b", {}, kernel.name), ` is the kernel '${kernel.kind}'`,
-      kernel.nodes.length > 0 && [", for ", kernel.nodes.map((name, at) => [at > 0 && ", ", this.link(name)])], "."));
+      kernel.nodes.length > 0 && [", for ", kernel.nodes.map((name, at) => [at > 0 && ", ", link(name)])], "."));
     const menus = kernel.menus.map(({ label, options }) => {
       const own = menuField(label, options.map(({ text }, at) => [text, at]), (at) => at >= 0 && this.onschedules(options[at].schedules));
       const at = options.findIndex(({ chosen }) => chosen);
@@ -153,7 +154,7 @@ class KernelPanel {
     if (focused) this.menus.querySelector(`[aria-label="${focused}"]`)?.focus();
     refill(this.stops, kernel.stops.map(({ side, neighbour, node, why }) =>
       why === "is an output" ? html("p", {}, `It ends here, since ${node} is an output.`)
-        : html("p", {}, "Not fused with ", this.link(neighbour), ` ${side} it, since ${node === neighbour ? "that" : node} ${why}.`)));
+        : html("p", {}, "Not fused with ", link(neighbour), ` ${side} it, since ${node === neighbour ? "that" : short(node)} ${why}.`)));
     refill(this.code, new Levels(kernel.levels).element);
   }
 }

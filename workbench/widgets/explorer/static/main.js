@@ -132,8 +132,8 @@ class Page {
 
   showSelection(profile, busy) {
     const { link, selection } = this;
-    const answer = (name) => (link.get(name).selection === selection?.id && link.get(name).view === link.get("view").id && link.current("view") ? link.get(name) : undefined);
-    const [details, kernel] = selection ? [answer("details"), answer("kernel")] : [null, null];
+    const answer = (name) => (link.get(name).selection === selection.id && link.get(name).view === link.get("view").id ? link.get(name) : undefined);
+    const [details, kernel] = selection ? [answer("details"), link.current("view") && answer("kernel")] : [null, null];
     this.once("node", [selection, details, link.get("view")], () => {
       const [pane, box] = this.located() ?? [];
       refill(this.tabs.panels.Node, pane ? nodePanel(pane.graph.boxes[box], pane.marks[box], details) : html("p", {}, "Choose a node for its values, its weights, and what the passes made of it."));
@@ -141,8 +141,7 @@ class Page {
     // Until the answer comes the last one stays, dimmed and without its times, so that the page does not jump.
     if (kernel !== undefined) this.once("code", [kernel], () => this.kernel.showCode(kernel));
     for (const part of [this.kernel.heading, this.kernel.body]) part.classList.toggle("wb-stale", kernel === undefined);
-    this.kernel.body.inert = kernel === undefined && link.current("view") !== undefined && link.get("kernel").selection !== selection.id;
-    this.once("times", [profile, kernel, busy], () => this.kernel.showTimes(profile, kernel, busy || kernel === undefined));
+    this.once("times", [profile, kernel, busy], () => this.kernel.showTimes(profile, kernel, busy));
     this.once("group", [kernel, link.get("view")], () => this.graphs.after.outline(link.get("view").step ? [] : (kernel?.nodes ?? [])));
   }
 }
