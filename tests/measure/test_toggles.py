@@ -85,7 +85,7 @@ def test_the_process_for_peak_memory_compiles_with_them(tmp_path):
     np.savez(feeds := tmp_path / "feeds.npz", np.array(["x"]), noise(1, 3, 12, 12))
     job = {"tool": "workbench", "source": model, "feeds": feeds, "shapes": None, "backend": "interpreter", "threads": 1}
     with mock.patch.object(_generality, "specialize", side_effect=_generality.specialize) as spy:
-        _jobs._run(job | {"compiling": {"passes": []}}, mock.Mock())
+        _jobs._run(job | {"compiling": {"passes": []}, "schedules": {}}, mock.Mock())
     assert all(each.required for each in spy.call_args.args[2])
 
 
