@@ -1,6 +1,5 @@
 """What is measured is what the toggles say."""
 
-import functools
 import json
 import runpy
 import shlex
@@ -13,10 +12,10 @@ import pytest
 import workbench as wb
 from tests.helpers import noise, op_types
 from tests.runtime.networks import block
+from tests.widgets.talking import inspect
 from workbench.cli import main
 from workbench.measure import _jobs
 from workbench.measure._configuration import Configuration
-from workbench.measure._measurer import Measurer
 from workbench.runtime import _generality
 
 OPTIONS = {"fold-constants": {"node_growth": 5}}
@@ -51,19 +50,16 @@ def test_a_later_call_does_not_run_a_pass_that_is_off(settings):
 
 @pytest.mark.slow
 def test_the_explorer_measures_lists_and_exports_what_is_ticked(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(Measurer, "measure", functools.partialmethod(Measurer.measure, steps=["latency", "error"]))
+    monkeypatch.setattr("workbench.widgets.explorer._widget._STEPS", ["latency", "error"])
     explorer = wb.explore(wb.load(block(0)))
-
-    def code_of_the_pad():
-        explorer._inspect(explorer._original.key, 1)
-        return explorer._details["code"]["title"]
+    pad = explorer._before["boxes"][1].name
 
     try:
         explorer.pin()
-        assert "no code" in code_of_the_pad()
+        assert "no code" in inspect(explorer, pad, after=False)["text"]
         explorer.update(disable=["fold-pad"])
         explorer.pin()
-        assert "It runs in" in code_of_the_pad()
+        assert pad in inspect(explorer, pad, after=False)["nodes"]
         usual, without = explorer.pins.tables["configurations"]
         monkeypatch.chdir(folder := explorer.export(tmp_path / "out"))
     finally:

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 
 import workbench as wb
@@ -19,7 +21,10 @@ def page():
 
 
 @pytest.fixture
-def explore():
+def explore(request, monkeypatch):
+    """Only slow tests get a measuring process, which takes seconds to start."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr("workbench.measure._measurer.Worker", mock.MagicMock())
     opened = []
     yield lambda *given, **settings: opened.append(wb.explore(*given, **settings)) or opened[-1]
     for each in opened:

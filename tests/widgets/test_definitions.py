@@ -1,6 +1,7 @@
 """A user's pass, written out so that it runs without the notebook."""
 
 import runpy
+import xml.dom.minidom
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import workbench as wb
-from tests.helpers import parse
+from tests.helpers import op_types, parse
 from workbench.widgets.explorer._definitions import Definition, _literal
 
 NOTEBOOK = """
@@ -55,7 +56,23 @@ def test_what_cannot_be_written_is_named():
 
     definition = Definition.of("mine", rule)
     assert definition.missing == ("helper",)
-    assert definition.pieces[0].startswith("helper = ...  # the pass reads this object")
+    assert "helper = ...  # the pass reads this object" in definition.code
+
+
+def test_passes_from_one_factory_keep_their_own_values():
+    def make(name, old, new):
+        def rule(node, edit):
+            if node.op_type == old and xml.dom.minidom:
+                return edit.replace(edit.add(new, *node.inputs))
+            return None
+
+        return Definition.of(name, rule).code
+
+    codes = [make("a", "Neg", "Exp"), make("b", "Abs", "Tanh")]
+    assert "import xml.dom.minidom" in codes[0]
+    exec("\n".join(codes), {"wb": wb})
+    model = wb.load(parse("g (float[2] x) => (float[2] y) { n = Neg(x) y = Abs(n) }"))
+    assert op_types(wb.optimize(model, passes=["a", "b"]).model) == ["Exp", "Tanh"]
 
 
 PLAIN = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3) | st.binary(max_size=3)

@@ -6,6 +6,7 @@ import runpy
 import shlex
 import sys
 import threading
+import types
 import weakref
 
 import matplotlib
@@ -263,6 +264,45 @@ def test_a_configuration_has_one_row_and_one_latency(explore, tmp_path):
     explorer.wait()
     (again,) = explorer.pins.tables["configurations"]
     assert row["median_ms"] != again["median_ms"] == explorer._numbers["row"]["median_ms"]
+
+
+@pytest.mark.slow
+def test_a_pin_does_not_vouch_for_a_pass_whose_object_has_changed(explore):
+    settings = types.SimpleNamespace(factor=-1)
+
+    @define("mine")
+    def mine(node, edit):
+        return edit.replace(edit.add("Mul", node.inputs[0], settings.factor)) if node.op_type == "Neg" else None
+
+    explorer = explore(wb.load(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")), passes=["mine"])
+    explorer.pin()
+    settings.factor = -3
+    explorer.update()
+    explorer.pin()
+    assert [row["error"] for row in explorer.pins.tables["configurations"]] == [0, pytest.approx(2)]
+
+
+def test_a_step_is_not_made_by_another_pass_than_the_result_was(explore):
+    @define("mine")
+    def mine(node, edit):
+        return edit.replace(edit.add(operator, *node.inputs)) if node.op_type == "Neg" else None
+
+    operator = "Abs"
+    explorer = explore(wb.load(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")), passes=["mine"])
+    assert op_types(explorer.model) == ["Abs"]
+    send(explorer, "pin")
+    operator = "Exp"
+    send(explorer, "step", step=1)
+    assert (op_types(explorer.model), explorer._pinned["pins"][0]["settings"]) == (["Exp"], None)
+
+
+def test_an_export_whose_measuring_is_cut_short_says_so(explore, tmp_path, monkeypatch):
+    explorer = explore(wb.load(small_network()))
+    with monkeypatch.context() as patch:
+        patch.setattr(explorer._measuring, "wait", lambda: explorer.update(threads=2))
+        with pytest.raises(wb.WorkbenchError, match="a control moved"):
+            explorer.export(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_pins_can_be_told_apart(explore):

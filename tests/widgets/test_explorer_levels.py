@@ -58,16 +58,17 @@ def test_a_schedule_is_timed_beside_the_compilers_and_is_exported(explore, tmp_p
     tiles = {menu["label"]: menu["options"] for menu in inspect(explorer, "first")["menus"]}["Tile"]
     assert sum(option["chosen"] for option in tiles) == 1
     assert not tiles[0]["chosen"]
-    send(explorer, "choose", configuration=explorer.configuration | {"schedules": tiles[0]["schedules"]}, token="t")
+    schedules = {tiles[0]["kernel"]: tiles[0]["fields"]}
+    send(explorer, "choose", configuration=explorer.configuration | {"schedules": schedules}, token="t")
     explorer.pin()
 
-    tile, (first, second) = tiles[0]["schedules"]["first"]["tile"], explorer._profile["kernels"]
+    tile, (first, second) = schedules["first"]["tile"], explorer._profile["kernels"]
     assert tuple(first["schedule"]["tile"]) == explorer._kernel["schedule"]["tile"] == tile
     assert first["unscheduled_ms"] > 0 < first["share_of_peak"]
     assert first["multiply_adds"] == 64 * 32 * 64
     assert first["share_of_time"] + second["share_of_time"] == pytest.approx(1)
     (row,) = explorer.pins.tables["configurations"]
-    assert (row["label"], row["status"], row["backend_agrees"]) == ("first scheduled", "done", True)
+    assert (row["label"], row["status"], row["backend_agrees"]) == ("first with tile {}x{}".format(*tile), "done", True)
     monkeypatch.chdir(explorer.export(tmp_path / "out"))
     assert runpy.run_path("reproduce.py")["fn"].kernels["first"].schedule.tile == tile
 

@@ -102,6 +102,7 @@ def test_the_notebook(page, lab, tmp_path):
     expect(after).to_contain_text("After: 100 nodes")
 
     page.get_by_label("Zeros, typed").fill("60")
+    expect(page.locator(".wb-summary-cards")).to_have_css("opacity", "0.35")
     page.keyboard.press("Enter")
     page.locator(".wb-explorer").get_by_label("Scope").select_option(label="global")
     tab(page, "Node")
@@ -132,7 +133,7 @@ def test_the_notebook(page, lab, tmp_path):
     expect(card(page, "Latency")).to_contain_text(re.compile(r"\d mspeer: \d"))
     keep_picture(page.locator(".wb-explorer"), "explorer")
     page.get_by_role("button", name="Pin", exact=True).click()
-    expect(page.get_by_role("row", name="60% zeros, global, block3.expand scheduled")).to_be_visible()
+    expect(page.get_by_role("row", name="60% zeros, global, block3.expand with tile")).to_be_visible()
     assert_it_fits(page)
 
     page.get_by_role("tab", name="Take away").click()
@@ -242,13 +243,14 @@ def test_subgraphs_open_and_nothing_outlives_a_busy_or_restarted_kernel(page, la
     onnx.save(parse(NESTED), tmp_path / "my notebooks" / "m.onnx")
     first = """import workbench as wb
 model = wb.load("m.onnx")
-display(wb.explore(model), wb.widgets.pass_switches(model))"""
+explorer = wb.explore(model)
+display(explorer, wb.widgets.pass_switches(model))"""
     # It keeps the GIL, since JupyterLab may give widgets a thread of their own.
     busy = """import ctypes
 ctypes.PyDLL(None).system(b'touch busy; until [ -e go ]; do sleep 0.1; done')"""
-    open_cells(page, lab, tmp_path, first, busy)
+    open_cells(page, lab, tmp_path, first, busy, "explorer")
     run_cell(page, 0)
-    explorer, panel = widgets = page.locator(".wb-explorer"), page.locator(".wb-panel")
+    explorer, panel = widgets = page.locator(".wb-explorer").first, page.locator(".wb-panel")
     after = page.get_by_role("region", name="After", exact=True)
     after.get_by_role("option", name="else_branch of If").click()
     expect(after.get_by_role("option", name="Abs")).to_be_visible()
@@ -270,6 +272,11 @@ ctypes.PyDLL(None).system(b'touch busy; until [ -e go ]; do sleep 0.1; done')"""
     (tmp_path / "my notebooks" / "go").touch()
     expect(panel.locator(".wb-view:not(.wb-stale)")).to_contain_text("7 -> 7 nodes")
     expect(after).to_contain_text("After: 7 nodes")
+
+    run_cell(page, 2)  # a second view
+    expect(page.get_by_role("tabpanel", name="Kernel").filter(has_text="It runs in ONNX Runtime")).to_have_count(2)
+    page.get_by_label("Colour by").last.select_option(label="memory")
+    expect(page.get_by_text("Results and weights")).to_have_count(2)
 
     menu(page, "Kernel", "Restart Kernel…")
     page.get_by_role("button", name="Confirm Kernel Restart").click()

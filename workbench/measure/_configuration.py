@@ -128,19 +128,25 @@ class Configuration:
         usual = list(available())
         words = [f"+{name}" for name in self.passes if name not in usual]
         missing = [f"-{name}" for name in usual if name not in self.passes]
-        words += ["no passes" if not words else "no default passes"] if len(missing) == len(usual) else missing
+        if len(missing) == len(usual):
+            missing = ["no default passes" if words else "no passes"]
+        elif len(missing) > len(usual) / 2:
+            missing = ["only " + " and ".join(name for name in self.passes if name in usual)]
+        words += missing
         words += ["reordered"] * ([n for n in self.passes if n in usual] != [n for n in usual if n in self.passes])
         words += [
             f"{key}={value}" for name, own in self.options.items() if name in self.passes for key, value in own.items()
         ]
         if self.sparsity or Pattern.named(self.pattern).among:
-            words += [f"{self.sparsity:.0%} zeros"] * (not Pattern.named(self.pattern).among)
+            words += [f"{100 * self.sparsity:g}% zeros"] * (not Pattern.named(self.pattern).among)
             words += [*self._given("pattern", "scope").values(), *["reconstructed"] * self.reconstruct]
         if self.weights:
             words += [self.weights, *(f"{each} activations" for each in self._given("activations").values())]
         words += ["all layers"] * bool(self.layers)
         words += [*self._given("constants", "backend").values(), *[f"{self.threads} threads"] * (self.threads > 1)]
-        words += [f"{name} scheduled" for name in self.schedules]
+        for name, own in self.schedules.items():
+            tiled = {"kernel": None, "layout": None} if "tile" in own else {}
+            words.append(f"{name} with {str(Schedule(**own | tiled)) or 'no bands'}")
         return ", ".join(words) or "default"
 
     def _passes_for(self, purpose: Purpose) -> dict[str, Any]:

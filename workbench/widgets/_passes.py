@@ -42,6 +42,8 @@ class PassSwitches(Panel):
         except WorkbenchError as error:
             return f"The outputs were not compared. {error}"
         trial, outputs, found = verdict.worst()
+        if found["error"] == 0 and found["agrees"]:
+            return f"The outputs equal the original's. {verdict.not_run or ''}"
         if found["error"] is None:
             how = f"since {mismatch(outputs, trial.expected)}"
         else:

@@ -6,52 +6,65 @@ import ast
 import contextlib
 import inspect
 import math
+import re
 import symtable
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from workbench.passes._registry import BY_NAME
+
+IMPORTS = "import numpy as np", "import workbench as wb"  # which the script is to have
 _MOST_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)
 class Definition:
-    """As the pass stood at one time. Two are equal if they do the same."""
+    """As the pass stood at one time."""
 
-    pieces: tuple[str, ...]  # imports, constants and functions, and last the pass
+    code: str
     missing: tuple[str, ...]  # the names that could not be written
-    _unwritten: tuple[int, ...] = field(repr=False)  # the identities of their objects
-    _kept: tuple[object, ...] = field(repr=False, compare=False)  # so that no other object gets one of those
 
     @classmethod
     def of(cls, name: str, function: Callable[..., Any]) -> Definition:
-        writer = _Writer(function.__globals__)
-        if source := _source(function, decorated=False):  # the user's own call of `define` may go by any name
-            writer.write_needs(function, source)
-            writer.pieces.append(f"@wb.passes.define({name!r})\n{source}")
-        else:
-            writer.missing[name] = function
-            writer.pieces.append(f"# Define the pass {name!r} here: its source is not at hand.")
-        kept = tuple(writer.missing.values())
-        return cls(tuple(writer.pieces), tuple(writer.missing), tuple(map(id, kept)), kept)
+        if not (source := _source(function, decorated=False)):  # the user's own call of `define` may go by any name
+            return cls(f"# Define the pass {name!r} here: its source is not at hand.", (name,))
+        (writer := _Writer(function.__globals__)).write_needs(function, source)
+        needs = [piece for piece in dict.fromkeys(writer.pieces) if piece not in IMPORTS]
+        code = "\n".join([*needs, f"@wb.passes.define({name!r})", source])
+        if needs:  # in a scope of their own, since the script and other passes may use the same names
+            scope = f"define_{name.replace('-', '_')}"
+            code = f"def {scope}():\n{textwrap.indent(code, '    ')}\n\n{scope}()"
+        return cls(code, tuple(writer.missing))
+
+
+def are_current(definitions: Mapping[str, Definition]) -> bool:
+    """A user may have edited a pass since, or what it reads."""
+    return definitions == {name: Definition.of(name, own) for name in definitions if (own := BY_NAME[name].own)}
 
 
 class _Writer:
     def __init__(self, notebook: dict[str, Any]) -> None:
-        self.pieces, self.missing = list[str](), dict[str, object]()
-        self._notebook, self._seen = notebook, set[str]()
+        self.pieces, self.missing = list[str](), list[str]()
+        self._notebook, self._seen = notebook, dict[str, object]()
 
     def write_needs(self, function: Callable[..., Any], source: str) -> None:
         scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
-        self._seen.add(function.__name__)
         for name in _free_names(symtable.symtable(source, "pass", "exec")):
-            if name in scope and name not in self._seen:
-                self._seen.add(name)
-                self.pieces.append(self._binding(name, scope[name]))
+            if name not in scope:
+                continue
+            if inspect.ismodule(value := scope[name]):
+                self.pieces += _submodules(name, value.__name__, source)
+            if name not in self._seen:
+                self._seen[name] = value
+                self.pieces.append(self._binding(name, value))
+            elif self._seen[name] is not value:
+                self.missing.append(name)
+                self.pieces.append(f"raise NameError(\"These functions read different values as '{name}'.\")")
 
     def _binding(self, name: str, value: Any) -> str:
         if inspect.ismodule(value):
@@ -65,7 +78,7 @@ class _Writer:
                 return source + f"\n{name} = {own}" * (name != own)
         elif home and vars(home) is not self._notebook and getattr(home, own, None) is value:
             return f"from {home.__name__} import {own}" + f" as {name}" * (name != own)
-        self.missing[name] = value
+        self.missing.append(name)
         return (
             f"{name} = ...  # the pass reads this {type(value).__name__}, which cannot be written as code: give it here"
         )
@@ -77,6 +90,14 @@ def _source(function: Callable[..., Any], decorated: bool) -> str | None:
         if isinstance(found := ast.parse(text).body[0], ast.FunctionDef) and found.name == function.__name__:
             return "\n".join(text.splitlines()[0 if decorated else found.lineno - 1 :])
     return None
+
+
+def _submodules(name: str, module: str, source: str) -> Iterator[str]:
+    """Importing a package need not import those in it."""
+    for path in re.findall(rf"\b{name}((?:\.\w+)+)", source):
+        while path and module + path not in sys.modules:
+            path = path.rpartition(".")[0]
+        yield from [f"import {module}{path}"] * bool(path)
 
 
 def _free_names(table: symtable.SymbolTable) -> Iterator[str]:

@@ -37,7 +37,7 @@ class Inspector:
         self._inputs, self._send = inputs, send
         self.lanes = self._inspecting, self._colouring = Latest(), Latest()
         self._view: View | None = None
-        self._selection, self._by = dict[str, Any](), ""
+        self._selection, self._by = dict[str, Any](), "changes"
 
     def show(self, view: View) -> None:
         self._view = view
@@ -47,11 +47,13 @@ class Inspector:
     def inspect(self, selection: dict[str, Any]) -> None:
         """It has the `role` and the `name` of a box, or a `kernel`'s name, or both."""
         self._selection = selection
+        self._send(_selection=selection)  # for its other views
         if self._view and selection:
             self._inspecting.submit(functools.partial(self._inspect, self._view, selection))
 
     def colour(self, by: str) -> None:
         self._by = by
+        self._send(_colour={"by": by})
         if self._view and by in ("zeros", "error"):  # the page has the numbers for the others
             self._colouring.submit(functools.partial(self._colour, self._view, by))
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from workbench._display import printable
+from workbench._display import counted, printable
 from workbench._errors import WorkbenchError
 from workbench.backends._schedule import Schedule
 from workbench.backends._stage import FusedKernel, Stage
@@ -48,7 +48,7 @@ class Levels:
         kernels = [(stage, each) for stage in code.stages for each in stage.kernels]
         named = [pair for pair in kernels if printable(pair[1].name) == kernel]
         for stage, own in named or [pair for pair in kernels if node in self._origins(pair[1].nodes)]:
-            return self._described(stage, own, configuration)
+            return self._described(stage, own)
         for stage in code.stages:
             for top in stage.part.nodes:
                 if node in self._origins([name_of(each) for each in with_nested(top)]):
@@ -69,10 +69,15 @@ class Levels:
             self._scheduled = configuration, code
         return self._scheduled[1]
 
+    def _usual(self, kernel: str) -> Schedule | None:
+        """The compiler's own."""
+        stages = self._planned[1].stages if self._planned else ()
+        return next((x.schedule for stage in stages for x in stage.kernels if x.name == kernel), None)
+
     def _origins(self, names: Sequence[str]) -> list[str]:
         return list(dict.fromkeys(filter(None, (origin_of(name, self._nodes) for name in names))))
 
-    def _described(self, stage: Stage, kernel: FusedKernel, configuration: Configuration) -> dict[str, Any]:
+    def _described(self, stage: Stage, kernel: FusedKernel) -> dict[str, Any]:
         everything = stage.program.groups if stage.program else ()
         groups = [x for x in everything if x.name == kernel.name or not set(x.nodes).isdisjoint(kernel.nodes)]
         schedule = kernel.schedule or Schedule()
@@ -82,7 +87,7 @@ class Levels:
             "schedule": schedule._given(),
             "nodes": list(map(printable, self._origins(kernel.nodes))),
             "stops": list(self._stops(kernel, groups, everything)),
-            "menus": _menus(stage.choices(kernel.name), schedule, configuration.schedules),
+            "menus": _menus(stage.choices(kernel.name), schedule, self._usual(kernel.name)),
             **_code(stage, kernel.name, groups),
         }
 
@@ -119,20 +124,18 @@ def _code(stage: Stage, kernel: str, groups: Sequence[Group]) -> dict[str, Any]:
     return {"levels": [{"title": name, "lines": own[:_MOST_LINES], "count": len(own)} for name, own in levels.items()]}
 
 
-def _menus(
-    choices: Sequence[tuple[str, Schedule]], now: Schedule, asked: Mapping[str, Mapping[str, Any]]
-) -> list[dict[str, Any]]:
-    """Each option has all the schedules that the configuration would then ask for."""
+def _menus(choices: Sequence[tuple[str, Schedule]], now: Schedule, usual: Schedule | None) -> list[dict[str, Any]]:
     menus: dict[str, list[dict[str, Any]]] = {"Kernel": [], "Tile": [], "Bands": []}
     for kernel, choice in choices:
-        kept, fields = dict(asked.get(kernel, {})), choice._given()
         if choice.band is not None:
-            menu, text = "Bands", f"{choice.band} rows" if choice.band else "none"
+            menu, text = "Bands", counted(choice.band, "row") if choice.band else "none"
         elif choice.tile:
             menu, text = "Tile", "{} \N{MULTIPLICATION SIGN} {}".format(*choice.tile)
         else:
             menu, text = "Kernel", str(choice).replace("_", " ")
-            kept.pop("tile", None)
-        chosen = all(getattr(now, field) == value for field, value in fields.items())
-        menus[menu].append({"text": text, "chosen": chosen, "schedules": {**asked, kernel: kept | fields}})
+        fields = choice._given()
+        chosen, is_usual = (bool(each and fields.items() <= each._given().items()) for each in (now, usual))
+        menus[menu].append(
+            {"text": text + " (default)" * is_usual, "chosen": chosen, "kernel": kernel, "fields": fields}
+        )
     return [{"label": label, "options": options} for label, options in menus.items() if len(options) > 1]

@@ -10,7 +10,6 @@ from typing import Any
 from workbench.measure._configuration import Configuration
 from workbench.measure._grid import finished
 from workbench.measure._steps import Row
-from workbench.passes._registry import BY_NAME
 from workbench.widgets.explorer._definitions import Definition
 
 _MOST_PINS = 24
@@ -20,17 +19,12 @@ _MOST_PINS = 24
 class Pin:
     configuration: Configuration
     definitions: Mapping[str, Definition]  # of the user's passes that are on
+    digest: str | None  # of what those made. A pass may read what its definition does not show
     row: Row
     profile: Row
 
-    @property
-    def is_current(self) -> bool:
-        """Whether its settings would still make it: a user may have edited a pass since."""
-        now = {name: Definition.of(name, own) for name in self.definitions if (own := BY_NAME[name].own)}
-        return now == self.definitions
-
     def is_like(self, other: Pin) -> bool:
-        return (self.configuration, self.definitions) == (other.configuration, other.definitions)
+        return all(getattr(self, name) == getattr(other, name) for name in ("configuration", "definitions", "digest"))
 
 
 def with_pin(pins: Sequence[Pin], new: Pin, most: int = _MOST_PINS) -> list[Pin]:

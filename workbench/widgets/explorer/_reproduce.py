@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.measure._configuration import CALIBRATION, Call, Configuration
 from workbench.runtime._feeds import Shapes
-from workbench.widgets.explorer._definitions import Definition
+from workbench.widgets.explorer._definitions import IMPORTS, Definition
 
 ORIGINAL, SAMPLES, RESULT = "original.onnx", "calibration.npz", "reproduced.onnx"
 
@@ -27,13 +27,9 @@ def python(
     stored: bool,
 ) -> str:
     """`stored` is whether the samples lie beside it."""
-    imports = [
-        *["import numpy as np"] * bool((stored and needs_samples(calls)) or definitions),
-        "import workbench as wb",
-    ]
-    lines = [*imports, ""]
-    for piece in dict.fromkeys(piece for each in definitions.values() for piece in each.pieces):
-        lines += [piece, ""] * (piece not in imports)
+    lines = [*IMPORTS[0 if definitions or (stored and needs_samples(calls)) else 1 :], ""]
+    for definition in definitions.values():
+        lines += [definition.code, ""]
     if needs_samples(calls) and not stored:
         lines += ["calibration = ...  # put your samples here: only export(folder, samples=True) writes them", ""]
     elif needs_samples(calls):

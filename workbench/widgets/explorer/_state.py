@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from workbench._display import Table, printable
+from workbench.graph._digest import digest_of
 from workbench.graph._model import Model, Result
 from workbench.graph._nodes import name_of
 from workbench.measure._configuration import Call, Configuration
@@ -51,20 +53,29 @@ class State:
         calibration: Sequence[Feeds] | None,
         earlier: State | None,
     ) -> State:
-        """The first calls are not made again if they are those of the `earlier` state."""
+        """The first calls are not made again if they are those of the `earlier` state. A user's passes are, since they
+        may read anything, and the later calls then follow if the result is another."""
         calls = configuration.calls(calibration is not None)
         passes = choose_passes(configuration.passes, None, False, options=configuration.options)
         definitions = {each.name: Definition.of(each.name, each.own) for each in passes if each.own}
-        same = earlier and earlier.definitions == definitions and _own(earlier.passes) == _own(passes)
-        results: list[Result[Any]] = []
+        state = cls(token, original, configuration, calls, passes, definitions, [], {"status": "unfinished"})
         for at, call in enumerate(calls):
-            if earlier and same and earlier.calls[: at + 1] == calls[: at + 1]:
-                results.append(earlier.results[at])
+            if (
+                earlier
+                and earlier.calls[: at + 1] == calls[: at + 1]
+                and (state.digest == earlier.digest if at else not definitions)
+            ):
+                state.results.append(earlier.results[at])
             else:
-                with contextlib.nullcontext() if results else without_collecting():  # the later calls may take minutes
-                    results.append(call(results[-1].model if results else original, calibration))
-        row = counts_of(results[-1].model, results) | {"status": "unfinished"}
-        return cls(token, original, configuration, calls, passes, definitions, results, row)
+                with contextlib.nullcontext() if at else without_collecting():  # the later calls may take minutes
+                    state.results.append(call(state.model if at else original, calibration))
+        state.row |= counts_of(state.model, state.results)
+        return state
+
+    @functools.cached_property
+    def digest(self) -> str | None:
+        """Of what the passes made, if any is the user's."""
+        return digest_of(self.results[0].model) if self.definitions else None
 
     @property
     def model(self) -> Model:
@@ -76,7 +87,10 @@ class State:
 
     @property
     def pin(self) -> Pin:
-        return Pin(self.configuration, self.definitions, self.row, self.profile)
+        return Pin(self.configuration, self.definitions, self.digest, self.row, self.profile)
+
+    def pin_among(self, pins: Sequence[Pin]) -> Pin | None:
+        return next((pin for pin in pins if pin.configuration == self.configuration and pin.is_like(self.pin)), None)
 
     @property
     def steps(self) -> int:
@@ -134,7 +148,3 @@ class State:
                 step = len(self.report.rewrites) + at
                 return f"The passes keep the results. They change at '{call.function}'.{first}", step
         return f"The results agree with the original's at every step. {not_run or ''}".strip(), None
-
-
-def _own(passes: Sequence[Pass]) -> list[object]:
-    return [each.own for each in passes if each.own]

@@ -27,6 +27,7 @@ from workbench.passes._registry import BY_NAME, listen
 from workbench.runtime._feeds import Feeds
 from workbench.widgets._channel import Channel, script, shared, style
 from workbench.widgets.explorer import _export, _reproduce
+from workbench.widgets.explorer._definitions import are_current
 from workbench.widgets.explorer._inspector import Inspector, View
 from workbench.widgets.explorer._latest import Latest, reporting, without_collecting
 from workbench.widgets.explorer._offer import offer
@@ -48,7 +49,7 @@ class Explorer(Channel):
     _esm, _css = script(*(f"explorer/static/{name}.js" for name in _SCRIPTS)), style("explorer/static/style.css")
 
     _offer, _choice, _outcome, _failure, _work, _numbers, _profile, _pinned, _note = (shared() for _ in range(9))
-    _before, _after, _view, _sizes, _colours, _details, _kernel = (shared() for _ in range(7))
+    _before, _after, _view, _sizes, _selection, _colour, _colours, _details, _kernel = (shared() for _ in range(9))
 
     def __init__(
         self,
@@ -113,6 +114,8 @@ class Explorer(Channel):
         state = self._current()
         self._sizing.wait()
         self._measuring.wait()
+        if state.token != self._choice["token"] and state.row["status"] != "done":
+            raise WorkbenchError("Nothing was exported: a control moved before the measurements were in.")
         tell("Exporting")
         source = self._source if self._source in zoo.models() else None  # a path means nothing on another machine
         record = self._record(with_pin(self._pins, state.pin, most=len(self._pins) + 1))
@@ -143,6 +146,8 @@ class Explorer(Channel):
                 self._choose(configuration, token)
             case {"kind": "measure", "token": token}:
                 self._choose(self._choice["configuration"], token, asked=True)
+            case {"kind": "step" | "fault"} if self._state and not are_current(self._state.definitions):
+                self._choose(self._choice["configuration"])  # both run the passes again, and these are other ones now
             case {"kind": "step", "step": int(step)}:
                 self._step = step
                 self._making.submit(self._make)
@@ -251,11 +256,13 @@ class Explorer(Channel):
             if traits and self._numbers["status"] == "running":
                 self._measuring.submit(functools.partial(self._measure, state))
             self._inspector.show(view)
+            if state.definitions:
+                self._show_pins(self._pins)
 
     def _begin(self, state: State, asked: bool) -> dict[str, Any]:
         """A pinned configuration has the numbers of its pin, so that it is not shown with two."""
         status = "running"
-        if (pin := next(filter(state.pin.is_like, self._pins), None)) and pin.row["status"] == "done" and not asked:
+        if (pin := state.pin_among(self._pins)) and pin.row["status"] == "done" and not asked:
             state.row, state.profile, status = dict(pin.row), pin.profile, "done"
         elif not asked and max(map(weight_bytes, (state.original._ir, state.model._ir))) > _MOST_UNASKED:
             status = "waiting"
@@ -297,7 +304,7 @@ class Explorer(Channel):
             tell("Finishing")
             state.row["status"] = "done"
             self._show_numbers(state, status="done")
-            if any(map(state.pin.is_like, self._pins)):  # it was measured again
+            if state.pin_among(self._pins):  # it was measured again
                 self._show_pins(with_pin(self._pins, state.pin))
             if state.row.get("agrees") is False and len(state.calls) == 1:  # pruning and quantising are meant to differ
                 self._search(state)
@@ -331,7 +338,7 @@ class Explorer(Channel):
         shown = [
             {
                 "row": row | {"label": printable(row["label"])},
-                "settings": vars(pin.configuration) if pin.is_current else None,
+                "settings": vars(pin.configuration) if are_current(pin.definitions) else None,
             }
             for pin, row in zip(pins, rows_of(pins), strict=True)
         ]

@@ -21,9 +21,9 @@ function button(text, onclick, attributes = {}) {
   return html("button", { type: "button", onclick, ...attributes }, text);
 }
 
-// Numbers do not break over lines, and the prose beside them does.
+// Short cells do not break over lines, and the prose and the long names beside them do.
 function tableOf({ title, header, rows, folded }) {
-  const cell = (text) => html("td", { class: /^[-+]?\d[^a-z]*[a-zA-Z%]{0,2}$/.test(text) && "wb-number" }, text);
+  const cell = (text) => html("td", { class: text.length <= 18 && "wb-short" }, text);
   const head = html("tr", {}, header.map((text) => html("th", { scope: "col" }, text)));
   const table = html("table", {}, html("thead", {}, head), html("tbody", {}, rows.map((row) => html("tr", {}, row.map(cell)))));
   return html("details", { open: !folded }, html("summary", {}, title), rows.length > 0 && table);

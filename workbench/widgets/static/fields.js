@@ -31,10 +31,13 @@ function sliderField(label, { max, step, write, read, hint }, change) {
   const show = (value) => {
     slider.value = shown = value;
     box.value = write(value);
+    mark();
   };
+  // While it shows another value than the settled one, the results are dimmed.
+  const mark = () => box.classList.toggle("wb-unsettled", box.value !== write(shown));
   const slider = html("input", {
     type: "range", min: 0, max, step, "aria-label": label,
-    oninput: () => (box.value = write(slider.valueAsNumber)),
+    oninput: () => ((box.value = write(slider.valueAsNumber)), mark()),
     onchange: () => ((problem.textContent = ""), change(slider.valueAsNumber)),
   });
   const typed = () => {
@@ -43,7 +46,7 @@ function sliderField(label, { max, step, write, read, hint }, change) {
     if (problem.textContent || value === shown) show(shown);
     else change(value);
   };
-  const box = html("input", { type: "text", class: "wb-readout", inputmode: "decimal", "aria-label": `${label}, typed`, ...onEntry(typed) });
+  const box = html("input", { type: "text", class: "wb-readout", inputmode: "decimal", "aria-label": `${label}, typed`, oninput: mark, ...onEntry(typed) });
   const problem = html("span", { role: "alert", class: "wb-problem" });
   return { element: field(label, slider, box, problem), show };
 }

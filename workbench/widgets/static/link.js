@@ -5,11 +5,14 @@ const ENDED = ["restarting", "autorestarting", "terminating", "dead"];
 const WAITING = "Waiting for the kernel…";
 const GONE = "The kernel has stopped or restarted. Run the cell again.";
 
+const orphans = new Set(); // the last tokens of widgets whose kernel has gone, for views that are made later
+
 const freshToken = () => Math.random().toString(36).slice(2);
 
 class Link {
   constructor(model, traits, onchange) {
-    Object.assign(this, { model, onchange, state: "live", request: null, chosen: null });
+    Object.assign(this, { model, onchange, request: null, chosen: null });
+    this.state = orphans.has(this.get("choice").token) ? "gone" : "live";
     const kernel = model.widget_manager?.kernel; // JupyterLab's. Elsewhere, one that has gone only seems busy
     const end = () => this.become("gone");
     const watch = (_, status) => ENDED.includes(status) && end();
@@ -36,6 +39,11 @@ class Link {
     return this.chosen ?? this.get("choice");
   }
 
+  // Whether Python has had all of this view's requests.
+  get isHeard() {
+    return this.timer == null;
+  }
+
   // A trait, if it belongs to that.
   current(name) {
     return this.get(name).token === this.choice.token ? this.get(name) : undefined;
@@ -60,6 +68,7 @@ class Link {
   become(state) {
     if (state !== "waiting") this.timer = void clearTimeout(this.timer);
     if (this.state === state || this.state === "gone") return;
+    if (state === "gone") orphans.add(this.get("choice").token);
     this.state = state;
     this.onchange();
   }

@@ -3,6 +3,12 @@
 const same = (...values) => values.map((value) => [value, value]);
 const prunes = (now) => now.sparsity > 0 || now.pattern !== "unstructured";
 
+// A pattern such as 2:4 fixes the share of zeros.
+function zerosOf(pattern) {
+  const [kept, among] = pattern.split(":");
+  return among && 1 - kept / among;
+}
+
 // Each has its label, its setting, its choices, and when it matters. Otherwise it shows only among all the settings.
 const MENUS = [
   ["Pattern", "pattern", same("unstructured", "2x1", "4x1", "2:4"), prunes],
@@ -31,8 +37,9 @@ class Controls {
     const menus = MENUS.map(([label, setting, choices, matters]) => [menuField(label, choices, (value) => change({ [setting]: value })), (now) => now[setting], matters]);
     this.refit = switchField("Refit on the samples", (reconstruct) => change({ reconstruct }));
     this.refit.element.title = "It needs calibration=, and takes minutes";
+    this.zeros = shareField("Zeros", (sparsity) => change({ sparsity }));
     this.fields = [
-      [shareField("Zeros", (sparsity) => change({ sparsity })), (now) => now.sparsity, () => true],
+      [this.zeros, (now) => zerosOf(now.pattern) ?? now.sparsity, () => true],
       ...menus.slice(0, 2),
       [this.refit, (now) => now.reconstruct, (now) => prunes(now) && (this.offer.calibrated || now.reconstruct)],
       ...menus.slice(2, 5),
@@ -96,6 +103,7 @@ class Controls {
       each.show(valueOf(now));
       each.element.classList.toggle("wb-extra", !matters(now));
     }
+    for (const input of this.zeros.element.querySelectorAll("input")) input.disabled = zerosOf(now.pattern) != null;
     this.refit.box.disabled = !offer.calibrated && !now.reconstruct;
     refill(this.schedules, Object.entries(now.schedules).map(([name, fields]) => {
       const { [name]: _, ...schedules } = now.schedules;
@@ -121,6 +129,7 @@ class Controls {
     const wanted = order.map((name) => (now.passes.includes(name) ? queue.shift() : name));
     if (`${wanted}` !== `${order}`) this.list.append(...wanted.map((name) => this.rows.get(name).element));
 
+    const fewAreOff = offer.passes.filter(({ name, usual }) => usual && !now.passes.includes(name)).length <= 3;
     const hidden = { true: 0, false: 0 };
     for (const [name, row] of this.rows) {
       const [rewrites, declined, seconds] = results?.[name] ?? [];
@@ -129,7 +138,7 @@ class Controls {
       row.counts.textContent = rewrites == null ? "" : `${inFull(rewrites)}×`;
       row.counts.title = rewrites == null ? "" : `${counted(rewrites, "rewrite")} in ${inMs(1e3 * seconds)}, and ${declined} declined`;
       // Once on show a pass stays, so that nothing moves from under the pointer.
-      row.matters ||= row.own || given || rewrites > 0 || (on && !row.usual);
+      row.matters ||= row.own || given || rewrites > 0 || (!on && row.usual && fewAreOff);
       row.element.classList.toggle("wb-extra", !row.matters);
       row.more.classList.toggle("wb-extra", !row.own && !given);
       hidden[on] += !row.matters;

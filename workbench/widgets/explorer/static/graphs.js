@@ -11,8 +11,8 @@ class Graphs {
       onkeydown: (event) => event.key === "Enter" && this.search(),
     });
     this.found = html("span", { role: "status", class: "wb-faint" });
-    const colour = menuField("Colour by", same("changes", ...Object.keys(COLOURS)), (by) => {
-      this.by = by;
+    this.colour = menuField("Colour by", same("changes", ...Object.keys(COLOURS)), (by) => {
+      this.colourBy(by);
       this.open(this.after);
       link.send("colour", { by });
       link.onchange();
@@ -24,10 +24,14 @@ class Graphs {
     this.steps = html("div", { class: "wb-row wb-steps" }, field("Rewrites", stepper("‹", "Previous step", -1), this.step, stepper("›", "Next step", 1)), this.event);
     // Where two would be too narrow, there is one at a time.
     this.sides = this.panes.map((pane) => button(pane.title, () => this.open(pane)));
-    this.element = html("div", {},
-      html("div", { class: "wb-row wb-tools" }, html("span", { class: "wb-sides" }, this.sides), html("div", { class: "wb-field" }, this.query, this.found), colour.element, this.legend),
+    this.element = html("div", { class: "wb-results" },
+      html("div", { class: "wb-row wb-tools" }, html("span", { class: "wb-sides" }, this.sides), html("div", { class: "wb-field" }, this.query, this.found), this.colour.element, this.legend),
       html("div", { class: "wb-panes" }, this.panes.map((pane) => pane.element)), this.steps);
     this.open(this.before);
+  }
+
+  colourBy(by) {
+    this.colour.show((this.by = by));
   }
 
   open(chosen) {
@@ -77,7 +81,7 @@ class Graphs {
     if (!this.after.graph.key) this.open(this.after);
     Object.assign(this.step, { max: steps, value: view.step });
     this.steps.hidden = steps === 0;
-    this.event.textContent = view.step ? `${view.step} of ${steps}: ${view.text}` : `All ${inFull(steps)} together. The slider shows one at a time.`;
+    this.event.textContent = view.step ? `${view.step} of ${steps}: ${view.text}` : `${inFull(steps)} in all. The slider shows one at a time.`;
     this.before.show(before, view.marks[0]);
     this.after.show(after, view.marks[1]);
     if (!view.step) return;

@@ -77,8 +77,8 @@ function densest(lines, count, screenful = 16) {
 }
 
 class KernelPanel {
-  constructor({ onkernel, onnode, onschedules }) {
-    Object.assign(this, { onkernel, onnode, onschedules });
+  constructor({ onkernel, onnode, onschedule }) {
+    Object.assign(this, { onkernel, onnode, onschedule });
     [this.timeline, this.heading, this.facts, this.menus, this.stops, this.code] = ["timeline", "about", "cards", "row", "stops", "listings"].map((name) => html("div", { class: `wb-${name}` }));
     this.body = html("div", {}, this.menus, this.stops, this.code);
     this.element = html("div", {}, this.timeline, this.heading, this.facts, this.body);
@@ -87,7 +87,7 @@ class KernelPanel {
   // `profile` is absent unless it belongs to what the controls say. `kernel` is null if none was asked for.
   showTimes(profile, kernel, pending) {
     const kernels = profile?.kernels ?? [];
-    const absent = profile?.failure ?? (pending ? "Timing the kernels…" : "The kernels have not been timed.");
+    const absent = pending && !profile?.failure ? "Timing the kernels…" : "The kernels have not been timed.";
     const segment = (each) => html("span", {
       style: `flex-grow: ${1e3 * each.share_of_time}`, class: each.name === kernel?.name && "wb-chosen",
       title: `${each.name}: ${inMs(each.median_ms)}`, onclick: () => this.onkernel(each),
@@ -112,7 +112,7 @@ class KernelPanel {
     const unit = integers ? "GOP/s" : "GFLOP/s";
     return [
       card("Kernel time", inMs(ms), [`${inPercent(timed.share_of_time, timed.share_of_time < 0.001 ? 2 : 1)} of the run`, ratio]),
-      share ? card("Arithmetic", `${inPercent(share, 0)} of the peak`, [meter(share), `${rounded(gflops)} of ${rounded(peak)} ${unit}`])
+      share ? card("Arithmetic", `${inPercent(share, 0)} of the peak`, [meter(share), `${rounded(gflops)} of ${rounded(peak)} ${unit}`, timed.schedule?.band > 0 && "with the rows that bands compute twice"])
         : card("Arithmetic", gflops ? `${rounded(gflops)} ${unit}` : "–", [!gflops && "no products to count"]),
       card("Memory traffic", maybe(rate, (each) => `${rounded(each)} GB/s`), [
         peaks.near_gb_per_s && `the peak is ${rounded(peaks.near_gb_per_s)} from the L2 cache, and ${rounded(peaks.far_gb_per_s)} from beyond it`,
@@ -124,8 +124,8 @@ class KernelPanel {
     const chosen = [...kernels].sort((a, b) => b.median_ms - a.median_ms).slice(0, SLOWEST);
     const line = (each) => html("tr", {},
       html("td", {}, button(each.name, () => this.onkernel(each), { class: "wb-link" })), html("td", {}, each.kernel),
-      [inMs(each.median_ms), inPercent(each.share_of_time)].map((text) => html("td", { class: "wb-number" }, text)),
-      html("td", { class: "wb-number" }, maybe(each.share_of_peak, (share) => inPercent(share, 0)), each.share_of_peak && meter(each.share_of_peak)));
+      [inMs(each.median_ms), inPercent(each.share_of_time)].map((text) => html("td", { class: "wb-short" }, text)),
+      html("td", { class: "wb-short" }, maybe(each.share_of_peak, (share) => inPercent(share, 0)), each.share_of_peak && meter(each.share_of_peak)));
     const head = ["The slowest kernels", "Kind", "Time", "Of the run", "Of the peak"].map((title) => html("th", { scope: "col" }, title));
     return html("table", { class: "wb-slowest" }, html("thead", {}, html("tr", {}, head)), html("tbody", {}, chosen.map(line)));
   }
@@ -143,7 +143,7 @@ class KernelPanel {
     refill(this.heading, html("p", {}, html("b", {}, kernel.name), ` is the kernel '${kernel.kind}'`,
       kernel.nodes.length > 0 && [", for ", kernel.nodes.map((name, at) => [at > 0 && ", ", link(name)])], "."));
     const menus = kernel.menus.map(({ label, options }) => {
-      const own = menuField(label, options.map(({ text }, at) => [text, at]), (at) => at >= 0 && this.onschedules(options[at].schedules));
+      const own = menuField(label, options.map(({ text }, at) => [text, at]), (at) => at >= 0 && this.onschedule(options[at].kernel, options[at].fields));
       const at = options.findIndex(({ chosen }) => chosen);
       own.show(at >= 0 ? at : label === "Tile" ? kernel.schedule.tile.join(" × ") : "other");
       return own.element;
@@ -154,7 +154,7 @@ class KernelPanel {
     if (focused) this.menus.querySelector(`[aria-label="${focused}"]`)?.focus();
     refill(this.stops, kernel.stops.map(({ side, neighbour, node, why }) =>
       why === "is an output" ? html("p", {}, `It ends here, since ${node} is an output.`)
-        : html("p", {}, "Not fused with ", link(neighbour), ` ${side} it, since ${node === neighbour ? "that" : short(node)} ${why}.`)));
+        : html("p", {}, "Not fused with ", link(neighbour), ` ${side} it, since ${node === neighbour ? "that" : short(node)} ${why.replace(/^joins the group (.*) instead$/, "can be in only one kernel, and is in $1")}.`)));
     refill(this.code, new Levels(kernel.levels).element);
   }
 }

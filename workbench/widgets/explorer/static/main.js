@@ -1,6 +1,6 @@
 // The explorer's page. `_widget.py` tells it what to show.
 
-const TRAITS = "offer choice outcome failure work numbers profile pinned note before after view sizes colours details kernel".split(" ");
+const TRAITS = "offer choice outcome failure work numbers profile pinned note before after view sizes selection colour colours details kernel".split(" ");
 
 class Page {
   constructor(model) {
@@ -13,7 +13,12 @@ class Page {
     this.kernel = new KernelPanel({
       onkernel: ({ name, nodes }) => this.selectNode([name, ...nodes], name),
       onnode: (name) => this.selectNode([name]),
-      onschedules: (schedules) => this.choose({ schedules }),
+      onschedule: (kernel, fields) => {
+        // A tile belongs to its kind of kernel.
+        const { schedules } = link.choice.configuration;
+        const { tile: _, ...others } = schedules[kernel] ?? {};
+        this.choose({ schedules: { ...schedules, [kernel]: { ...(fields.kernel ? others : schedules[kernel]), ...fields } } });
+      },
     });
     this.tabs.panels.Kernel.append(this.kernel.element);
 
@@ -83,6 +88,7 @@ class Page {
     this.controls.show(link.get("offer"), link.choice.configuration, outcome?.passes);
     this.element.dataset.state = gone ? "gone" : link.state === "waiting" && !outcome ? "blocked" : failure ? "failed" : !outcome ? "working" : (numbers?.status ?? "working");
     this.showStatus(outcome, failure, numbers, note, busy);
+    this.followOtherViews();
     this.showGraphs(profile, busy);
     this.showSelection(profile, busy);
     this.once("outcome", [link.get("outcome")], (shown) => {
@@ -97,6 +103,17 @@ class Page {
     for (const part of [this.controls.element, this.actions, this.cards, this.tabs.element]) part.classList.toggle("wb-stale", (part.inert = gone));
   }
 
+  // Python answers one selection and one colouring, so all the views of an explorer share them.
+  followOtherViews() {
+    const { link, graphs } = this;
+    this.once("colour", [link.get("colour")], ({ by }) => link.isHeard && by && graphs.colourBy(by));
+    this.once("selection", [link.get("selection")], (theirs) => {
+      if (!link.isHeard || theirs.id === this.selection?.id) return;
+      this.selection = theirs;
+      if (this.located()) graphs.select(...this.located());
+    });
+  }
+
   showStatus(outcome, failure, numbers, note, busy) {
     const { link } = this;
     const { doing, share } = outcome ? (numbers ?? {}) : link.get("work");
@@ -109,7 +126,7 @@ class Page {
     this.export.disabled = !outcome;
     this.pin.disabled = !outcome || busy; // the next choice would cut its measurements short
     const kept = link.get("outcome").token ? " Below is the last good state." : "";
-    const alert = link.state === "gone" ? GONE : failure ? failure.text + kept : failuresOf(numbers?.row ?? {});
+    const alert = link.state === "gone" ? GONE : failure ? failure.text + kept : failuresOf(numbers?.row ?? {}).replace(/cannot have the schedule.*/, "$& Reset it above.");
     this.once("alert", [alert], () => (this.alert.textContent = alert));
     this.once("note", [note, numbers?.row.not_run], (_, untried) =>
       refill(this.note, note?.text ?? untried, note?.step > 0 && button("Show that step", () => this.graphs.goTo(note.step))));

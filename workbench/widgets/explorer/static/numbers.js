@@ -16,14 +16,14 @@ const maybe = (value, format) => (value == null ? "–" : format(value));
 const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 
 function inWords({ kernel, layout, tile, band, ...others }) {
-  const bands = band != null && (band ? `bands of ${band} rows` : "no bands");
+  const bands = band != null && (band ? `bands of ${counted(band, "row")}` : "no bands");
   return [kernel, layout?.replace("_", " "), tile && `tile ${tile.join(" × ")}`, bands, ...Object.entries(others).map((pair) => pair.join(" "))].filter(Boolean).join(", ");
 }
 
 // Each has its title, the step that measures it, the field that it waits for, and its lines. The first line is large.
 const CARDS = [
   ["Latency", "latency", "median_ms", (r) => [inMs(r.median_ms), `peer: ${maybe(r.peer_ms, inMs)}`, r.fallback_nodes > 0 && `${counted(r.fallback_nodes, "node")} left to it`]],
-  ["Speed-up", "latency", "speedup", (r) => [`${r.speedup.toFixed(2)}×`, `over the peer's ${inMs(r.original_ms)} on the original`]],
+  ["Speed-up", "latency", "speedup", (r) => [`${r.speedup.toFixed(2)}×`, `over the peer's ${inMs(r.original_ms).replace(" ", "\u00a0")} on the original`]],
   ["Accuracy", "accuracy", "accuracy", (r) => [
     inPercent(r.accuracy),
     `from ${inPercent(r.original_accuracy)}, on ${inFull(r.pictures)}${r.pictures < r.pictures_offered ? ` of ${inFull(r.pictures_offered)}` : ""} pictures`,
@@ -55,5 +55,6 @@ function cardsOf(labelled, original, row, pending) {
 
 // Why measurements failed, each reason once.
 function failuresOf(row) {
-  return [...new Set(Object.entries(row).filter(([key]) => key === "reason" || key.endsWith("_failure")).map(([, text]) => text))].join(" ");
+  const texts = Object.entries(row).filter(([key]) => key === "reason" || key.endsWith("_failure")).map(([, text]) => text);
+  return texts.filter((text, at) => !texts.slice(0, at).some((earlier) => text.includes(earlier))).join(" ");
 }

@@ -31,7 +31,7 @@ function nodePanel([role, name, operator], [change, , how], details) {
   const picture = ({ source, caption }) => html("figure", {}, source && html("img", { src: source, alt: caption }), html("figcaption", {}, caption));
   const history = details?.history;
   return [
-    html("p", {}, html("b", {}, `${operator} ${name}`), change && ` is ${change}${how ? `: ${how}` : ""}.`),
+    html("p", {}, html("b", {}, name === operator ? name : `${operator} ${name}`), change && ` is ${change}${how ? `: ${how}` : ""}.`),
     details ? details.text && html("p", {}, details.text) : html("p", {}, "…"),
     history && (history.rows.length ? tableOf(history) : html("p", { class: "wb-faint" }, "No pass declined it.")),
     html("div", { class: "wb-columns" },
@@ -55,10 +55,10 @@ function pinsPanel(pins, restore, unpin) {
   const columns = PINNED.filter(([, field]) => pins.some(({ row }) => row[field] != null));
   const most = (field) => largest(pins.map(({ row }) => row[field] ?? 0)) || 1;
   const line = ({ row, settings }) => html("tr", {},
-    html("th", { scope: "row" }, row.label, html("div", { class: "wb-faint" }, row.reason ?? row.mismatch ?? row.not_run ?? (row.status !== "done" && row.status))),
-    columns.map(([, field, write]) => html("td", { class: "wb-number" }, maybe(row[field], write), row[field] != null && meter(row[field] / most(field)))),
+    html("th", { scope: "row" }, row.label, html("div", { class: "wb-faint" }, settings ? null : "Its pass has been edited since"), html("div", { class: "wb-faint" }, row.reason ?? row.mismatch ?? row.not_run ?? (row.status !== "done" && row.status))),
+    columns.map(([, field, write]) => html("td", { class: "wb-short" }, maybe(row[field], write), row[field] != null && meter(row[field] / most(field)))),
     html("td", { class: "wb-actions" },
-      button("Show", () => restore(settings), { "aria-label": `Show ${row.label}`, disabled: !settings, title: !settings && "Its pass has been edited since" }),
+      button("Show", () => restore(settings), { "aria-label": `Show ${row.label}`, disabled: !settings }),
       button("Unpin", () => unpin(row.label), { "aria-label": `Unpin ${row.label}` })));
   const head = ["Configuration", ...columns.map(([title]) => title), ""].map((title) => html("th", { scope: "col" }, title));
   return html("table", { class: "wb-pins" }, html("thead", {}, html("tr", {}, head)), html("tbody", {}, pins.map(line)));
