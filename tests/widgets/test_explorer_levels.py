@@ -9,6 +9,7 @@ import workbench as wb
 from tests.helpers import noise, parse
 from tests.measure.test_trials import branching
 from tests.widgets.talking import colours, inspect, send
+from workbench.widgets.explorer._levels import origin_of
 
 CHAIN = """g (float[64,32] x) => (float[64,48] second) {
     first = MatMul(x, u)  clip = Relu(first)  same = Identity(clip)  second = MatMul(same, v)
@@ -46,6 +47,19 @@ def test_a_node_leads_to_its_kernel_line_by_line(explore):
 def test_a_node_that_compiling_writes_out_keeps_its_kernels(explore):
     text = "g (float[4,32] x) => (norm) { norm = SimplifiedLayerNormalization(x, gain) }"
     assert inspect(explore(wb.load(parse(text, gain=noise(32)))), "norm")["nodes"] == ["norm"]
+
+
+def test_a_copy_counts_for_the_node_that_it_serves():
+    names = ["a/conv", "a/conv (2)", "a/conv, copy 1", "a/conv/Mul.x", "a/convolve"]
+    assert [origin_of(name, {"a/conv"}) for name in names] == ["a/conv"] * 4 + [None]
+
+
+@pytest.mark.slow
+def test_a_gpus_kernel_shows_its_triton(explore):
+    pytest.importorskip("triton")
+    program, triton = inspect(explore(chain(), backend="cuda"), "clip")["levels"]
+    assert ("contract(" in program["lines"][0][0], triton["title"]) == (True, "Triton")
+    assert any("tl.dot" in text for text, _ in triton["lines"])
 
 
 def test_a_node_in_a_subgraph_says_where_it_runs(explore):

@@ -24,9 +24,9 @@ _MOST_LINES = 4000
 
 
 def origin_of(name: str, nodes: Container[str]) -> str | None:
-    """Compiling runs passes of its own, which name a new node after the one that it is written for."""
+    """Compiling names the nodes and the copies that it adds after the node that they are for."""
     while name and name not in nodes:
-        name = name[: max(name.rfind("/"), name.rfind("."), 0)]
+        name = name[: max(0, *map(name.rfind, ("/", ".", " (", ", ")))]
     return name or None
 
 
@@ -59,13 +59,17 @@ class Levels:
 
     def _code(self, configuration: Configuration) -> Code:
         plain = replace(configuration, schedules={})
+        is_gpu = plain.backend == "cuda"  # whose schedules are settled only by making the code
         if self._planned is None or self._planned[0] != plain:
             settings = Settings(plain.backend, plain.threads, None, None)
-            self._planned = plain, plan_code(self._model, self._shapes, settings, **plain.compiling)
+            code = plan_code(self._model, self._shapes, settings, **plain.compiling)
+            if is_gpu:
+                code.link()
+            self._planned = plain, code
         if not configuration.schedules:
             return self._planned[1]
         if self._scheduled is None or self._scheduled[0] != configuration:
-            code = rescheduled(self._planned[1], as_schedules(configuration.schedules), link=False)
+            code = rescheduled(self._planned[1], as_schedules(configuration.schedules), link=is_gpu)
             self._scheduled = configuration, code
         return self._scheduled[1]
 
@@ -85,7 +89,7 @@ class Levels:
             "name": printable(kernel.name),
             "kind": kernel.kind,
             "schedule": schedule._given(),
-            "nodes": list(map(printable, self._origins(kernel.nodes))),
+            "nodes": list(map(printable, self._origins(kernel.nodes or [kernel.name]))),
             "stops": list(self._stops(kernel, groups, everything)),
             "menus": _menus(stage.choices(kernel.name), schedule, self._usual(kernel.name)),
             **_code(stage, kernel.name, groups),

@@ -102,7 +102,9 @@ class State:
         nodes = {name_of(node) for node in self.model._ir.graph.all_nodes()} if self.profile else ()
 
         def shown(kernel: Row) -> Row:
-            origins = dict.fromkeys(filter(None, (origin_of(name, nodes) for name in kernel["nodes"])))
+            origins = dict.fromkeys(
+                filter(None, (origin_of(name, nodes) for name in kernel["nodes"] or [kernel["name"]]))
+            )
             return kernel | {"name": printable(kernel["name"]), "nodes": list(map(printable, origins))}
 
         return {**self.profile, "token": self.token, "kernels": list(map(shown, self.profile.get("kernels", ())))}

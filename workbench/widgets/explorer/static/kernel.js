@@ -99,8 +99,8 @@ class KernelPanel {
     refill(this.timeline, html("div", { class: kernels.length > 150 && "wb-dense" }, kernels.map(segment)), html("p", { class: "wb-faint" }, caption));
     this.facts.className = kernel === null ? "" : "wb-cards";
     if (kernel === null) return refill(this.facts, kernels.length > 0 && this.slowest(kernels));
-    // A kernel that a user has defined is in this process, and not in the one that measures.
-    const timed = kernel?.name && kernels.find((each) => each.name === kernel.name && each.schedule?.kernel === kernel.schedule.kernel);
+    // The process that measures may have made another kernel: it lacks those that a user has defined.
+    const timed = kernel?.name && kernels.find((each) => each.name === kernel.name && inWords(each.schedule ?? {}) === inWords(kernel.schedule));
     refill(this.facts, (kernel === undefined || kernel.name != null) && this.cards(timed, profile?.peaks, pending || (profile && !kernel) ? "…" : "–"));
   }
 
