@@ -354,6 +354,22 @@ def test_advice_can_be_followed_or_says_where(explore):
         explore(wb.load(long), weights="int8", activations="int8").pin()
 
 
+def test_a_graph_is_drawn_again_only_if_the_passes_did_something_else(explore):
+    explorer, keys = explore(wb.load(small_network())), []
+    for settings in (
+        {},
+        {"disable": ["inline-branches"]},
+        {"disable": ["fold-pad"]},
+        {"sparsity": 0.5},
+        {"sparsity": 0.6},
+    ):
+        explorer.update(**settings)
+        drawn = op_types(explorer.model)
+        assert [box.op_type for box in explorer._after["boxes"] if box.role == "node"] == drawn
+        keys.append(explorer._after["key"])
+    assert (keys[0] == keys[1], len(set(keys))) == (True, 4)
+
+
 def test_it_says_which_sizes_stand_in(explore):
     model = wb.load(parse("g (float[N,3,H,?] x) => (y) { y = Neg(x) }"))
     assert explore(model)._offer["standIns"] == ["N = 1", "H = 224", "axis 3 of x = 224"]

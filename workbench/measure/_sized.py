@@ -10,9 +10,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from workbench._errors import WorkbenchError
+from workbench._progress import progress
 from workbench.graph._model import Model
 from workbench.graph._nodes import describe_type, is_op, name_of, static_shape, values_of
 from workbench.graph._shapes import infer_shapes, set_input_shapes
+from workbench.graph._symbolic import Facts
 from workbench.passes._driver import run_passes
 from workbench.passes.rules._fold_constants import FOLD_CONSTANTS
 from workbench.runtime._feeds import Shapes
@@ -27,11 +29,12 @@ UNKNOWN = Sized("unknown", None)
 
 
 def sized_values(model: Model, shapes: Shapes, wanted: Iterable[str] | None = None) -> dict[str, Sized]:
-    """By name. Exporters compute amounts such as a Pad's, and inference stops there until they are folded. That is
+    """By name. Some amounts that exporters compute, such as a Pad's, are known only once they are folded. That is
     done if any value that is `wanted`, by default any of the main graph, is left without a size."""
     copy = model.to_ir()
     set_input_shapes(copy.graph, shapes)
     infer_shapes(copy)
+    _follow_sizes(copy)
     sized = _as_annotated(copy)
     if all(
         sized[name].nbytes is not None for name in (map(name_of, values_of(copy.graph)) if wanted is None else wanted)
@@ -50,6 +53,18 @@ def transposed(model: Model) -> list[str]:
 def transposed_bytes(model: Model, sized: Mapping[str, Sized]) -> int:
     """What the main graph's Transposes move in one run, as far as their sizes are known."""
     return sum(sized[name].nbytes or 0 for name in transposed(model))
+
+
+def _follow_sizes(model: ir.Model) -> None:
+    """ONNX's inference stops at most sizes that are computed."""
+    if all(static_shape(value) is not None for value in values_of(model.graph)) or "" not in model.opset_imports:
+        return
+    facts = Facts(model.graph, model.opset_imports[""])
+    for node in progress("Following sizes", model.graph):
+        facts.visit(node)
+    for value, shape in facts.shapes.items():
+        if shape is not None and all(isinstance(size, int) for size in shape):
+            value.shape = ir.Shape(shape)
 
 
 def _as_annotated(model: ir.Model) -> dict[str, Sized]:

@@ -46,10 +46,6 @@ class Side:
             self._sized = sized_values(self.model, self._shapes)
         return self._sized
 
-    @sized.setter
-    def sized(self, known: dict[str, Sized]) -> None:
-        self._sized = known
-
     def sizes(self) -> list[tuple[list[str], int | None]]:
         """For each box: its results' types, and the bytes of those and of the weights that it reads."""
         found = []

@@ -89,6 +89,16 @@ class State:
     def pin(self) -> Pin:
         return Pin(self.configuration, self.definitions, self.digest, self.row, self.profile)
 
+    def has_the_graph_of(self, other: State) -> bool:
+        """As after toggling a pass that has nothing to do."""
+
+        def making(state: State) -> object:
+            is_plain = len(state.calls) == 1 and not state.definitions
+            own = state.configuration
+            return (state.report.rewrites, own.options, own.constants) if is_plain else state.model
+
+        return making(self) == making(other)
+
     def pin_among(self, pins: Sequence[Pin]) -> Pin | None:
         return next((pin for pin in pins if pin.configuration == self.configuration and pin.is_like(self.pin)), None)
 

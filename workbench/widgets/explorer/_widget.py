@@ -241,10 +241,13 @@ class Explorer(Channel):
     def _show(self, state: State, step: int, asked: bool) -> None:
         models = (state.after_step(step - 1), state.after_step(step)) if step else (state.original, state.model)
         known = {side.model: side for side in (*self._sides, self._original)}
+        if self._state and state.has_the_graph_of(self._state):
+            known[state.model] = self._sides[-1]
         for model in (*models, state.model):
             known[model] = known.get(model) or Side(model, self._shapes)
         before, after, final = sides = [known[model] for model in (*models, state.model)]
-        view = View(state, before, after, final, marks_of(before.drawing, after.drawing))
+        marks = self._view["marks"] if sides[:2] == self._sides[:2] else marks_of(before.drawing, after.drawing)
+        view = View(state, before, after, final, marks)
         shown = {"token": state.token, "step": step, "text": printable(state.describe_step(step)) if step else ""}
         shown |= {"id": view.id, "marks": view.marks, "keys": [before.key, after.key, final.key]}
         with self._lock:
@@ -279,9 +282,8 @@ class Explorer(Channel):
         numbers = {"token": state.token, "row": dict(state.row), "status": status}
         return {"_outcome": outcome, "_numbers": numbers, "_profile": state.shown_profile()}
 
+    @without_collecting()
     def _size(self, view: View) -> None:
-        if not any(mark.change for marks in view.marks for mark in marks):
-            view.after.sized = view.before.sized
         sizes = {side.key: side.sizes() for side in (view.after, view.before)}
         moved = transposed_bytes(self._original.model, self._original.sized)
         view.state.row["transposed_bytes"] = transposed_bytes(view.state.model, view.final.sized)
