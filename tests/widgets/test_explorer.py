@@ -18,6 +18,7 @@ import pytest
 import workbench as wb
 from tests.helpers import contents, noise, op_types, parse, small_network
 from tests.measure.test_trials import branching, define_slip
+from tests.runtime.networks import block
 from tests.widgets.talking import inspect, send
 from workbench.cli import main
 from workbench.passes import define
@@ -355,7 +356,7 @@ def test_advice_can_be_followed_or_says_where(explore):
 
 
 def test_a_graph_is_drawn_again_only_if_the_passes_did_something_else(explore):
-    explorer, keys = explore(wb.load(small_network())), []
+    explorer, keys = explore(wb.load(block(0))), []
     for settings in (
         {},
         {"disable": ["inline-branches"]},

@@ -37,6 +37,7 @@ class Measurer:
         self._model, self._inputs, self._written = model, inputs, set[str]()
         self._folder = Path(tempfile.mkdtemp(prefix="workbench-"))
         self._worker, self._numbers = Worker(self._folder), itertools.count()
+        self._saved = weakref.WeakKeyDictionary[Model, Path]()
         self.close = weakref.finalize(self, _close, self._worker, self._folder, os.getpid())
 
     def measure(
@@ -44,23 +45,27 @@ class Measurer:
     ) -> Iterator[Row]:
         """The fields of its row, as they come. `seconds` is how long to time for."""
         self._write_original()
-        path = self._folder / f"{next(self._numbers)}.onnx"
-        job = {"folder": str(self._folder), "model": str(path), "seconds": seconds, **vars(configuration)}
+        job = {"folder": str(self._folder), "model": str(self._write(model)), "seconds": seconds, **vars(configuration)}
         job |= {"passes": None, "options": None} if configuration.own_passes else {}  # they live in this process
-        job["compiling"] = configuration.compiling
-        try:
-            save(model, path, side_file=True)
-            for step in steps:
-                if step == "accuracy":
-                    self._write_pictures()
-                try:
-                    yield from self._worker.run(job | {"step": step})
-                except WorkbenchError as error:
-                    yield {f"{step}_failure": str(error)}
-        finally:
-            for file in self._folder.glob(f"{path.name}*"):
+        job |= {"compiling": configuration.compiling, "number": next(self._numbers)}
+        for step in steps:
+            if step == "accuracy":
+                self._write_pictures()
+            try:
+                yield from self._worker.run(job | {"step": step})
+            except WorkbenchError as error:
+                yield {f"{step}_failure": str(error)}
+
+    def _write(self, model: Model) -> Path:
+        """Only the latest is kept. It serves again for other threads, schedules or passes in compiling."""
+        if model not in self._saved:
+            self._saved.clear()
+            for file in self._folder.glob("model-*"):
                 with contextlib.suppress(OSError):  # on Windows the worker may still have it open
                     file.unlink()
+            save(model, path := self._folder / f"model-{next(self._numbers)}.onnx", side_file=True)
+            self._saved[model] = path
+        return self._saved[model]
 
     def _write_original(self) -> None:
         if "original" not in self._written:

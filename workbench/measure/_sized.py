@@ -63,8 +63,8 @@ def _follow_sizes(model: ir.Model) -> None:
     for node in progress("Following sizes", model.graph):
         facts.visit(node)
     for value, shape in facts.shapes.items():
-        if shape is not None and all(isinstance(size, int) for size in shape):
-            value.shape = ir.Shape(shape)
+        if shape is not None and len(sizes := [size for size in shape if isinstance(size, int)]) == len(shape):
+            value.shape = ir.Shape(sizes)
 
 
 def _as_annotated(model: ir.Model) -> dict[str, Sized]:

@@ -257,7 +257,7 @@ class Explorer(Channel):
             self._set(**traits, _before=before.data, _after=after.data, _view=shown, _failure={}, _work={})
             self._sizing.submit(functools.partial(self._size, view))
             if traits and self._numbers["status"] == "running":
-                self._measuring.submit(functools.partial(self._measure, state))
+                self._measuring.submit(functools.partial(self._measure, state, final.model))
             self._inspector.show(view)
             if state.definitions:
                 self._show_pins(self._pins)
@@ -292,9 +292,9 @@ class Explorer(Channel):
             self._set(_sizes={"boxes": sizes, "transposed": moved})
             self._show_numbers(view.state)
 
-    def _measure(self, state: State) -> None:
+    def _measure(self, state: State, model: Model) -> None:
         with reporting(lambda text: state.row.update(reason=text)):
-            for fields in self._measurer.measure(state.model, state.configuration, _SECONDS, _STEPS):
+            for fields in self._measurer.measure(model, state.configuration, _SECONDS, _STEPS):
                 if "profile" in fields or "kernels_failure" in fields:
                     state.profile = fields.pop("profile", None) or {"failure": fields.pop("kernels_failure")}
                     self._set(_profile=state.shown_profile())
