@@ -286,11 +286,14 @@ def test_a_pin_does_not_vouch_for_a_pass_whose_object_has_changed(explore):
 def test_a_step_is_not_made_by_another_pass_than_the_result_was(explore):
     @define("mine")
     def mine(node, edit):
+        log.append(node.name)
         return edit.replace(edit.add(operator, *node.inputs)) if node.op_type == "Neg" else None
 
-    operator = "Abs"
+    operator, log = "Abs", []
     explorer = explore(wb.load(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")), passes=["mine"])
     assert op_types(explorer.model) == ["Abs"]
+    send(explorer, "step", step=1)
+    assert (op_types(explorer.model), explorer._view["step"]) == (["Abs"], 1)
     send(explorer, "pin")
     operator = "Exp"
     send(explorer, "step", step=1)
@@ -337,7 +340,7 @@ def test_a_changed_shape_is_named(explore):
     define("turns")(
         lambda node, edit: edit.replace(edit.add("Transpose", *node.inputs)) if node.op_type == "Neg" else None
     )
-    explorer = explore(wb.load(parse("g (float[2,3] x) => (float[?,?] y) { y = Neg(x) }")), passes=["turns"])
+    explorer = explore(wb.load(parse("g (float[2,3] x) => (float[2,3] y) { y = Neg(x) }")), passes=["turns"])
     explorer.pin()
     (row,) = explorer.pins.tables["configurations"]
     assert (row["error"], row["mismatch"]) == (None, "'y' has the shape [3, 2], and had [2, 3]")

@@ -11,6 +11,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from workbench._display import Table, printable
+from workbench._errors import WorkbenchError
 from workbench.graph._digest import digest_of
 from workbench.graph._model import Model, Result
 from workbench.graph._nodes import name_of
@@ -25,7 +26,7 @@ from workbench.passes._driver import Pass
 from workbench.passes._pipeline import choose_passes
 from workbench.passes._report import Event, OptimizeReport
 from workbench.runtime._feeds import Feeds
-from workbench.widgets.explorer._definitions import Definition
+from workbench.widgets.explorer._definitions import Definition, are_current
 from workbench.widgets.explorer._latest import without_collecting
 from workbench.widgets.explorer._levels import origin_of
 from workbench.widgets.explorer._pins import Pin
@@ -88,6 +89,12 @@ class State:
     @property
     def pin(self) -> Pin:
         return Pin(self.configuration, self.definitions, self.digest, self.row, self.profile)
+
+    def can_be_made_again(self) -> bool:
+        """A user may have changed what a pass reads. So may the pass, as one does that keeps a log."""
+        with contextlib.suppress(WorkbenchError):
+            return are_current(self.definitions) or digest_of(self.calls[0](self.original, None).model) == self.digest
+        return False
 
     def has_the_graph_of(self, other: State) -> bool:
         """As after toggling a pass that has nothing to do."""

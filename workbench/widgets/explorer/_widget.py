@@ -146,7 +146,7 @@ class Explorer(Channel):
                 self._choose(configuration, token)
             case {"kind": "measure", "token": token}:
                 self._choose(self._choice["configuration"], token, asked=True)
-            case {"kind": "step" | "fault"} if self._state and not are_current(self._state.definitions):
+            case {"kind": "step" | "fault"} if self._state and not self._state.can_be_made_again():
                 self._choose(self._choice["configuration"])  # both run the passes again, and these are other ones now
             case {"kind": "step", "step": int(step)}:
                 self._step = step
