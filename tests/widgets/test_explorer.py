@@ -1,5 +1,6 @@
 """The explorer's Python end."""
 
+import contextlib
 import gc
 import os
 import runpy
@@ -23,6 +24,7 @@ from tests.widgets.talking import inspect, send
 from workbench.cli import main
 from workbench.passes import define
 from workbench.plots._figure import figure
+from workbench.widgets.explorer._latest import without_collecting
 
 
 @pytest.mark.slow
@@ -372,6 +374,18 @@ def test_a_graph_is_drawn_again_only_if_the_passes_did_something_else(explore):
         assert [box.op_type for box in explorer._after["boxes"] if box.role == "node"] == drawn
         keys.append(explorer._after["key"])
     assert (keys[0] == keys[1], len(set(keys))) == (True, 4)
+
+
+@pytest.mark.parametrize("was_on", [True, False])
+def test_the_collector_rests_until_the_last_job_leaves(was_on, request):
+    request.addfinalizer(gc.enable)
+    (gc.enable if was_on else gc.disable)()
+    with contextlib.ExitStack() as stopped, contextlib.ExitStack() as following:
+        stopped.enter_context(without_collecting)
+        following.enter_context(without_collecting)
+        stopped.close()
+        assert not gc.isenabled()
+    assert gc.isenabled() == was_on
 
 
 def test_it_says_which_sizes_stand_in(explore):

@@ -79,13 +79,27 @@ def reporting(show: Callable[[str], object]) -> Iterator[None]:
         show(printable(error if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"))
 
 
-@contextlib.contextmanager
-def without_collecting() -> Iterator[None]:
-    """Copying a large graph sets off a full collection, which in a notebook takes as long as the passes do."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+class _WithoutCollecting(contextlib.ContextDecorator):
+    """Copying a large graph sets off a full collection, which in a notebook takes as long as the passes do.
+
+    It counts the threads that are inside, since a job that was stopped leaves while the next one is at work.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._was_on = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._was_on = gc.isenabled()
+                gc.disable()
+            self._inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if self._was_on and not self._inside:
+                gc.enable()
+
+
+without_collecting = _WithoutCollecting()

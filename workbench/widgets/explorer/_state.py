@@ -68,7 +68,7 @@ class State:
             ):
                 state.results.append(earlier.results[at])
             else:
-                with contextlib.nullcontext() if at else without_collecting():  # the later calls may take minutes
+                with contextlib.nullcontext() if at else without_collecting:  # the later calls may take minutes
                     state.results.append(call(state.model if at else original, calibration))
         state.row |= counts_of(state.model, state.results)
         return state

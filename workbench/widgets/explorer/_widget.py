@@ -237,7 +237,7 @@ class Explorer(Channel):
                 state = State.make(choice["token"], self._original.model, configuration, self._calibration, state)
             self._show(state, step if 0 <= step <= state.steps else 0, choice["asked"])
 
-    @without_collecting()
+    @without_collecting
     def _show(self, state: State, step: int, asked: bool) -> None:
         models = (state.after_step(step - 1), state.after_step(step)) if step else (state.original, state.model)
         known = {side.model: side for side in (*self._sides, self._original)}
@@ -282,7 +282,7 @@ class Explorer(Channel):
         numbers = {"token": state.token, "row": dict(state.row), "status": status}
         return {"_outcome": outcome, "_numbers": numbers, "_profile": state.shown_profile()}
 
-    @without_collecting()
+    @without_collecting
     def _size(self, view: View) -> None:
         sizes = {side.key: side.sizes() for side in (view.after, view.before)}
         moved = transposed_bytes(self._original.model, self._original.sized)
