@@ -11,6 +11,7 @@ import onnx
 
 from benchmarks._table import print_targets
 from tests.helpers import irregular_graph
+from workbench.passes import available
 
 # From an action to the frame after the page shows what is waited for.
 TIMED = """async ([action, done]) => {
@@ -101,7 +102,9 @@ def rows(mobilenet, page, lab, folder):
         close(cell)
         run_cell(page, cell + 1)
         page.locator(".jp-CodeCell").nth(cell + 1).get_by_text("After: ").wait_for(timeout=600_000)
-        yield row(f"{model}: a toggle of `{name}` redraws", [after_a_pause(turn, name) for turn in range(count)], most)
+        seconds = [after_a_pause(turn, name) for turn in range(count)]
+        for first, way in enumerate(("off", "on") if name in available() else ("on", "off")):
+            yield row(f"{model}: turning `{name}` {way} redraws", seconds[first::2], most)
 
 
 def main(mobilenet):
