@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from workbench._display import printable
 from workbench._errors import WorkbenchError
+from workbench._forks import new_lock
 from workbench._progress import Cancelled, Watcher, watched_by
 
 _QUIET = 0.25  # seconds between two reports of progress
@@ -86,7 +87,7 @@ class _WithoutCollecting(contextlib.ContextDecorator):
     """
 
     def __init__(self) -> None:
-        self._lock, self._inside, self._was_on = threading.Lock(), 0, False
+        self._lock, self._inside, self._was_on = new_lock(), 0, False
 
     def __enter__(self) -> None:
         with self._lock:
