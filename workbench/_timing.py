@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,13 +12,13 @@ from workbench._progress import progress
 
 _TURN = 0.03  # seconds that a function is timed for before the next one has its turn
 _FEWEST_ROUNDS = 5
+QUARTILES = ("q1_ms", "median_ms", "q3_ms")
 Key = TypeVar("Key")
+Row = dict[str, Any]
 
 
-def interleave(
-    calls: Mapping[Key, Callable[[], object]], seconds: float, turn: float = _TURN
-) -> dict[Key, list[np.ndarray]]:
-    """The time of each call, round by round. The functions take short turns, so that noise hits them alike."""
+def interleave(calls: Mapping[Key, Callable[[], object]], seconds: float, turn: float = _TURN) -> dict[Key, Row]:
+    """Each function's latency. They take short turns, so that noise hits them alike."""
     names = list(calls)
     rounds: dict[Key, list[np.ndarray]] = {name: [] for name in names}
     start, count = time.perf_counter(), 0
@@ -31,16 +31,48 @@ def interleave(
             count += 1
             done = min((time.perf_counter() - start) / seconds, count / _FEWEST_ROUNDS, 1)
             bar.update(int(100 * done) - bar.n)
-    return rounds
+    return latencies(rounds)
 
 
-def latency(rounds: list[np.ndarray], peer: list[np.ndarray] | None) -> dict[str, Any]:
-    times = 1e3 * np.concatenate(rounds)
-    row = dict(zip(("q1_ms", "median_ms", "q3_ms"), np.percentile(times, [25, 50, 75]).tolist(), strict=True))
-    if peer is not None:  # a ratio for each round, since the machine's own speed drifts
-        ratios = [np.median(theirs) / np.median(ours) for ours, theirs in zip(rounds, peer, strict=True)]
-        row |= zip(("speedup_q1", "speedup", "speedup_q3"), np.percentile(ratios, [25, 50, 75]).tolist(), strict=True)
-    return row | {"runs": len(times)}
+def latencies(rounds: Mapping[Key, Sequence[np.ndarray]]) -> dict[Key, Row]:
+    """From the seconds of each call, round by round: each function's median and quartiles over the rounds.
+
+    The machine's own speed drifts, so a round's times are first divided by how slow all the functions were in it.
+    """
+    logs = np.log([[np.median(each) for each in own] for own in rounds.values()])
+    if len(logs) > 1:  # alone, a function's noise cannot be told from the machine's
+        slowness = logs.mean(axis=0)
+        logs -= slowness - np.median(slowness)
+    quartiles = 1e3 * np.exp(np.percentile(logs, [25, 50, 75], axis=1))
+    return {
+        name: dict(zip(QUARTILES, found, strict=True)) | {"runs": sum(map(len, own))}
+        for (name, own), found in zip(rounds.items(), quartiles.T.tolist(), strict=True)
+    }
+
+
+class Speedup(NamedTuple):
+    """The ratio of two median times, and of their opposite quartiles."""
+
+    low: float
+    value: float
+    high: float
+
+    @property
+    def is_open(self) -> bool:
+        """Whether noise leaves it open which is faster: their quartiles overlap."""
+        return self.low <= 1 <= self.high
+
+
+def speedup(row: Mapping[str, Any], baseline: Mapping[str, Any], keys: Sequence[str] = QUARTILES) -> Speedup:
+    low, middle, high = keys
+    return Speedup(baseline[low] / row[high], baseline[middle] / row[middle], baseline[high] / row[low])
+
+
+def beside(row: Row, baseline: Row | None) -> Row:
+    """A latency with its speed-up, as records hold them."""
+    if baseline is None:
+        return row
+    return row | dict(zip(("speedup_q1", "speedup", "speedup_q3"), speedup(row, baseline), strict=True))
 
 
 def _repeat(call: Callable[[], object], seconds: float, fewest: int) -> np.ndarray:

@@ -3,6 +3,8 @@ import sys
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 import workbench as wb
@@ -43,14 +45,34 @@ def test_a_wrong_engine_is_caught(monkeypatch):
 
 def test_engines_take_turns():
     order = []
-    rounds = _timing.interleave({name: lambda name=name: order.append(name) for name in "ab"}, seconds=1e-9, turn=0)
+    times = _timing.interleave({name: lambda name=name: order.append(name) for name in "ab"}, seconds=1e-9, turn=0)
     assert "".join(order) == "aaabbb" + "bbaa" + "aabb" + "bbaa" + "aabb"  # a warm-up before each timed call
-    assert [len(times) for times in rounds["a"]] == [1] * 5
+    assert times["a"]["runs"] == 5
 
 
-def test_latency_statistics():
-    row = _timing.latency([np.array([1, 2, 3]) / 1e3, np.array([4, 4]) / 1e3], [np.array([0.004]), np.array([0.016])])
-    assert (row["q1_ms"], row["median_ms"], row["q3_ms"], row["speedup"], row["runs"]) == (2, 3, 4, 3, 5)
+def latencies(**milliseconds):
+    return _timing.latencies({name: [np.atleast_1d(each) / 1e3 for each in own] for name, own in milliseconds.items()})
+
+
+def test_a_round_counts_once_however_many_calls_it_had():
+    row = latencies(alone=[[1] * 99, [3, 4, 5], 16])["alone"]
+    assert row == pytest.approx({"q1_ms": 2, "median_ms": 4, "q3_ms": 8, "runs": 103})
+
+
+def test_a_slow_spell_cancels():
+    """It starts between two turns of one round, so the plain medians would be 1 and 15."""
+    times = latencies(ours=[1, 1, 1, 3, 3], theirs=[5, 5, 15, 15, 15])
+    assert _timing.speedup(times["ours"], times["theirs"]) == pytest.approx((5, 5, 5))
+
+
+@given(st.lists(st.tuples(st.floats(1, 9), st.floats(1, 9)), min_size=5, max_size=5))
+def test_the_ratio_of_two_times_is_the_median_of_their_ratios(rounds):
+    ours, theirs = np.transpose(rounds)
+    times = latencies(ours=ours, theirs=theirs)
+    row = _timing.beside(times["ours"], times["theirs"])
+    assert row["speedup"] == times["theirs"]["median_ms"] / row["median_ms"]
+    found = [row["speedup_q1"], row["speedup"], row["speedup_q3"]]
+    assert found == pytest.approx(np.percentile(theirs / ours, [25, 50, 75]))
 
 
 @pytest.mark.parametrize(

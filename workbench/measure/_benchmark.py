@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError, check_choices, check_count, check_positive, listed
 from workbench._progress import progress
-from workbench._timing import interleave, latency
+from workbench._timing import beside, interleave
 from workbench.compress._prune import prune
 from workbench.compress.prune._patterns import check_sparsity
 from workbench.graph._model import Model, check_model, weight_bytes
@@ -180,10 +180,10 @@ class Bench:
             for name, engine in opened.items()
         }
         with threadpool_limits(self.settings["threads"]):
-            rounds = interleave(calls, self.settings["seconds"] * len(models))
+            times = interleave(calls, self.settings["seconds"] * len(models))
         for index, (_, rows) in enumerate(entries):
             for row in rows:
-                row |= latency(rounds[index, row["engine"]], rounds.get((index, PEER)))
+                row |= beside(times[index, row["engine"]], times.get((index, PEER)))
         return entries
 
     def enter(self, model: Model) -> tuple[dict[str, Engine], list[Row]]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench._errors import WorkbenchError, check_count, check_positive
-from workbench._timing import interleave, latency
+from workbench._timing import interleave
 from workbench.graph._language import IDS, MASK, PAST, POSITIONS, PRESENT
 from workbench.measure._machine import describe_machine
 from workbench.measure._perplexity import perplexity
@@ -63,8 +63,7 @@ def decoding(
         rows.append(
             {"name": name, "bytes": size, "limit": rate / size, "perplexity": score, "fallback_nodes": fallbacks}
         )
-    for row, rounds in zip(rows, interleave(calls, seconds).values(), strict=True):
-        times = latency(rounds, None)
+    for row, times in zip(rows, interleave(calls, seconds).values(), strict=True):
         row |= {key: 1e3 * steps / times[ms] for key, ms in (("q1", "q3_ms"), ("median", "median_ms"), ("q3", "q1_ms"))}
     isa = first.report.target.removesuffix(" code")
     settings = {"model": first._code.source.label, "threads": threads, "isa": isa, "past": past, "steps": steps}

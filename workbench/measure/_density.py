@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from workbench import sparse
 from workbench._errors import WorkbenchError, check_count, check_positive, is_share
-from workbench._timing import interleave, latency
+from workbench._timing import interleave
 from workbench.measure._machine import describe_machine
 from workbench.measure._quality import compare
 from workbench.measure._record import Record
@@ -56,12 +56,12 @@ def sweep_density(
             checked = compare({"y": call()}, {"y": matrix.astype(np.float64) @ x})
             rows.append({"density": float(share), "format": name, "bytes": size, **checked})
     with threadpool_limits(1):
-        rounds = interleave(calls, seconds)
+        times = interleave(calls, seconds)
     settings = {
         "model": "a random matrix",
         "shapes": {"A": [m, k], "B": [k, n]},
         "threads": 1,
         "isa": host_target().isa,
     }
-    tables = {"formats": [row | latency(rounds[index], None) for index, row in enumerate(rows)]}
+    tables = {"formats": [row | times[index] for index, row in enumerate(rows)]}
     return Record("density", describe_machine(), settings | {"seconds": seconds}, tables)

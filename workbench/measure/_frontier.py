@@ -13,7 +13,7 @@ import numpy as np
 from workbench._dataset import Feed
 from workbench._errors import WorkbenchError, check_choices, check_positive
 from workbench._progress import progress
-from workbench._timing import interleave, latency
+from workbench._timing import beside, interleave
 from workbench.compress._pool import Pool
 from workbench.compress._samples import listed_samples
 from workbench.compress.search._interval import of_events
@@ -94,11 +94,11 @@ def frontier(
         known = {"engine": entry.engine, "role": entry.role, "what": entry.what, "keeps_budget": bool(keeps)}
         rows.append(known | _scores(verdict, len(judge.held)))
         calls.append(functools.partial(engine.run, entry.given(feeds)))
-    rounds = interleave(dict(enumerate(calls)), seconds)
+    times = interleave(dict(enumerate(calls)), seconds)
     settings = {"model": original._label, "shapes": shapes_of(feeds), "threads": report.threads, "seconds": seconds}
     settings |= {"isa": host_target(None).isa, "pictures": len(judge.held)}
     settings |= {"agreement": report.agreement, "accuracy_loss": loss}
-    points = [row | latency(rounds[index], rounds[0]) for index, row in enumerate(rows)]
+    points = [row | beside(times[index], times[0]) for index, row in enumerate(rows)]
     return Record("frontier", describe_machine(), settings, {"points": points, "skipped": skipped})
 
 

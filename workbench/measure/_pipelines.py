@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import statistics
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
@@ -77,7 +76,7 @@ def compare_pipelines(
 
     tables: dict[str, list[Row]] = {"runs": [], "samples": [], "marks": []}
     for tool, own in runs.items():
-        kept = next((run for run in own if run.reason), None) or sorted(own, key=_seconds)[len(own) // 2]
+        kept = next((run for run in own if run.reason), None) or _typical(own)
         tables["runs"].append({"tool": tool, **_summary(kept, own, runs.get("onnxruntime", []))})
         tables["samples"] += [{"tool": tool, "seconds": at, "bytes": size} for at, size in _thinned(kept.trace)]
         tables["marks"] += [{"tool": tool, **mark} for mark in kept.marks]
@@ -124,6 +123,10 @@ def _seconds(run: Run) -> float:
     return run.trace.seconds
 
 
+def _typical(runs: list[Run]) -> Run:
+    return sorted(runs, key=_seconds)[len(runs) // 2]
+
+
 def _summary(kept: Run, own: list[Run], peer: list[Run]) -> Row:
     times = [_seconds(run) for run in own if bool(run.reason) == bool(kept.reason)]
     row = {
@@ -134,8 +137,8 @@ def _summary(kept: Run, own: list[Run], peer: list[Run]) -> Row:
         "least_seconds": min(times),
         "most_seconds": max(times),
     }
-    if peer and not any(run.reason for run in (*own, *peer)):  # a ratio for each round, as in `benchmark`
-        row["speedup"] = statistics.median(_seconds(b) / _seconds(a) for a, b in zip(own, peer, strict=True))
+    if peer and not any(run.reason for run in (*own, *peer)):
+        row["speedup"] = _seconds(_typical(peer)) / _seconds(kept)
     return row | kept.result
 
 

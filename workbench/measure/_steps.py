@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
 from workbench._progress import tell
-from workbench._timing import interleave, latency
+from workbench._timing import beside, interleave
 from workbench.graph._model import Model
 from workbench.graph._sticks import is_stick_op
 from workbench.graph.io._load import load_file
@@ -110,10 +110,10 @@ class Measurement:
         engines["original"] = self._original.peer(self._threads)
         calls: dict[str, Callable[[], object]] = {n: functools.partial(e.run, self._feeds) for n, e in engines.items()}
         with threadpool_limits(self._threads) if self._job["backend"] == "interpreter" else contextlib.nullcontext():
-            rounds = interleave(calls, self._job["seconds"], turn=min(0.03, self._job["seconds"] / 30))
-        times = {f"{name}_ms": latency(rounds[name], None)["median_ms"] for name in rounds if name != "ours"}
+            times = interleave(calls, self._job["seconds"], turn=min(0.03, self._job["seconds"] / 30))
+        others = {f"{name}_ms": own["median_ms"] for name, own in times.items() if name != "ours"}
         where = {"host": "host 1", "cpu": _cpu()}  # a cluster numbers its own. Their names are not for publishing
-        return row | latency(rounds["ours"], rounds["original"]) | times | where
+        return row | beside(times["ours"], times["original"]) | others | where
 
     def _kernels(self) -> Row:
         """For the explorer. With schedules, each is also timed as the compiler would have had it."""

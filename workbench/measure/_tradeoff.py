@@ -10,7 +10,7 @@ from typing import Any
 from workbench._dataset import Dataset, labels_of
 from workbench._errors import WorkbenchError, check_choices
 from workbench._progress import progress
-from workbench._timing import interleave, latency
+from workbench._timing import beside, interleave
 from workbench.graph._model import Model, check_model
 from workbench.measure._benchmark import Bench
 from workbench.measure._engines import PEER, PEERS
@@ -59,10 +59,10 @@ def compare_models(
     if not is_plain:
         peers = [row | accuracy(opened[row["engine"]], data) for row in peers]
     calls |= {name: functools.partial(engine.run, feeds) for name, engine in opened.items()}
-    rounds = interleave(calls, bench.settings["seconds"])
+    times = interleave(calls, bench.settings["seconds"])
     tables = {
-        "models": [row | latency(rounds[index], rounds[PEER]) for index, row in enumerate(rows)],
-        "engines": [row | latency(rounds[row["engine"]], rounds[PEER]) for row in peers],
+        "models": [row | beside(times[index], times[PEER]) for index, row in enumerate(rows)],
+        "engines": [row | beside(times[row["engine"]], times[PEER]) for row in peers],
     }
     return bench.record("tradeoff", tables)
 

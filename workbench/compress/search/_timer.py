@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench._progress import progress
-from workbench._timing import interleave, latency
+from workbench._timing import beside, interleave
 from workbench.compress.quantize._quantize import quantize
 from workbench.graph._model import Model
 from workbench.runtime._compile import compile
@@ -35,7 +35,7 @@ class Timer:
 
     def race(self, function: Function, against: Function, seconds: float = RACE_SECONDS) -> dict[str, Any]:
         calls = {own: functools.partial(each.run, self.feeds) for own, each in enumerate((function, against))}
-        return latency(*interleave(calls, seconds).values())
+        return beside(*interleave(calls, seconds).values())
 
     def by_node(self, functions: Sequence[Function]) -> list[dict[str, float]]:
         """The best seconds of each node's kernels, in runs that take turns."""
