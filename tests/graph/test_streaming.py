@@ -121,7 +121,7 @@ def test_ctrl_c_halfway_stops_the_threads_and_leaves_nothing(tmp_path, old_outpu
     finally:
         signal.signal(signal.SIGINT, previous)
     assert len(copies) < 30
-    assert threading.active_count() <= threads + 1  # tqdm keeps one
+    assert threading.active_count() <= threads
     assert contents(tmp_path) == old_output
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from workbench._errors import WorkbenchError
 from workbench._files import write_files
+from workbench._progress import progress
 from workbench.zoo._fashion import preprocess
 
 
@@ -55,15 +55,15 @@ def train(
         rng = np.random.default_rng([schedule.seed, epoch])
         torch.manual_seed(int(rng.integers(2**31)))
         batches = rng.permutation(len(pictures))[: steps * schedule.batch].reshape(steps, -1)
-        progress = tqdm(batches, desc=f"epoch {epoch + 1}/{schedule.epochs}", mininterval=2)
-        for batch in progress:
+        bar = progress(f"Epoch {epoch + 1}/{schedule.epochs}", batches)
+        for batch in bar:
             logits = network(_as_input(_augment(pictures[batch], rng)))
             loss = torch.nn.functional.cross_entropy(logits, torch.tensor(labels[batch]).long(), label_smoothing=0.1)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             cycle.step()
-            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            bar.note = f"loss={loss.item():.3f}"
 
         state = {"network": network.state_dict(), "optimizer": optimizer.state_dict(), "cycle": cycle.state_dict()}
         state |= {"schedule": asdict(schedule), "finished": epoch + 1}

@@ -68,7 +68,7 @@ class Trainer:
                 while self._done() < 1:
                     notes = {"loss": f"{self._step(self.steps_done):.3f}", "views": f"{self.views_seen:,}"}
                     notes |= {"zeros": f"{self._masks.share_at(self._done()):.0%}"} if self._masks else {}
-                    bar.set_postfix(notes, refresh=False)
+                    bar.note = ", ".join(f"{name}={value}" for name, value in notes.items())
                     bar.update(int(1000 * self._done()) - bar.n)
                     is_due = self._labelled and self.steps_done % self._views.steps_an_epoch == 0
                     if checkpoint and (is_due or self._done() == 1 or time.monotonic() - saved > _SAVE_SECONDS):
