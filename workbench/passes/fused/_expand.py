@@ -18,13 +18,13 @@ from workbench.passes.fused._writer import NotCoveredError, Writer, float_type
 
 @dataclass(frozen=True)
 class ExpandFused:
-    """Write out fused operators in standard ones.
+    """Expand fused operators into standard ones.
 
-    They are [those of transformers](#fused-operators). Weights that are quantised in blocks stay packed. With
-    `padded_cache`, a GroupQueryAttention also takes a growing past whose rows are padded.
+    It covers [the fused operators of transformers](#fused-operators). Block-quantised weights stay packed. With
+    `padded_cache`, a GroupQueryAttention also accepts a growing KV cache whose rows are padded.
 
-    Declines inputs, attributes and outputs that it does not cover, unknown widths, and opsets before 11, or before 21
-    for weights in blocks.
+    Declines inputs, attributes and outputs that it does not cover. A rank or hidden size that is unknown. Opsets
+    before 11, or before 21 for block-quantised weights.
     """
 
     padded_cache: bool = False

@@ -20,10 +20,10 @@ from workbench.passes.layout._motions import motion_of
 def to_channels_last(node: ir.Node, editor: Editor) -> Outcome:
     """Run image operators with their channels last.
 
-    Conv, pooling, Resize, Pad and normalisation become channels-last variants between Transposes.
+    Conv, pooling, Resize, Pad and normalisation become channels-last variants, with a Transpose on each side.
 
-    Declines an unknown rank, or one over 5; a second result, such as indices; and from opset 21 an int8 quantiser
-    beside it, since ONNX Runtime would not load the model.
+    Declines an unknown rank, or one over 5. A node with a second output, such as indices. From opset 21, a node next to
+    an int8 QuantizeLinear or DequantizeLinear, since ONNX Runtime would not load the model.
     """
     if not is_op(node, "Pad", *SPATIAL_OPS):
         return None
@@ -76,7 +76,8 @@ def _pad(node: ir.Node, count: int, editor: Editor) -> Outcome:
 def to_standard_operator(node: ir.Node, editor: Editor) -> Outcome:
     """Turn our own operators into standard ONNX ones.
 
-    Those are the channels-last, flagged and dim-order operators. It is left out when a channels-last pass is on.
+    These are the channels-last operators, the MatMul with transpose flags, and the dim-order copies and views. The pass
+    does not run when a layout pass is on.
     """
     if (definition := definition_of(node)) is None:
         return None

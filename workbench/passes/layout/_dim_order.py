@@ -19,7 +19,8 @@ from workbench.passes.layout._channels_last import to_standard_operator
 def remove_inner_copy(node: ir.Node, editor: Editor) -> Outcome:
     """Make every value inside the graph contiguous.
 
-    Dim-order copies are left only after inputs and before outputs. A copy that also casts leaves its Cast.
+    Copies between dim orders remain only after inputs and before outputs. A copy that also changes the type becomes a
+    Cast.
     """
     if not is_portable(node, COPY, CAST) or _from_input(node) or _to_output(node):
         return None
@@ -48,10 +49,10 @@ def add_outer_copies(editor: Editor) -> Iterator[Finding]:
 
 
 def copy_to_permutes(node: ir.Node, editor: Editor) -> Outcome:
-    """Turn copies between memory orders into Transposes.
+    """Turn copies between dim orders into Transposes.
 
-    The dim-order copy of an input or an output becomes a view, which moves nothing, and a Transpose. A copy that also
-    casts leaves its Cast.
+    The copy after an input or before an output becomes a view, which moves no data, and a Transpose. If the copy also
+    changes the type, a Cast remains.
 
     Declines ranks other than 3 to 5.
     """
@@ -75,9 +76,9 @@ def copy_to_permutes(node: ir.Node, editor: Editor) -> Outcome:
 
 
 def skip_dim_order(node: ir.Node, editor: Editor) -> Outcome:
-    """Ignore the declared memory orders.
+    """Ignore the declared dim orders.
 
-    Every value is taken for contiguous, and the copies and views that serve dim orders go.
+    Every value is treated as contiguous, and the copies and views between dim orders are removed.
     """
     return to_standard_operator(node, editor) if is_portable(node, COPY, CAST, VIEW) else None
 

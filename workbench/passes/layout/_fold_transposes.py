@@ -34,7 +34,8 @@ def is_flag(position: int, perm: Perm) -> bool:
 def fold_transposes(node: ir.Node, editor: Editor) -> Outcome:
     """Fold a Transpose into a Gemm, or make it a Reshape.
 
-    It is a Reshape if only axes of size 1 move. A two-dimensional MatMul becomes a Gemm.
+    A Transpose becomes a Reshape if it moves only axes of size 1. A two-dimensional MatMul becomes a Gemm so that it
+    can absorb a Transpose.
     """
     return _into_flags(node, editor) if takes_gemm_flags(node, editor.opset) else into_reshape(node, editor)
 
@@ -42,7 +43,7 @@ def fold_transposes(node: ir.Node, editor: Editor) -> Outcome:
 def fold_into_batched_matmul(node: ir.Node, editor: Editor) -> Outcome:
     """Fold Transposes into a batched MatMul.
 
-    That is an operator of our own, whose flags swap the last two axes.
+    The result is an operator of our own, with a flag for each operand that swaps its last two axes.
     """
     batched = takes_any_flags(node, editor.opset) and not suits_gemm(node, editor.opset)
     return _into_flags(node, editor) if batched else None

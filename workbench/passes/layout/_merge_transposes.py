@@ -9,9 +9,9 @@ from workbench.passes._editor import Editor
 
 
 def merge_transposes(node: ir.Node, editor: Editor) -> Outcome:
-    """Merge or cancel Transposes that are in a row.
+    """Merge or cancel consecutive Transposes.
 
-    Equal ones are shared.
+    Identical Transposes of one value become one.
     """
     if not is_op(node, "Transpose") or (perm := perm_of(node)) is None:
         return None

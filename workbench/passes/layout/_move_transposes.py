@@ -33,10 +33,10 @@ _USUAL_SIZE = 32  # for a size that is not static
 class MoveTransposes:
     """Move Transposes to where they copy the least.
 
-    They go up and down through the operators that allow it. Those that then meet are merged. One that a product's flags
-    can take over counts as free.
+    They move upstream or downstream through the operators that allow it, and merge when they meet. A Transpose that can
+    become a flag of a matrix product, such as Gemm's `transB`, counts as free.
 
-    Declines every Transpose that stays, with the barriers on both sides.
+    Declines every Transpose that remains. The report names the barrier on each side of it.
     """
 
     takes_flags: TakesFlags = takes_gemm_flags

@@ -12,7 +12,7 @@ _COMPARED_BYTES = 128  # constants up to this size are compared by value: axes, 
 
 
 def share_result(node: ir.Node, editor: Editor) -> Outcome:
-    """Compute repeated work only once.
+    """Compute identical operations only once.
 
     Constants of up to 128 bytes are compared by value.
 

@@ -12,7 +12,7 @@ from workbench.passes._editor import Editor
 
 
 def dequantise_weights(node: ir.Node, editor: Editor) -> Outcome:
-    """Give float weights to a quantised convolution that has no integer kernel, as where its activations are floats."""
+    """Dequantise the weights of a convolution that has no integer kernel, such as one with float activations."""
     if not is_op(node, "Conv", "ConvTranspose"):
         return None
     source, weight = static_shape(node.inputs[0]), static_shape(node.inputs[1])

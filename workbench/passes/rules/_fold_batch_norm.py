@@ -13,10 +13,10 @@ from workbench.passes.rules._affine import WIDE, absorbing_layer, bias_of, resca
 def fold_batch_norm(node: ir.Node, editor: Editor) -> Outcome:
     """Fold a batch normalisation into the layer before it.
 
-    That is a Conv, a Gemm or a MatMul. With s = gain / sqrt(variance + epsilon): norm(W x + b) = (s W) x + (b - mean) s
-    + shift. That is computed in float64.
+    The layer is a Conv, a Gemm or a MatMul. With s = gain / sqrt(variance + epsilon), norm(W x + b) = (s W) x + (b -
+    mean) s + shift. The new weight and bias are computed in float64.
 
-    Declines training mode, overflow in float16, and a layer whose output is needed elsewhere.
+    Declines training mode, a result that would overflow float16, and a layer whose output is needed elsewhere.
     """
     if not is_op(node, "BatchNormalization"):
         return None

@@ -13,9 +13,9 @@ from workbench.passes.rules._affine import absorb, absorbing_layer, bias_of, for
 def fold_bias(node: ir.Node, editor: Editor) -> Outcome:
     """Fold a per-channel Add into a Conv's or Gemm's bias.
 
-    A two-dimensional MatMul becomes a Gemm.
+    A two-dimensional MatMul becomes a Gemm so that it can take the bias.
 
-    Declines constants along other axes, and a layer whose output is needed elsewhere.
+    Declines a constant that varies along another axis than the channels, and a layer whose output is needed elsewhere.
     """
     if not is_op(node, "Add"):
         return None

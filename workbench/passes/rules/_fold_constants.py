@@ -42,14 +42,15 @@ _FREE_BYTES = 64  # a result this small takes less room than the node that compu
 
 @dataclass(frozen=True)
 class FoldConstant:
-    """Replace work on constants by its result.
+    """Replace operations on constants by their results.
 
-    Static dimensions count as constants. An operator with no lazy form is evaluated, if its operands and results take
-    at most `evaluated_bytes`. All is decided from shapes, before anything is computed. Where a fold brings a [disputed
-    size](#sizes) to light, a Reshape states it.
+    Static dimensions count as constants. An operator with no lazy form is evaluated at once, if its operands and
+    results take at most `evaluated_bytes`. Whether to fold is decided from shapes, before anything is computed. If
+    folding reveals a [size on which ONNX and ONNX Runtime disagree](#sizes), a Reshape is added that states ONNX
+    Runtime's.
 
-    Declines random operators, quantisation, strings, results of unknown size, and folds that would grow the model: by
-    more than `node_growth` bytes each, or `total_growth` together.
+    Declines random operators, quantisation operators, strings, and results of unknown size. Folds that would grow the
+    model by more than `node_growth` bytes each, or `total_growth` together.
     """
 
     node_growth: int = 64 * 2**10

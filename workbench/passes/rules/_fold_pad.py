@@ -11,7 +11,8 @@ from workbench.passes._editor import Editor
 def fold_pad(node: ir.Node, editor: Editor) -> Outcome:
     """Fold a Pad with zeros into the Conv after it.
 
-    Declines other fills, cropping, `SAME` padding, and MaxPool.
+    Declines a Pad that fills with anything but zeros, crops, or pads the batch or the channels. A Conv with `SAME`
+    padding. A Pad before a MaxPool.
     """
     if not is_op(node, "Conv", "MaxPool"):
         return None

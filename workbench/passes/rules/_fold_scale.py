@@ -11,9 +11,9 @@ from workbench.passes.rules._affine import absorbing_layer, bias_of, for_each_ch
 def fold_scale(node: ir.Node, editor: Editor) -> Outcome:
     """Fold a per-channel Mul into the Conv before it.
 
-    A frozen batch normalisation is exported so.
+    Exporters write a frozen batch normalisation as such a Mul and an Add.
 
-    Declines a shared weight, a Mul that is rounded next, and overflow in float16.
+    Declines a weight that other nodes read too, a Mul that a Round follows, and a result that would overflow float16.
     """
     if not is_op(node, "Mul"):
         return None

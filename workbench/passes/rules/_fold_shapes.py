@@ -10,7 +10,7 @@ from workbench.passes.rules._fold_constants import fold_weights
 
 
 def fold_shapes(node: ir.Node, editor: Editor) -> Outcome:
-    """Fold only what decides a shape or stands for an attribute, such as a Reshape's target or a Pad's amounts."""
+    """Fold only the constants that decide a shape or act as an attribute, such as a Reshape's target."""
     if "deciding" not in editor.seen:
         editor.seen["deciding"] = _deciding_nodes(editor.model.graph)
     return fold_weights(node, editor) if node in editor.seen["deciding"] else None

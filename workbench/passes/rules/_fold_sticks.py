@@ -31,9 +31,11 @@ _MOST_PADDING, _FREE_BYTES = 32, 2**20
 def fold_sticks(node: ir.Node, editor: Editor) -> Outcome:
     """Convert constants to sticks ahead of time.
 
-    Element-wise operators on those are folded too.
+    Element-wise operators on stickified constants are folded too.
 
-    Declines products, growth, operators on deferred constants, and pages of more than 1 MiB plus 32 times their data.
+    Declines matrix products and convolutions of constants. Folds past [the limits on growth](#growth). Operators on
+    stickified constants in the `"deferred"` pipeline. A constant whose pages would take more than 1 MiB plus 32 times
+    its own size.
     """
     if not is_stick_op(node) or is_stick_op(node, STICKIFIED_CONSTANT):
         return None

@@ -10,11 +10,11 @@ from workbench.passes._editor import Editor
 def remove_identity(node: ir.Node, editor: Editor) -> Outcome:
     """Remove nodes that change nothing.
 
-    Identity; Dropout at inference; a Cast to the same type; a Transpose that moves no axis; a Pad of nothing; a Concat
-    of one tensor; a Reshape, Flatten or Expand to the same static shape.
+    These are Identity, Dropout at inference, a Cast to the same type, a Transpose that moves no axis, a Pad whose
+    amounts are all 0, a Concat of one tensor, and a Reshape, Flatten or Expand to the same static shape.
 
-    Declines where an input and an output, or two outputs, would have to share a name, and a Reshape that keeps ONNX
-    Runtime from mishandling a quantised weight.
+    Declines a node whose removal would give one name to an input and an output, or to two outputs. A Reshape of a
+    dequantised weight, which ONNX Runtime would mishandle without it.
     """
     source = operand(node, 0)
     if node.domain or source is None or not _changes_nothing(node, source):

@@ -8,7 +8,7 @@ from workbench.passes._editor import Editor
 
 
 def inline_branch(node: ir.Node, editor: Editor) -> Outcome:
-    """Replace an If by its branch, when that is known."""
+    """Inline the branch of an If whose condition is known."""
     condition = constant(node.inputs[0]) if is_op(node, "If") and len(node.inputs) == 1 else None
     if condition is None or not condition.is_at_hand or condition.nbytes != 1:
         return None

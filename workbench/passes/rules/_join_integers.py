@@ -12,8 +12,11 @@ from workbench.passes._editor import Editor
 
 
 def join_integers(node: ir.Node, editor: Editor) -> Outcome:
-    """Make a Concat join bytes: quantise its operands in place of its result, or dequantise its result in place of
-    operands that have the same scale."""
+    """Make a Concat between quantised layers work on 8-bit integers.
+
+    A QuantizeLinear of its result moves to its operands. DequantizeLinears of its operands move to its result, if they
+    all have the same scale and zero point.
+    """
     if is_op(node, "QuantizeLinear") and (concat := required(node, 0).producer()) and is_op(concat, "Concat"):
         return _quantise_first(node, concat, editor)
     return _dequantise_last(node, editor) if joined_steps(node) else None

@@ -23,11 +23,11 @@ Amounts = Mapping[int, int]  # of padding at the high end, by axis from the last
 
 @dataclass(frozen=True)
 class LegaliseTiles:
-    """Pad products to the sizes that tensor cores take.
+    """Pad matrix products to sizes that tensor cores take.
 
-    It takes float16 and quantised products, and slices their results back.
+    It applies to float16 and quantised products, and slices each result back to its original size.
 
-    Declines more than `limit` times the work, sizes that are not static, and opsets before 13.
+    Declines padding that would multiply the work by more than `limit`, sizes that are not static, and opsets before 13.
     """
 
     limit: float = LIMIT

@@ -29,9 +29,10 @@ _BY_RANK = {1: "1D", 2: "2D", 3: "3DS", 4: "4D"}
 def lower_to_sticks(node: ir.Node, editor: Editor) -> Outcome:
     """Run layers in an accelerator's stick format.
 
-    Stick and Unstick go round MatMul, Gemm, Conv and element-wise operators.
+    MatMul, Gemm, Conv and element-wise operators get a Stick before them, which converts to the format, and an Unstick
+    after them.
 
-    Declines other types than float32, an unknown rank or one over 4, convolutions that are not 2-D, subgraphs, and
+    Declines types other than float32, an unknown rank or one over 4, convolutions that are not 2-D, subgraphs, and
     opsets before 7.
     """
     if not is_op(node, *STANDARD_OPS.values()):
@@ -130,7 +131,7 @@ def _once(
 def cancel_sticks(node: ir.Node, editor: Editor) -> Outcome:
     """Remove an Unstick that a Stick then undoes.
 
-    Declines a change of layout.
+    Declines a pair whose layouts differ.
     """
     if not is_stick_op(node, STICK) or (before := _unsticked_layout(plain := required(node, 0))) is None:
         return None

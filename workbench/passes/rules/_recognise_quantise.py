@@ -14,14 +14,13 @@ from workbench.passes._editor import Editor
 
 
 def recognise_quantise(node: ir.Node, editor: Editor) -> Outcome:
-    """Turn spelled-out rounding into a QuantizeLinear.
+    """Turn spelled-out quantisation into a QuantizeLinear.
 
-    The pattern is a chain of multiply, round, clip and cast.
+    The pattern is a chain of Mul or Div, Round, Clip and Cast. QuantizeLinear divides by its scale, and dividing by a
+    reciprocal would round a few values differently. So a Mul is absorbed only if its factor is a power of two. Any
+    other Mul stays, and the scale is 1. Bounds narrower than the integer type's range stay as a Clip of the integers.
 
-    QuantizeLinear divides. So a Mul stays, before a scale of 1, unless its factor is a power of two: any other would
-    round a few values the other way. Bounds inside the type's range stay as a Clip of the integers.
-
-    Declines bounds that are not constants of the type.
+    Declines bounds that are not constants, or that the integer type cannot hold.
     """
     if not is_op(node, "Cast") or (dtype := ir.DataType(node.attributes["to"].value)) not in BYTES:
         return None

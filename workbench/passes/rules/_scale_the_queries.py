@@ -12,7 +12,7 @@ _VIEW_OPS = ("Expand", "Reshape", "Transpose", "Unsqueeze")
 
 
 def scale_the_queries(node: ir.Node, editor: Editor) -> Outcome:
-    """Move a factor from a MatMul's right operand to its left, where the right one is a decoder's cache."""
+    """Move a scalar factor from a MatMul's right operand to its left, if the right one is a KV cache."""
     if not is_op(node, "MatMul") or only_reader(scaled := required(node, 1)) is not node or node.inputs[0] is scaled:
         return None
     if (product := scaled.producer()) is None or not is_op(product, "Mul"):

@@ -26,9 +26,9 @@ _MOST_JOINED = 16  # so that a long chain of Concats takes linear time
 def simplify_shapes(node: ir.Node, editor: Editor) -> Outcome:
     """Simplify arithmetic on shapes, and merge Reshapes.
 
-    Each symbolic size is computed once, and a Reshape's target becomes a constant. Reshapes also cancel across
-    element-wise work, nested Concats merge, and an integer or a mask that changes nothing goes. It works on the main
-    graph, from opset 7 on.
+    Each symbolic size is computed only once, and a Reshape's target becomes a constant where it can. Reshapes that undo
+    each other cancel, even with element-wise operators between them. Nested Concats merge. Integer and boolean
+    operations that change nothing, such as adding 0, are removed. The pass works on the main graph, from opset 7 on.
     """
     if node.graph is not editor.model.graph or editor.opset < 7 or (facts := _facts(editor)) is None:
         return None

@@ -10,9 +10,9 @@ from workbench.passes._permuting import set_argument
 
 
 def state_size(node: ir.Node, editor: Editor) -> Outcome:
-    """Give a result of disputed size the one that it has in ONNX Runtime, with a Reshape that changes nothing.
+    """Where ONNX and ONNX Runtime disagree on a result's size, add a Reshape that states ONNX Runtime's.
 
-    What follows then has static shapes, and ONNX's inference no longer takes the other size there.
+    The Reshape changes no data. The nodes after it then have static shapes, and ONNX's inference uses the stated size.
     """
     if editor.opset < 5 or not node.outputs or node in editor.stated:
         return None

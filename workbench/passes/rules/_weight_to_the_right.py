@@ -12,7 +12,7 @@ from workbench.passes._products import transpose_product
 
 
 def weight_to_the_right(node: ir.Node, editor: Editor) -> Outcome:
-    """Turn round a Gemm whose first operand is its weight."""
+    """Swap and transpose the operands of a Gemm whose first operand is its weight."""
     if not is_op(node, "Gemm") or not constant(node.inputs[0]) or constant(node.inputs[1]) or operand(node, 2):
         return None
     transpose_product(node, editor)
