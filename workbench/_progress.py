@@ -121,7 +121,7 @@ class Work:
 
     def meter(self, plain: bool) -> str:
         elapsed = time.monotonic() - self.began
-        total = self.total and max(self.total, self.n)  # tqdm drops a total that is exceeded
+        total = max(self.total, self.n) if self.total else 0  # tqdm drops a total that is exceeded
         return tqdm.format_meter(
             self.n, total, elapsed, prefix=self.description, ascii=plain, postfix=self.note, **self._style
         )
