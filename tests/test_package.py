@@ -15,6 +15,7 @@ import pytest
 
 from tests.helpers import ROOT
 from tests.widgets.browser import TOKEN, serving
+from workbench._lab import lab_folder
 
 
 def python(code, **options):
@@ -34,9 +35,9 @@ def test_installed_away_from_the_checkout(source, tmp_path):
         subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
         (wanted,) = tmp_path.glob("onnx_workbench-*.whl")
     else:  # of the files as they are, committed or not
-        for name in ("workbench", "datasets", "notebooks"):
+        for name in ("workbench", "datasets", "docs", "notebooks"):
             shutil.copytree(ROOT / name, project / name)
-        for name in ("pyproject.toml", "README.md", ".gitignore"):
+        for name in ("pyproject.toml", "README.md", "CHANGELOG.md", ".gitignore"):
             shutil.copy(ROOT / name, project)
         for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "All"]):
             subprocess.run(["git", *command], cwd=project, check=True, capture_output=True)
@@ -49,19 +50,40 @@ def test_installed_away_from_the_checkout(source, tmp_path):
         import nbclient, nbformat
         sys.modules["torch"] = None
         import workbench as wb
-        from workbench._lab import notebook_folder
+        from workbench._lab import lab_folder
         assert "site é" in wb.__file__
-        (first,), (post,) = (notebook_folder(None).glob(f"{number}-*.ipynb") for number in ("01", "11"))
+        (first,), (post,) = (lab_folder(None).glob(f"notebooks/{number}-*.ipynb") for number in ("01", "11"))
         first.write_text("my edit")
-        notebook_folder(None)
+        lab_folder(None)
         nbclient.execute(nbformat.read(post, 4), cwd=first.parent)
         data = wb.zoo.dataset("fashion-mnist")
         wb.save(wb.load("fashion-mobilenetv2"), "modèle 1.onnx", side_file=True)
         logits = wb.compile(wb.load("modèle 1.onnx")).run(next(iter(data)))["logits"]
-        print(first.parent.name, first.read_text(), data.classes[logits.argmax()], sep="|")"""
+        print(first.parents[1].name, first.read_text(), data.classes[logits.argmax()], sep="|")"""
     work.mkdir()
     out = python(code, cwd=work, env=os.environ | {"PYTHONPATH": str(site)})
     assert out.strip() == "workbench-notebooks|my edit|Ankle boot"
+    assert files_in(work / "workbench-notebooks") >= files_in(lab_folder(tmp_path / "from the checkout"))
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_checkout_is_served_in_place():
+    assert lab_folder(None) == ROOT
+
+
+def test_a_copy_has_what_its_pages_link_to_and_keeps_the_users_files(tmp_path):
+    first = min(ROOT.glob("notebooks/*.ipynb")).name
+    for name in (own := (first, "README.md")):
+        (tmp_path / name).write_text("mine")
+    copied = files_in(lab_folder(tmp_path))
+    assert [(tmp_path / name).read_text() for name in own] == ["mine", "mine"]
+    assert copied >= {f"notebooks/{first}", "docs/reference.md", "CHANGELOG.md", "datasets/README.md"}
+    for page in (name for name in copied - {first} if name.endswith((".md", ".ipynb"))):
+        for link in re.findall(r"\]\(([\w./-]+\.(?:md|ipynb|png|svg|txt))[#)]", (ROOT / page).read_text("utf-8")):
+            assert ((tmp_path / page).parent / link).is_file(), (page, link)
 
 
 @pytest.mark.slow
@@ -72,7 +94,7 @@ def test_the_lab_listens_on_loopback_and_wants_its_token(tmp_path):
         listening = {s.laddr.ip for s in sockets if s.status == "LISTEN" and s.laddr.port == port}
         assert listening - {"::1"} == {"127.0.0.1"}
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        assert b".ipynb" in direct.open(f"{address}/api/contents?token={TOKEN}").read()
+        assert b".ipynb" in direct.open(f"{address}/api/contents/notebooks?token={TOKEN}").read()
         with pytest.raises(urllib.error.HTTPError, match="403"):
             direct.open(f"{address}/api/contents")
 
@@ -87,7 +109,7 @@ def test_the_lab_stops_while_a_page_is_still_asking_for_files(stop, tmp_path):
         connection = http.client.HTTPConnection(host, timeout=60)
         with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
             while True:
-                connection.request("GET", f"/api/contents?token={TOKEN}")
+                connection.request("GET", f"/api/contents/notebooks?token={TOKEN}")
                 if b".ipynb" in connection.getresponse().read():
                     answered.set()
 

@@ -16,19 +16,29 @@ from workbench._files import bundled, make_folder, write_bytes
 if TYPE_CHECKING:
     from tornado.httpserver import HTTPServer
 
-_COPIED = ("*.ipynb", "images/*.png", "measurements/*.json")
+_COPIED = (  # laid out as in a checkout, so that the links among them work
+    "notebooks/*.ipynb",
+    "notebooks/images/*",
+    "notebooks/measurements/*.json",
+    "docs/*.md",
+    "docs/images/*",
+    "datasets/README.md",
+    "datasets/LICENSE*",
+    "README.md",
+    "CHANGELOG.md",
+)
 _GRACE = 2.0  # seconds that a request has to finish, once the server has stopped
 
 
-def notebook_folder(wanted: Path | None) -> Path:
-    """A checkout's notebooks open in place. Installed ones are copied out, but never over the user's edits."""
-    source = bundled("notebooks")
-    if wanted is None and source.parent != Path(__file__).parent:
+def lab_folder(wanted: Path | None) -> Path:
+    """A checkout is served in place. Installed notebooks and pages are copied out, but never over the user's files."""
+    source = bundled("notebooks").parent
+    if wanted is None and source != Path(__file__).parent:
         return source
     folder = (wanted or Path("workbench-notebooks")).absolute()
     try:
-        for file in (each for pattern in _COPIED for each in source.glob(pattern)):
-            if not os.path.exists(copy := folder / file.relative_to(source)):
+        for file in (each for pattern in _COPIED for each in source.glob(pattern) if each.is_file()):
+            if not os.path.lexists(copy := folder / file.relative_to(source)):
                 make_folder(copy.parent)
                 write_bytes(copy, file.read_bytes())
     except WorkbenchError as error:
@@ -41,13 +51,14 @@ def open_lab(wanted: Path | None, options: Sequence[str]) -> None:
     from jupyter_server.serverapp import ServerApp
     from jupyterlab.labapp import LabApp
 
-    folder = notebook_folder(wanted)
+    folder = lab_folder(wanted)
     first = min(notebook.name for notebook in bundled("notebooks").glob("*.ipynb"))
     as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []  # as in a container
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         # Jupyter takes Ctrl-C over only on a terminal. Elsewhere it would be raised inside a running request.
         signal.signal(signal.SIGINT, lambda *_: signal.raise_signal(signal.SIGTERM))
-    LabApp.launch_instance([f"--notebook-dir={folder}", f"--LabApp.default_url=/lab/tree/{first}", *as_root, *options])
+    opening = f"--LabApp.default_url=/lab/tree/notebooks/{first}"
+    LabApp.launch_instance([f"--notebook-dir={folder}", opening, *as_root, *options])
     if hasattr(app := ServerApp.instance(), "http_server"):  # some options make it do something other than serve
         app.io_loop.run_sync(lambda: _finish_requests(app.http_server))
 

@@ -14,6 +14,7 @@ import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 TOKEN = "for-this-test"
+NOTEBOOKS = Path("my lab", "notebooks")
 PATIENCE = 120_000  # milliseconds
 
 
@@ -23,13 +24,13 @@ def chromium():
 
 @contextlib.contextmanager
 def serving(folder, stop=signal.SIGTERM):
-    """Its notebooks are in `folder / "my notebooks"`."""
+    """Its notebooks are in `folder / NOTEBOOKS`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     private = {f"JUPYTER_{kind}_DIR": str(folder / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
     offline = ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     offline += ["--LabApp.extension_manager=readonly", "--ServerApp.log_level=WARN"]
-    command = [sys.executable, "-m", "workbench", "lab", "--dir", folder / "my notebooks", "--no-browser"]
+    command = [sys.executable, "-m", "workbench", "lab", "--dir", folder / NOTEBOOKS.parent, "--no-browser"]
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     server = subprocess.Popen(
         [*command, f"--port={port}", *offline],
@@ -83,8 +84,8 @@ def run_all(page, address):
 def open_cells(page, lab, folder, *cells):
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-    nbformat.write(notebook, folder / "my notebooks" / "own.ipynb")
-    visit(page, f"{lab}/lab/tree/own.ipynb")
+    nbformat.write(notebook, folder / NOTEBOOKS / "own.ipynb")
+    visit(page, f"{lab}/lab/tree/notebooks/own.ipynb")
 
 
 def run_cell(page, index):

@@ -3,10 +3,11 @@
 import urllib.error
 import urllib.request
 
+import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.widgets.browser import keep_picture, run_all
+from tests.widgets.browser import NOTEBOOKS, keep_picture, run_all
 
 pytestmark = pytest.mark.slow
 
@@ -14,6 +15,17 @@ pytestmark = pytest.mark.slow
 def keep_pictures(page, *names):
     for index, name in enumerate(names):
         keep_picture(page.locator(".wb-panel").nth(index), name)
+
+
+def add_link(folder, name):
+    """To a page of its own. JupyterLab's heading ids keep their capitals, so GitHub's form needs an explicit anchor."""
+    docs = folder / NOTEBOOKS.parent / "docs"
+    picture = f"![A copied picture](images/{min(docs.glob('images/*.png')).name})"
+    (docs / "own.md").write_text("Text\n\n" * 300 + f'<a id="far-down"></a>\n\n## Far down\n\n{picture}\n')
+    notebook = nbformat.read(path := folder / NOTEBOOKS / name, 4)
+    notebook.cells.append(nbformat.v4.new_markdown_cell("[Our own page](../docs/own.md#far-down)"))
+    nbformat.write(notebook, path)
+    return "Our own page"
 
 
 def test_checkboxes_and_slider(page, lab):
@@ -38,8 +50,9 @@ def test_checkboxes_and_slider(page, lab):
     keep_pictures(page, "pass-switches", "pruning-slider")
 
 
-def test_permutations_and_layout_steps(page, lab):
-    run_all(page, f"{lab}/lab/tree/04-where-do-the-transposes-go.ipynb")
+def test_permutations_layout_steps_and_a_link_to_the_docs(page, lab, tmp_path):
+    link = add_link(tmp_path, "04-where-do-the-transposes-go.ipynb")
+    run_all(page, f"{lab}/lab/tree/notebooks/04-where-do-the-transposes-go.ipynb")
     expect(page.get_by_text("The same answer, with 0 Transposes")).to_be_attached()
 
     page.get_by_label("then", exact=True).select_option(label="(0, 3, 1, 2)")
@@ -50,3 +63,7 @@ def test_permutations_and_layout_steps(page, lab):
     page.keyboard.press("Enter")
     expect(page.get_by_alt_text("Step 2, after move-transposes: 1 Transpose")).to_be_attached()
     keep_pictures(page, "permutations", "layout-steps")
+
+    page.get_by_role("link", name=link).click()
+    expect(page.locator(".jp-MarkdownViewer").get_by_role("heading", name="Far down")).to_be_in_viewport()
+    expect(page.get_by_alt_text("A copied picture")).not_to_have_js_property("naturalWidth", 0)

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.graph.test_drawing import NESTED
 from tests.helpers import parse
-from tests.widgets.browser import keep_picture, menu, open_cells, run_cell, visit
+from tests.widgets.browser import NOTEBOOKS, keep_picture, menu, open_cells, run_cell, visit
 
 pytestmark = pytest.mark.slow
 
@@ -72,7 +72,7 @@ def assert_it_fits(page):
 
 
 def test_the_notebook(page, lab, tmp_path):
-    visit(page, f"{lab}/lab/tree/09-what-did-that-pass-do.ipynb")
+    visit(page, f"{lab}/lab/tree/notebooks/09-what-did-that-pass-do.ipynb")
     run_cell(page, 0)
     before, after = (page.get_by_role("region", name=side, exact=True) for side in ("Before", "After"))
     expect(after).to_contain_text("After: 100 nodes")
@@ -140,7 +140,7 @@ def test_the_notebook(page, lab, tmp_path):
     expect(page.get_by_text("wb.prune(model, sparsity=0.6, scope='global')")).to_be_visible()
     page.get_by_role("button", name="Export").click()
     expect(page.get_by_text("Exported to exported.")).to_be_visible()
-    assert (tmp_path / "my notebooks" / "exported" / "model.onnx").is_file()
+    assert (tmp_path / NOTEBOOKS / "exported" / "model.onnx").is_file()
 
     page.get_by_role("tab", name="Pinned").click()
     page.get_by_role("button", name="Show default").click()
@@ -153,7 +153,7 @@ def test_the_notebook(page, lab, tmp_path):
 
 
 def test_a_pass_of_ones_own_in_the_dark_and_by_keyboard(page, lab):
-    visit(page, f"{lab}/lab/tree/10-can-i-write-my-own-pass.ipynb")
+    visit(page, f"{lab}/lab/tree/notebooks/10-can-i-write-my-own-pass.ipynb")
     menu(page, "Settings", "Theme", "JupyterLab Dark")
     expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
     run_cell(page, 0)
@@ -201,7 +201,7 @@ def test_a_pass_that_raises_and_hostile_names(page, lab, tmp_path):
     proto = parse("g (float[2] x) => (float[2] y) { a = Neg(x) b = Identity(a) y = Abs(b) }")
     for node, name in zip(proto.graph.node, NAMES, strict=True):
         node.name = name
-    onnx.save(proto, tmp_path / "my notebooks" / "m.onnx")
+    onnx.save(proto, tmp_path / NOTEBOOKS / "m.onnx")
     cell = """import workbench as wb
 wb.passes.define("raises")(lambda node, edit: 1 / 0)
 wb.passes.define("declines")(lambda node, edit: edit.decline(node.name))
@@ -232,15 +232,15 @@ wb.explore(wb.load("m.onnx"), passes=["declines", "identities"])"""
 
     page.get_by_role("button", name="Export").click()
     expect(page.get_by_text("Exported to")).to_be_visible()
-    with open(tmp_path / "my notebooks" / "exported" / "declined.csv", encoding="utf-8-sig") as file:
+    with open(tmp_path / NOTEBOOKS / "exported" / "declined.csv", encoding="utf-8-sig") as file:
         assert [row["Node"] for row in csv.DictReader(file)] == [NAMES[0], "'=1+1"]
-    assert "&lt;script&gt;" in (picture := (tmp_path / "my notebooks" / "exported" / "graph.svg").read_text())
+    assert "&lt;script&gt;" in (picture := (tmp_path / NOTEBOOKS / "exported" / "graph.svg").read_text())
     assert "<script>" not in picture
 
 
 @pytest.mark.posix
 def test_subgraphs_open_and_nothing_outlives_a_busy_or_restarted_kernel(page, lab, tmp_path):
-    onnx.save(parse(NESTED), tmp_path / "my notebooks" / "m.onnx")
+    onnx.save(parse(NESTED), tmp_path / NOTEBOOKS / "m.onnx")
     first = """import workbench as wb
 model = wb.load("m.onnx")
 explorer = wb.explore(model)
@@ -260,7 +260,7 @@ ctypes.PyDLL(None).system(b'touch busy; until [ -e go ]; do sleep 0.1; done')"""
     settle(page)
 
     run_cell(page, 1)
-    while not (tmp_path / "my notebooks" / "busy").exists():
+    while not (tmp_path / NOTEBOOKS / "busy").exists():
         expect(page.get_by_text("Error:")).to_have_count(0)
         page.wait_for_timeout(100)
     for widget in widgets:
@@ -269,7 +269,7 @@ ctypes.PyDLL(None).system(b'touch busy; until [ -e go ]; do sleep 0.1; done')"""
     expect(explorer.locator(".wb-stale .wb-panes")).to_be_visible()
     expect(panel.locator(".wb-view")).to_have_class(re.compile("wb-stale"))
     assert not re.search(r"\d", explorer.locator(".wb-summary-cards").inner_text())
-    (tmp_path / "my notebooks" / "go").touch()
+    (tmp_path / NOTEBOOKS / "go").touch()
     expect(panel.locator(".wb-view:not(.wb-stale)")).to_contain_text("7 -> 7 nodes")
     expect(after).to_contain_text("After: 7 nodes")
 
