@@ -72,7 +72,8 @@ def beside(row: Row, baseline: Row | None) -> Row:
     """A latency with its speed-up, as records hold them."""
     if baseline is None:
         return row
-    return row | dict(zip(("speedup_q1", "speedup", "speedup_q3"), speedup(row, baseline), strict=True))
+    ratio = Speedup(1.0, 1.0, 1.0) if row is baseline else speedup(row, baseline)
+    return row | dict(zip(("speedup_q1", "speedup", "speedup_q3"), ratio, strict=True))
 
 
 def _repeat(call: Callable[[], object], seconds: float, fewest: int) -> np.ndarray:

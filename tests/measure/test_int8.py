@@ -57,7 +57,7 @@ def test_a_quantised_model_against_all_four_peers_on_its_original(home, reporter
     assert all(1e-4 < row["error"] < 0.5 and row["accuracy"] > 0.7 for row in rows[3:])
     assert (record.settings["calibration"], list(home.iterdir()), reporter.exists()) == (8, [], False)
     record.save(tmp_path / "record.json")
-    assert "OpenVINO, its int8" in str(wb.measure.Record.load(tmp_path / "record.json"))
+    assert "OpenVINO int8" in str(wb.measure.Record.load(tmp_path / "record.json"))
 
     # They are quantised once, for any batch, and really compute in integers.
     monkeypatch.setattr(_int8, "_run", None)
@@ -77,7 +77,7 @@ def test_a_quantised_model_against_all_four_peers_on_its_original(home, reporter
     assert "the fastest peer" in latency.get_suptitle()
     assert not any("differ" in label.get_text() for label in latency.axes[0].get_yticklabels())
     assert [bar.get_width() for bar in bars[2].patches[2:]] == [row["median_ms"] for row in both.tables["engines"]]
-    assert "OpenVINO, its int8" in [text.get_text() for text in wb.plots.tradeoff(both).axes[0].get_legend().texts]
+    assert "OpenVINO int8" in [text.get_text() for text in wb.plots.tradeoff(both).axes[0].get_legend().texts]
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import xml.etree.ElementTree as ET
 
@@ -10,14 +11,14 @@ from tests.helpers import DATA, HOSTILE, small_network, weights_of
 
 
 def stored(kind):
-    return wb.measure.Record.load(DATA / "records" / f"{kind}-v1.json")
+    return wb.measure.Record.load(next(DATA.rglob(f"{kind}-v1.json")))
 
 
 def test_latency_draws_the_record():
     record = stored("benchmark")
     rows, figure = record.tables["engines"], wb.plots.latency(record)
     assert [bar.get_width() for bar in figure.axes[0].patches] == [row["median_ms"] for row in rows]
-    assert f"{rows[0]['speedup']:.1f}x" in figure.get_suptitle()
+    assert f"{min(row['median_ms'] for row in rows[1:]) / rows[0]['median_ms']:.1f}x" in figure.get_suptitle()
     assert figure.axes[0].get_xlabel() == "Latency (ms)"
 
 
@@ -43,11 +44,89 @@ def test_the_frontier_marks_what_was_chosen_and_says_when_a_peer_wins():
     figure = wb.plots.frontier(record)
     (star,) = (line for line in figure.axes[0].lines if line.get_marker() == "*")
     assert star.get_xydata().tolist() == [[ours["median_ms"], 100 * ours["accuracy"]]]
-    assert figure.get_suptitle().startswith("Ours is 2.22x")
-    peer["speedup"] = 2 * ours["speedup"]
-    assert wb.plots.frontier(record).get_suptitle().startswith("Ours is 2.22x")  # since it loses too much
+    title = figure.get_suptitle()
+    assert title.startswith("Ours runs at 2.")
+    peer |= {key: ours[key] / 2 for key in ("q1_ms", "median_ms", "q3_ms")}
+    assert wb.plots.frontier(record).get_suptitle() == title  # since it loses too much
     peer["keeps_budget"] = True
-    assert wb.plots.frontier(record).get_suptitle().startswith("A peer wins: ONNX Runtime, its int8, on a 60x60")
+    assert title_of(wb.plots.frontier(record)).startswith("A peer wins: ONNX Runtime int8 on a 60x60")
+
+
+def title_of(figure):
+    return " ".join(figure.get_suptitle().split())
+
+
+def timed(row, low, middle, high):
+    """Files of earlier releases have a speed-up that is not the ratio of their times."""
+    row |= {"q1_ms": low, "median_ms": middle, "q3_ms": high, "speedup": 11.8}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "words"),
+    [
+        ((4.8, 4.9, 5), "at 4.9x the speed of"),
+        ((1.05, 1.3, 1.4), "level with"),
+        ((0.4, 0.5, 0.6), "at 0.50x the speed"),
+    ],
+)
+def test_a_title_is_of_the_times_that_are_drawn(theirs, words):
+    for draw, record in ((wb.plots.latency, stored("benchmark")), (wb.plots.tradeoff, stored("tradeoff"))):
+        for row in (*record.tables["engines"], *record.tables.get("models", ())):
+            timed(row, *(theirs if row.get("engine", "workbench") != "workbench" else (0.9, 1, 1.1)))
+        assert words in title_of(draw(record))
+
+
+def test_a_close_second_is_named():
+    first, second, *others = (record := stored("tradeoff")).tables["models"]
+    for row in others:
+        timed(row, 9, 9, 9)
+    timed(first, 0.9, 1, 1.1)
+    second["series"] = "Second"
+    for times, is_open in (((1.05, 1.1, 1.2), True), ((1.15, 1.2, 1.3), False)):
+        timed(second, *times)
+        assert ("within the noise, 'Second'" in title_of(wb.plots.side_by_side(record))) == is_open
+
+
+def test_broken_models_leave_the_axis_to_the_good_ones():
+    record = stored("tradeoff")
+    for row in record.tables["models"]:
+        row |= {"accuracy_low": 0.92, "accuracy": 0.93, "accuracy_high": 0.94}
+    row |= {"accuracy_low": 0.08, "accuracy": 0.1, "accuracy_high": 0.12}
+    (floor, top), (bottom, ceiling) = (axes.get_ylim() for axes in wb.plots.tradeoff(record).axes)
+    assert bottom < 8 < 90 < ceiling == floor < 92 < 94 < top < 96
+
+
+DRAWN = {
+    "benchmark": "latency layers",
+    "roofline": "roofline",
+    "compiling": "compiling",
+    "decoding": "decoding",
+    "density": "density",
+    "frontier": "frontier",
+    "gpu": "gpu",
+    "grid": "configurations",
+    "layouts": "transposes layout_graph",
+    "pipelines": "memory_over_time peak_memory compile_time",
+    "plan": "memory_plan",
+    "schedules": "schedules",
+    "sweep": "sweep",
+    "tradeoff": "tradeoff side_by_side",
+    "zeros": "sparsity_patterns",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [contextlib.nullcontext, wb.plots.narrow], ids=["wide", "narrow"])
+@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind, names in DRAWN.items() for name in names.split()])
+def test_no_label_is_cut_off(kind, name, width):
+    with width():
+        figure = getattr(wb.plots, name)(stored(kind))
+    figure.draw_without_rendering()
+    names = [x.label for axes in figure.axes for x in (axes.xaxis, axes.yaxis) if x.get_label_text()]
+    for label in [*figure.texts, *names, *filter(None, (axes.get_legend() for axes in figure.axes))]:
+        box = label.get_window_extent()
+        assert figure.bbox.padded(1).contains(*box.min), label
+        assert figure.bbox.padded(1).contains(*box.max), label
 
 
 def test_names_are_drawn_as_text():

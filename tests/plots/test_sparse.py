@@ -36,11 +36,20 @@ def test_density_draws_the_record():
     assert list(memory.lines[2].get_ydata()) == [row["bytes"] / 1e3 for row in ours]
 
 
+def test_the_title_says_where_the_lines_cross():
+    record = stored("density")
+    for row in record.tables["formats"]:
+        is_ours = row["format"] == "csr"
+        row |= {"median_ms": row["density"] if is_ours else 0.42, "bytes": 800 * row["density"] if is_ours else 392}
+    title = " ".join(wb.plots.density(record).get_suptitle().split())
+    assert title.endswith("NumPy up to a density of about 42%, and smaller up to a density of about 49%")
+
+
 def test_the_tradeoff_has_a_point_for_each_model():
     record = stored("tradeoff")
     record.tables["models"][0]["series"] = HOSTILE
     figure = wb.plots.tradeoff(record)
-    points = [tuple(point) for each in figure.axes[0].containers for point in each.lines[0].get_xydata()]
+    points = [tuple(point) for each in figure.axes[0].lines[:-1] for point in each.get_xydata()]
     assert sorted(points) == sorted((row["median_ms"], 100 * row["accuracy"]) for row in record.tables["models"])
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(svg := io.BytesIO(), format="svg")
@@ -52,6 +61,7 @@ def test_clouds_in_two_and_three_dimensions_and_empty():
     figure = wb.plots.clouds({"flat": flat, HOSTILE: solid, "empty": wb.sparse.voxelize(np.empty((0, 2)), 1)})
     figure.savefig(io.BytesIO())
     np.testing.assert_array_equal(figure.axes[0].collections[0].get_offsets(), flat.coordinates)
+    np.testing.assert_array_equal(figure.axes[1].collections[0].get_array(), solid.coordinates[:, 2])
 
 
 def test_bad_arguments(fashion):

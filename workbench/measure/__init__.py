@@ -11,6 +11,7 @@ from workbench.measure._layouts import trace_layouts
 from workbench.measure._perplexity import perplexity
 from workbench.measure._pipelines import compare_pipelines
 from workbench.measure._record import Record
+from workbench.measure._schedules import compare_schedules
 from workbench.measure._simulator import predict_memory
 from workbench.measure._sticks import stickification
 from workbench.measure._tradeoff import compare_models
@@ -22,6 +23,7 @@ __all__ = [
     "compare_compiling",
     "compare_models",
     "compare_pipelines",
+    "compare_schedules",
     "decoding",
     "example_feeds",
     "find_fault",

@@ -128,7 +128,7 @@ def _entries(report: AccelerateReport, names: list[str], calibration: list[Feed]
         yield _Entry(name, "our model", "our model", plain(name, chosen._model))
     sizes = dict.fromkeys(filter(None, [*smaller_sizes(feeds)[:_SIZES], chosen.form.picture]))
     for name, size in itertools.product((name for name in names if name in INT8), sizes):
-        yield _Entry(name, "smaller", "a {}x{} picture".format(*size), functools.partial(in_int8, name, size), size)
+        yield _Entry(name, "smaller", "a {}x{} image".format(*size), functools.partial(in_int8, name, size), size)
 
 
 def _scores(verdict: Verdict, count: int) -> dict[str, Any]:

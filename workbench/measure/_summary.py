@@ -7,7 +7,9 @@ from typing import Any
 
 from workbench._display import Table, counted, in_bytes
 from workbench._sampling import so_many_of
+from workbench._timing import speedup
 from workbench.measure._engines import ENGINES, OURS
+from workbench.measure._verdicts import compared, fastest
 
 Row = Mapping[str, Any]
 Column = tuple[str, str, Callable[[Row], str]]  # the field that must have a value, the heading, and the cell
@@ -133,7 +135,7 @@ _COLUMNS: dict[str, list[Column]] = {
     "models": [
         ("series", "Model", lambda r: r["series"]),
         ("zeros", "Zeros, of all weights", lambda r: f"{r['zeros']:.0%}"),
-        ("bytes", "Constants", lambda r: in_bytes(r["bytes"])),
+        ("bytes", "Weights", lambda r: in_bytes(r["bytes"])),
         *_TIME_COLUMNS,
         ("accuracy", "Accuracy", lambda r: f"{r['accuracy']:.1%}"),
         ("accuracy_low", "95% interval", lambda r: f"{r['accuracy_low']:.1%} - {r['accuracy_high']:.1%}"),
@@ -147,6 +149,14 @@ _COLUMNS: dict[str, list[Column]] = {
         ("accuracy", "Accuracy", lambda r: f"{r['accuracy']:.1%}"),
         ("accuracy_low", "90% interval", lambda r: f"{r['accuracy_low']:.1%} - {r['accuracy_high']:.1%}"),
         ("keeps_budget", "Within the budget", lambda r: "yes" if r["keeps_budget"] else "no"),
+    ],
+    "schedules": [
+        ("schedule", "Schedule", lambda r: r["schedule"]),
+        ("median_ms", "Median µs", lambda r: f"{1e3 * r['median_ms']:.2f}"),
+        ("q1_ms", "Quartiles", lambda r: f"{1e3 * r['q1_ms']:.2f} - {1e3 * r['q3_ms']:.2f}"),
+        ("speedup", "vs the first", _TIME_COLUMNS[2][2]),
+        ("whole_ms", "All kernels, ms", lambda r: f"{r['whole_ms']:.3f}"),
+        *_TIME_COLUMNS[3:],
     ],
     "formats": [
         ("density", "Density", lambda r: f"{r['density']:.1%}"),
@@ -167,7 +177,7 @@ _COLUMNS: dict[str, list[Column]] = {
         ("bytes", "Weights", lambda r: in_bytes(r["bytes"])),
         ("error", "Error", lambda r: f"{r['error']:.0e}"),
         ("accuracy", "Accuracy", lambda r: f"{r['accuracy']:.1%}"),
-        ("pictures", "Pictures", pictures_of),
+        ("pictures", "Images", pictures_of),
         *_TIME_COLUMNS[:3],
         ("compile_s", "Compile s", lambda r: f"{r['compile_s']:.2f}"),
         ("peak_bytes", "Peak memory", lambda r: in_bytes(r["peak_bytes"])),
@@ -199,12 +209,12 @@ def winner(points: Sequence[Row]) -> str:
     (ours,), quality = (row for row in points if row["role"] == "chosen"), quality_of(points)
     peers = [row for row in points if row["engine"] != OURS]
     good = [row for row in peers if row["keeps_budget"] or row[quality] >= ours[quality]]
-    best = max(good or peers[:1], key=lambda row: row["speedup"])
-    name, ratio = f"{ENGINES.get(best['engine'], best['engine'])}, on {best['what']}", best["speedup"] / ours["speedup"]
-    if ratio > 1:
-        return f"A peer wins: {name}, is {ratio:.2f}x as fast as ours"
-    missed = ", but on these samples it is outside the budget" * (not ours["keeps_budget"])
-    return f"Ours is {1 / ratio:.2f}x as fast as the best peer that keeps the budget ({name}){missed}"
+    best = fastest(good or peers[:1])
+    name = f"{ENGINES.get(best['engine'], best['engine'])} on {best['what']}"
+    if speedup(ours, best).high < 1:
+        return f"A peer wins: {name} runs {compared(best, ours, 'ours')}"
+    missed = ", but on these samples ours is outside it" * (not ours["keeps_budget"])
+    return f"Ours runs {compared(ours, best, name)}, the best peer within the budget{missed}"
 
 
 def quality_of(points: Sequence[Row]) -> str:

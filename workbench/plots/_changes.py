@@ -14,7 +14,8 @@ from workbench.graph._model import Model
 from workbench.graph._nodes import count_nodes
 from workbench.measure._diff import named
 from workbench.measure._record import Record
-from workbench.plots._figure import figure
+from workbench.measure._verdicts import fastest, level_with
+from workbench.plots._figure import figure, panels
 from workbench.plots._parts import bars, caption, check_kind
 from workbench.plots._style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, shortened, tint
 
@@ -79,19 +80,18 @@ def configurations(record: Record) -> Figure:
     check_kind(record, "grid")
     if not (rows := record.tables["configurations"][:_MOST_BARS]):
         raise WorkbenchError("This record has no configurations. Pin some first.")
-    panels = [panel for panel in _PANELS if any(row.get(panel[0][1]) is not None for row in rows)] or _PANELS[:1]
+    quantities = [panel for panel in _PANELS if any(row.get(panel[0][1]) is not None for row in rows)] or _PANELS[:1]
     if any("accuracy" in row for row in rows):
-        panels = [panel for panel in panels if "drift" not in panel[0]]
+        quantities = [panel for panel in quantities if "drift" not in panel[0]]
     title = "No configuration has been timed"
-    if timed := [row for row in rows if row.get("speedup")]:
-        best = max(timed, key=lambda row: row["speedup"])
-        title = (
-            f"The fastest is '{shortened(best['label'], 50)}', at {best['speedup']:.2f}x ONNX Runtime on the original"
-        )
+    if timed := [row for row in rows if row.get("median_ms")]:
+        best = fastest(timed)
+        title = f"The fastest is '{shortened(best['label'], 50)}'{level_with(best, timed, 'label')}"
+        title += f", at {best['median_ms']:.3g} ms"
     legend = "Whiskers: quartiles, and the 95% interval. No bar: not measured"
     with figure(title, caption(record, legend), 1.7 + 0.32 * len(rows)) as fig:
-        (grid,) = fig.subplots(1, len(panels), sharey=True, squeeze=False)
-        for axes, (fields, factor, name, colour, form) in zip(grid, panels, strict=True):
+        grid = panels(fig, [1] * len(quantities), sharey=True)
+        for axes, (fields, factor, name, colour, form) in zip(grid, quantities, strict=True):
             spread = factor * np.array([[row.get(field) for row in rows] for field in fields], float)
             bars(axes, spread, colour, form)
             axes.set(xlabel=name, xlim=(0, 1.25 * axes.get_xlim()[1]))

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from workbench._display import in_bytes
 from workbench.measure._record import Record
-from workbench.plots._figure import figure
+from workbench.plots._figure import figure, panels
 from workbench.plots._parts import bars, caption, check_kind, spread_of
 from workbench.plots._style import BLUE, GREY, RED, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_INSIDE: dict[str, Any] = {"ha": "right", "va": "center", "color": "white", "fontsize": 9}
 
 
 def decoding(record: Record) -> Figure:
@@ -28,13 +26,11 @@ def decoding(record: Record) -> Figure:
     legend = (
         "Medians and quartiles. The limit is the best rate at which a plain loop reads as many bytes as a token needs"
     )
-    with figure(title, caption(record, legend), 1.9 + 0.5 * len(rows)) as fig:
-        speed, quality = fig.subplots(1, 2, sharey=True, width_ratios=(2, 1))
+    with figure(title, caption(record, legend), 1.3 + 0.45 * len(rows)) as fig:
+        speed, quality = panels(fig, [2, 1], sharey=True)
         speeds, (limits,) = spread_of(rows, "q1", "median", "q3"), spread_of(rows, "limit")
         speed.barh(range(len(rows)), limits, height=0.7, fill=False, edgecolor=RED, linestyle="--", label="The limit")
-        bars(speed, speeds, BLUE, "")
-        for at, (low, median, _) in enumerate(speeds.T):
-            speed.annotate(f"{median:,.0f}", (low, at), (-4, 0), textcoords="offset points", **_INSIDE)
+        bars(speed, speeds, BLUE, "{:,.0f}")
         speed.set(xlim=(0, 1.05 * max(limits.max(), speeds.max())), xlabel="Tokens a second")
         speed.set_yticks(range(len(rows)), [f"{shortened(x['name'])}\n{in_bytes(x['bytes'])} a token" for x in rows])
         speed.invert_yaxis()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from workbench.measure._record import Record
-from workbench.plots._figure import figure
+from workbench.plots._figure import figure, panels
 from workbench.plots._parts import bars, caption, check_kind, spread_of
 from workbench.plots._style import BLUE, GREY, shortened
 
@@ -27,7 +27,7 @@ def gpu(record: Record) -> Figure:
     with figure(
         title, caption(record, "Medians and quartiles. Drift is from float32"), 2 + 0.45 * (1 + len(ours))
     ) as fig:
-        for axes, (batch, rows) in zip(fig.subplots(1, len(batches), squeeze=False)[0], batches.items(), strict=True):
+        for axes, (batch, rows) in zip(panels(fig, [1] * len(batches)), batches.items(), strict=True):
             times = spread_of(rows, "q1_ms", "median_ms", "q3_ms")
             bars(axes, times, [GREY, *[BLUE] * (len(rows) - 1)], "{:,.2f}")
             names = [

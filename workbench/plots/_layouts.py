@@ -15,7 +15,7 @@ from workbench._errors import WorkbenchError
 from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
 from workbench.graph._portable import PREFIXES
 from workbench.measure._record import Record
-from workbench.plots._figure import figure
+from workbench.plots._figure import figure, legend_above, panels
 from workbench.plots._parts import Rows, bars, caption, check_kind, spread_of
 from workbench.plots._style import BLUE, GREY, INK, ORANGE, PALE, RED, shortened, tint
 
@@ -43,7 +43,7 @@ def transposes(record: Record) -> Figure:
     legend = "After each pass that changed the graph"
     legend += ". At a star, some sizes are not known until it runs" * any(row["unsized"] for row in steps)
     with figure(title, caption(record, legend), 1.5 + 0.32 * len(steps)) as fig:
-        count, size = fig.subplots(1, 2, sharey=True)
+        count, size = panels(fig, [1, 1], sharey=True)
         bars(count, spread_of(steps, *["transposes"] * 3), RED, "{:,.0f}")
         unit, scale = ("MB", 1e-6) if max(row["bytes"] for row in steps) >= 10**6 else ("kB", 1e-3)
         bars(size, scale * spread_of(steps, *["bytes"] * 3), GREY, "{:.3g}")
@@ -81,7 +81,7 @@ def layout_graph(record: Record, step: int = -1) -> Figure:
             _draw_box(axes, nodes[index], centre)
         keys = [Patch(facecolor=colour, edgecolor=GREY, label=name) for name, colour, _ in _BOXES.values()]
         mark = Line2D([], [], linestyle="", label="Transpose", **_MARK)
-        axes.legend(handles=[*keys, mark], loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0)
+        legend_above(axes, [*keys, mark], 4)
     return fig
 
 

@@ -12,6 +12,7 @@ from workbench._display import in_bytes
 from workbench._errors import WorkbenchError, check_choice
 from workbench.measure._engines import ENGINES
 from workbench.measure._record import Record
+from workbench.measure._verdicts import compared
 from workbench.plots._figure import figure
 from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of
 from workbench.plots._style import GREY, PALE, TOOL_STYLES, shortened
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Row = Mapping[str, Any]
+_RANGE = ("least_seconds", "seconds", "most_seconds")
 _NAMED_SHARE = 0.025  # of the axis: a shorter step has no room for its name
 
 
@@ -56,7 +58,7 @@ def peak_memory(record: Record, published: Mapping[str, float] | None = None) ->
     peaks = np.array([*(run["peak_bytes"] for run in runs), *others.values()], float) / 1e9
     colours = [TOOL_STYLES[run["tool"]][0] for run in runs] + [GREY] * len(others)
     with figure(_memory_finding(record), caption(record, "The whole process"), 1.5 + 0.42 * len(names)) as fig:
-        bars(axes := fig.subplots(), np.array([peaks] * 3), colours, "{:.3g} GB")
+        bars(axes := fig.subplots(), np.array([peaks] * 3), colours, lambda peak: in_bytes(1e9 * peak))
         _label_bars(axes, names, "Peak resident memory (GB)")
     return fig
 
@@ -65,14 +67,13 @@ def compile_time(record: Record) -> Figure:
     """How long each tool takes from file to file, and how many constant nodes it leaves unfolded."""
     runs = _runs(record, "pipelines")
     done = sorted((run for run in runs if run["status"] == "done"), key=lambda run: run["seconds"])
-    title = f"The fastest is {_name(done[0])}, in {done[0]['seconds']:.1f} s" if done else "No run finished"
-    if done and done[0]["tool"] != "onnxruntime" and (speedup := done[0].get("speedup")):
-        title += f": {speedup:.1f}x the speed of ONNX Runtime" if speedup >= 1.1 else ", about level with ONNX Runtime"
+    title = f"The fastest is {_name(done[0])}, in {done[0]['seconds']:.3g} s" if done else "No run finished"
+    title += "".join(f". It runs {compared(done[0], run, _name(run), _RANGE)}" for run in done[1:2])
     repeats = record.settings["repeats"]
     legend = f"Bars: median of {repeats} runs. Whiskers: range" if repeats > 1 else "One run each"
     with figure(title, caption(record, legend), 1.5 + 0.42 * len(runs)) as fig:
-        spread = spread_of(runs, "least_seconds", "seconds", "most_seconds")
-        bars(axes := fig.subplots(), spread, [TOOL_STYLES[run["tool"]][0] for run in runs], "{:.1f} s")
+        spread = spread_of(runs, *_RANGE)
+        bars(axes := fig.subplots(), spread, [TOOL_STYLES[run["tool"]][0] for run in runs], "{:.3g} s")
         names = [_name(run) + (f" ({run['unfolded']:,} unfolded)" if run.get("unfolded") else "") for run in runs]
         _label_bars(axes, names, "Time of the whole process (s)")
     return fig

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +30,7 @@ _SOURCES = {
     "grid": "wb.measure.sweep_grid",
     "decoding": "wb.measure.decoding",
     "density": "wb.measure.sweep_density",
+    "schedules": "wb.measure.compare_schedules",
     "gpu": "gpu.json",
     "plan": "memory-plan.json",
     "sticks": "stick-layout.json",
@@ -45,7 +46,7 @@ def check_kind(record: object, *kinds: str) -> None:
 
 def caption(record: Record, legend: str, scored: bool = True) -> str:
     counts = next((x for x in (record.settings, *record.tables.get("configurations", ())) if x.get("pictures")), None)
-    pictures = f" Accuracy on {pictures_of(counts)} pictures." if scored and counts else ""
+    pictures = f" Accuracy on {pictures_of(counts)} images." if scored and counts else ""
     where = conditions(record.kind, record.machine, record.settings)
     return f"{legend}. {record.settings['model']}; {where}.{pictures}"
 
@@ -62,11 +63,11 @@ def spread_of(rows: Rows, *low_middle_high: str) -> np.ndarray:
     return np.array([[row[key] for row in rows] for key in low_middle_high], float)
 
 
-def bars(axes: Axes, spread: np.ndarray, colours: str | list[str], label: str) -> None:
+def bars(axes: Axes, spread: np.ndarray, colours: str | list[str], label: str | Callable[[float], str]) -> None:
     low, middle, high = spread
     whiskers = np.maximum([middle - low, high - middle], 0)
     drawn = axes.barh(range(len(middle)), middle, xerr=whiskers, color=colours, ecolor=INK, height=0.7)
-    axes.bar_label(drawn, [label.format(value) for value in middle], padding=4, fontsize=9)
+    axes.bar_label(drawn, list(map(label.format if isinstance(label, str) else label, middle)), padding=4, fontsize=9)
     axes.set_xlim(0, 1.2 * np.nan_to_num(high).max() or 1)
     axes.grid(axis="x")
 

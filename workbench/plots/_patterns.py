@@ -10,7 +10,7 @@ import numpy as np
 from workbench.graph._model import Model, check_model
 from workbench.measure._record import Record
 from workbench.measure._snapshots import CORNER, zeros_of
-from workbench.plots._figure import figure
+from workbench.plots._figure import figure, is_narrow
 from workbench.plots._parts import caption, check_kind, spread_of
 from workbench.plots._style import BLUE, shortened
 
@@ -41,7 +41,7 @@ def sparsity_patterns(model: Model | Record, layers: Iterable[str] | None = None
             layer, axes = chosen[index], fig.add_subplot(grid[0, column])
             kept, palette = [list(map(int, line)) for line in layer["corner"].split()], ["white", BLUE]
             axes.imshow(kept, cmap=colors.ListedColormap(palette), vmin=0, vmax=1, interpolation="nearest")
-            name = f"{index + 1}: {shortened(layer['name'], 18)}"
+            name = f"{index + 1}: {shortened(layer['name'], 9 if is_narrow() else 18)}"
             axes.set_title(f"{name}\n{rows[index]:.0f} x {columns[index]:.0f}", size=9)
             axes.set(xticks=[], yticks=[], anchor="N")
             axes.spines[:].set_visible(True)

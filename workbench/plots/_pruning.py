@@ -1,20 +1,16 @@
-"""What pruning costs: by layer, and against the speed that it buys."""
+"""What pruning costs, by layer."""
 
 from __future__ import annotations
 
-import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from workbench._arithmetic import ceil_div
 from workbench._errors import WorkbenchError
 from workbench.compress.prune._report import PruneReport
-from workbench.measure._engines import ENGINES
-from workbench.measure._record import Record
-from workbench.plots._figure import figure
-from workbench.plots._parts import caption, check_kind, scored_peers, spread_of
-from workbench.plots._style import BLUE, ENGINE_STYLES, GREY, ORANGE, RED, SERIES, shortened
+from workbench.plots._figure import figure, legend_above
+from workbench.plots._style import BLUE, GREY, ORANGE, RED, shortened
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,7 +26,7 @@ def sensitivity(report: PruneReport) -> Figure:
         raise WorkbenchError("This figure draws the report of wb.prune with calibration=.")
     curves, places = [dict(each.sensitivity) for each in layers], np.arange(len(layers))
     worst = max(layers, key=lambda each: each.sensitivity[-1][1])
-    title = f"The outputs mind '{shortened(worst.name)}' most, and it was given {worst.zeros / worst.weights:.0%} zeros"
+    title = f"The most sensitive layer, '{shortened(worst.name)}', was given {worst.zeros / worst.weights:.0%} zeros"
     legend = f"Drift is relative, and estimated from a small nudge before any refitting. {report._headline()}."
     with figure(title, legend, 5.4) as fig:
         drift, zeros = fig.subplots(2, sharex=True, height_ratios=[2, 1])
@@ -42,47 +38,11 @@ def sensitivity(report: PruneReport) -> Figure:
         drift.set_ylabel("Drift of the outputs (%)")
         drift.set_yscale("symlog", linthresh=0.1)
         drift.yaxis.set_major_formatter("{x:g}")
-        drift.legend(handles=drift.lines, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2)
+        legend_above(drift, drift.lines, 3)
         zeros.bar(places, [100 * each.zeros / each.weights for each in layers], color=GREY)
         zeros.set(ylabel="Zeros (%)", ylim=(0, 100), xlim=(-0.8, len(layers) - 0.2))
         named = places[:: ceil_div(len(layers), _MOST_NAMED)]
         zeros.set_xticks(named, [shortened(layers[place].name, 18) for place in named], rotation=90, size=7)
         for axes in (drift, zeros):
             axes.grid(axis="y")
-    return fig
-
-
-def tradeoff(record: Record) -> Figure:
-    """Accuracy against measured latency, with a line for each name of `wb.measure.compare_models`."""
-    check_kind(record, "tradeoff")
-    rows, peer = record.tables["models"], record.tables["engines"][0]["median_ms"]
-    best = min((row for row in rows if row["accuracy"] >= rows[0]["accuracy"] - 0.01), key=lambda row: row["median_ms"])
-    title = (
-        f"Within a point of '{shortened(rows[0]['series'])}', the fastest is '{shortened(best['series'])}': "
-        f"{best['accuracy']:.1%} right, at {best['speedup']:.1f}x the speed of ONNX Runtime"
-    )
-    legend = "On our kernels. Labels: zeros among all weights. Whiskers: quartiles, and the 95% interval"
-    with figure(title, caption(record, legend), 4.8) as fig:
-        axes, handles = fig.subplots(), list[Any]()
-        for name, (colour, marker) in zip(dict.fromkeys(row["series"] for row in rows), itertools.cycle(SERIES)):
-            own = sorted((row for row in rows if row["series"] == name), key=lambda row: row["zeros"])
-            x = spread_of(own, "q1_ms", "median_ms", "q3_ms")
-            y = 100 * spread_of(own, "accuracy_low", "accuracy", "accuracy_high")
-            whiskers = np.abs(y[::2] - y[1]), np.abs(x[::2] - x[1])
-            label = shortened(name, 32) + ("" if all(row["agrees"] for row in own) else " (outputs differ)")
-            handles.append(
-                axes.errorbar(x[1], y[1], *whiskers, color=colour, marker=marker, elinewidth=0.7, label=label)
-            )
-            shift = (4, -11) if len(handles) % 2 else (-14, 8)  # neighbouring series lie close
-            for row, place in zip(own, zip(x[1], y[1], strict=True), strict=True):
-                if row["zeros"] >= 0.1:
-                    axes.annotate(f"{row['zeros']:.0%}", place, shift, textcoords="offset points", size=8)
-        for each in scored_peers(record):
-            (colour, marker), place = ENGINE_STYLES[each["engine"]], (each["median_ms"], 100 * each["accuracy"])
-            handles += axes.plot(*place, marker, color=colour, fillstyle="none", label=ENGINES[each["engine"]])
-        handles.append(axes.axvline(peer, color=RED, linestyle="--", label="ONNX Runtime, on the first"))
-        axes.margins(y=0.1)
-        axes.set(xlabel="Latency (ms)", ylabel="Top-1 accuracy (%)", xlim=(0, None))
-        axes.legend(handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2)
-        axes.grid(visible=True)
     return fig

@@ -10,11 +10,13 @@ import numpy as np
 from workbench._arithmetic import ceil_div
 from workbench._display import counted
 from workbench._errors import WorkbenchError, check_count
+from workbench._timing import speedup
 from workbench.compress.quantize._report import QuantizeReport
 from workbench.measure._engines import ENGINES
 from workbench.measure._record import Record
+from workbench.measure._verdicts import compared, fastest, level_with
 from workbench.passes.rules._tiles import TileChoice
-from workbench.plots._figure import figure
+from workbench.plots._figure import figure, legend_above, panels
 from workbench.plots._parts import bars, caption, check_kind, scored_peers, spread_of
 from workbench.plots._style import (
     BLUE,
@@ -127,7 +129,7 @@ def fusion(function: Function, kernels: int = 12) -> Figure:
         axes.set_yticks(tops[:-1], [kernel.kind for kernel in shown], size=8)
         axes.spines[:].set_visible(False)
         handles = [Patch(facecolor=colour, edgecolor=GREY, label=role) for role, (colour, _) in _ROLES.items()]
-        axes.legend(handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0.2)
+        legend_above(axes, handles, 4)
     return fig
 
 
@@ -146,7 +148,7 @@ def quantisation_error(report: QuantizeReport) -> Figure:
             if own := [at for at, each in enumerate(report.layers) if each.kind == kind and np.isfinite(errors[at])]:
                 axes.plot(own, errors[own], marker, color=colour, markersize=5, label=kind)
         axes.set(xlabel="Products, in running order", ylabel=f"Error of the {what} (%)", ylim=(0, None))
-        axes.legend(handles=axes.lines, loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0.2)
+        legend_above(axes, axes.lines, 5)
         axes.grid(axis="y")
     return fig
 
@@ -157,21 +159,21 @@ def side_by_side(record: Record) -> Figure:
     rows, peer = record.tables["models"], record.tables["engines"][0]["median_ms"]
     ours, peers = len(rows), scored_peers(record)
     rows = [*rows, *(row | {"series": ENGINES[row["engine"]]} for row in map(dict, peers))]
-    first, best = rows[0], min(rows, key=lambda row: row["median_ms"])
-    title = f"'{shortened(best['series'])}' is the fastest"
-    if best is not first:
-        title += f", at {first['median_ms'] / best['median_ms']:.1f}x the speed of '{shortened(first['series'])}'"
+    first, best = rows[0], fastest(rows)
+    title = f"The fastest is '{shortened(best['series'])}'{level_with(best, rows, 'series')}"
+    if not speedup(best, first).is_open:
+        title += f", {compared(best, first, repr(shortened(first['series'])))}"
     legend = f"On our kernels{', but for the peers' * bool(peers)}. Dashed: ONNX Runtime on the first. "
     legend += "Whiskers: the 95% interval, and quartiles"
     with figure(title, caption(record, legend), 1.7 + 0.4 * len(rows)) as fig:
-        size, right, time = fig.subplots(1, 3, sharey=True)
+        size, right, time = panels(fig, [1, 1, 1], sharey=True)
         bars(size, 1e-6 * spread_of(rows[:ours], *["bytes"] * 3), GREY, "{:.3g}")
         bars(right, 100 * spread_of(rows, "accuracy_low", "accuracy", "accuracy_high"), GREEN, "{:.1f}")
         colours = [BLUE] * ours + [ENGINE_STYLES[row["engine"]][0] for row in peers]
         bars(time, spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, "{:.3g}")
         time.axvline(peer, color=RED, linestyle="--")
         names = [shortened(row["series"]) + " (outputs differ)" * (row["agrees"] is False) for row in rows]
-        size.set(xlabel="Constants (MB)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
+        size.set(xlabel="Weights (MB)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
         right.set(xlabel="Top-1 accuracy (%)", xlim=(0, 120), xticks=[0, 50, 100])
         time.set(xlabel="Latency (ms)", xlim=(0, max(1.05 * peer, 1.08 * time.get_xlim()[1])))
     return fig

@@ -12,7 +12,7 @@ from workbench._errors import WorkbenchError, check_choice
 from workbench.measure._record import Record
 from workbench.measure._snapshots import plan_of
 from workbench.measure._summary import WAY_NAMES
-from workbench.plots._figure import figure
+from workbench.plots._figure import figure, legend_above, panels
 from workbench.plots._parts import bars, caption, check_kind, spread_of
 from workbench.plots._style import BLUE, GREEN, GREY, INK, ORANGE, RED, SKY, shortened
 from workbench.runtime import Device, Function, Provisioner
@@ -41,7 +41,7 @@ def compiling(record: Record) -> Figure:
     legend = f"Fresh processes. Median and range of {repeats} runs" if repeats > 1 else "One fresh process each"
     legend += "".join(f"; {c['way']} {c['status']}" for c in record.tables["checks"] if c["status"] != "done")
     with figure(_compiling_finding(record), caption(record, legend), 1.6 + 0.3 * len(rows)) as fig:
-        time, memory = fig.subplots(1, 2, sharey=True)
+        time, memory = panels(fig, [1, 1], sharey=True)
         bars(time, spread_of(rows, "least_seconds", "seconds", "most_seconds"), colours, "{:.2f} s")
         bars(memory, spread_of(rows, *["peak_bytes"] * 3) / 1e6, colours, "{:,.0f} MB")
         names = [f"{WAY_NAMES[row['way']]}: {shortened(row['phase'])}" for row in rows]
@@ -82,7 +82,7 @@ def memory_plan(function: Function | Record) -> Figure:
         axes.set(xlim=(0, record.settings["steps"]), ylim=(0, 1.04 * whole / scale))
         axes.set(xlabel="Step", ylabel=f"Offset ({unit})")
         axes.locator_params(axis="x", integer=True)
-        axes.legend(handles=[*handles, peak], loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2)
+        legend_above(axes, [*handles, peak], 3)
     return fig
 
 
@@ -117,7 +117,7 @@ def devices(given: Provisioner | Device | Iterable[Device]) -> Figure:
         axes.set(xlabel="Memory (MB)", xlim=(0, 1.01 * widest), ylim=(len(shown) - 0.6, -0.7))
         axes.set(yticks=np.arange(len(shown)), yticklabels=[shortened(device.name) for device in shown])
         keys = [Patch(label=n, facecolor=colour, hatch=hatch, edgecolor="white") for n, colour, hatch in _USES.values()]
-        axes.legend(handles=keys, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2)
+        legend_above(axes, keys, 3)
     return fig
 
 
@@ -128,6 +128,6 @@ def _compiling_finding(record: Record) -> str:
         return "The time and memory of compiling"
     code, again = phases[way, "compile"], phases[way, "new weights"]
     return (
-        f"Without constants, the code is ready in {code['seconds']:.2f} s and {in_bytes(code['peak_bytes'])}; "
+        f"Without constants, the code is ready in {code['seconds']:.2f} s and {code['peak_bytes'] / 1e6:,.0f} MB; "
         f"new weights then take {again['seconds']:.2f} s"
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from workbench._display import counted, in_bytes
 from workbench._errors import WorkbenchError
 from workbench.measure._record import Record
 from workbench.measure._summary import FORMATS
-from workbench.plots._figure import figure
+from workbench.plots._figure import figure, is_narrow, legend_above, panels
 from workbench.plots._parts import Rows, caption, check_kind, log_scale, spread_of
 from workbench.plots._style import BLUE, ENGINE_STYLES, GREEN, GREY, INK, ORANGE, PURPLE, SKY, shortened, tint
 from workbench.sparse._arrays import BSR, CSR
@@ -41,7 +40,7 @@ def sparse_format(array: CSR | BSR) -> Figure:
         f"indices has each {unit}'s column, and indptr where each row's start. Dense takes {in_bytes(dense.nbytes)}."
     )
     width = max(array.shape[1] + 4 + max(array.nnz, len(array.indptr)), 18)
-    with figure(title, legend, 1 + 7.6 / width * max(len(dense), 5)) as fig:
+    with figure(title, legend, 1 + (4.2 if is_narrow() else 7.6) / width * max(len(dense), 5)) as fig:
         axes, left = (
             fig.add_subplot(xlim=(-0.1, width + 0.1), ylim=(max(len(dense), 5) + 0.1, -0.1)),
             dense.shape[1] + 4,
@@ -69,7 +68,7 @@ def density(record: Record) -> Figure:
     faster, smaller = (_wins(series["csr"], series["numpy"], key) for key in ("median_ms", "bytes"))
     title = f"Our CSR kernel is faster than dense NumPy {faster}, and smaller {smaller}"
     with figure(title, caption(record, "Lines: median. Bands: quartiles"), 4.2) as fig:
-        time, memory = fig.subplots(1, 2, sharex=True)
+        time, memory = panels(fig, [1, 1], sharex=True)
         for name, own in series.items():
             (colour, marker), shares = _STYLES[name], [100 * row["density"] for row in own]
             low, middle, high = 1e3 * spread_of(own, "q1_ms", "median_ms", "q3_ms")
@@ -82,7 +81,7 @@ def density(record: Record) -> Figure:
             log_scale(axes, "y")
             axes.set(xlabel="Density (%, log scale)", ylabel=label)
             axes.grid(visible=True)
-        time.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0.2)
+        legend_above(time, time.lines, 2)
     return fig
 
 
@@ -94,21 +93,31 @@ def clouds(named: Mapping[str, Cloud]) -> Figure:
     title = "Active sites: " + ", ".join(
         f"{cloud.occupancy:.1%} of the grid in '{shortened(str(name))}'" for name, cloud in given
     )
-    legend = "A dot is a site, darker for longer features." + (
+    shading = {2: "In 2-D, a site is darker for a longer feature vector.", 3: "In 3-D, colour shows height."}
+    legend = " ".join(dict.fromkeys(shading[len(cloud.shape)] for _, cloud in given)) + (
         f" At most {_MOST_DOTS:,} are drawn." * any(len(cloud) > _MOST_DOTS for _, cloud in given)
     )
     with figure(title, legend, 1.4 + min(7.6 / len(given), 4)) as fig:
         for place, (name, cloud) in enumerate(given, 1):
             axes: Any = fig.add_subplot(1, len(given), place, projection="3d" if len(cloud.shape) == 3 else None)
-            some = slice(None, None, 1 + len(cloud) // (_MOST_DOTS + 1))
-            lengths = np.nan_to_num(np.linalg.norm(cloud.features[some], axis=1), posinf=0)
-            shades = {"c": lengths / (lengths.max(initial=0) or 1), "cmap": "Blues", "vmin": -0.8, "vmax": 1}
-            size = float(np.clip(400 / len(given) / max(cloud.shape), 1, 12)) ** 2
-            axes.scatter(*cloud.coordinates[some].T, s=size, marker="s", linewidths=0, **shades)
+            _dots(axes, cloud, float(np.clip(400 / len(given) / max(cloud.shape), 1, 12)))
             axes.set(**{f"{axis}lim": (-0.5, extent - 0.5) for axis, extent in zip("xyz", cloud.shape, strict=False)})
             axes.set(title=f"{shortened(str(name))}: {counted(len(cloud), 'site')}", aspect="equal")
             axes.tick_params(labelsize=7)
     return fig
+
+
+def _dots(axes: Any, cloud: Cloud, side: float) -> None:
+    some = slice(None, None, 1 + len(cloud) // (_MOST_DOTS + 1))
+    places = cloud.coordinates[some].T
+    if len(places) == 3:  # in one colour, and with no outlines, its surfaces would merge into a silhouette
+        style = {"cmap": "viridis", "edgecolors": INK, "linewidths": 0.15, "depthshade": False}
+        axes.scatter(*places, c=places[2], s=(0.7 * side) ** 2, **style)
+        axes.view_init(elev=22, azim=-65)
+    else:
+        lengths = np.nan_to_num(np.linalg.norm(cloud.features[some], axis=1), posinf=0)
+        style = {"c": lengths / (lengths.max(initial=0) or 1), "cmap": "Blues", "vmin": -0.8, "vmax": 1}
+        axes.scatter(*places, s=side**2, marker="s", linewidths=0, **style)
 
 
 def _runs(array: CSR | BSR) -> tuple[np.ndarray, np.ndarray]:
@@ -124,5 +133,12 @@ def _box(axes: Axes, x: float, y: float, width: int, text: str, row: int | None)
 
 
 def _wins(ours: Rows, theirs: Rows, key: str) -> str:
-    won = list(itertools.takewhile(lambda pair: pair[0][key] < pair[1][key], zip(ours, theirs, strict=True)))
-    return f"up to a density of {won[-1][0]['density']:.0%}" if won else "at no density that was measured"
+    """Up to where the two lines first cross, as they are drawn: straight on logarithmic axes."""
+    densities, own = np.log(spread_of(ours, "density", key))
+    excess = own - np.log(spread_of(theirs, key)[0])
+    if (excess < 0).all():
+        return "at every density shown"
+    if not (after := int(np.argmax(excess >= 0))):
+        return "at no density shown" if (excess >= 0).all() else "at some densities"
+    crossing = np.interp(0, excess[after - 1 : after + 1], densities[after - 1 : after + 1])
+    return f"up to a density of about {np.exp(crossing):.0%}"

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from workbench._errors import WorkbenchError, check_choice
-from workbench.measure._engines import ENGINES, INT8, OURS, PEERS
+from workbench.measure._engines import ENGINES, OURS, PEERS
 from workbench.measure._record import Record
 from workbench.measure._summary import peaks
-from workbench.plots._figure import figure
+from workbench.measure._verdicts import compared, fastest, level_with
+from workbench.plots._figure import figure, legend_above, panels
 from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of
 from workbench.plots._style import BLUE, ENGINE_STYLES, GREY, INK, shortened
 
@@ -23,15 +24,16 @@ def latency(record: Record) -> Figure:
     """A bar for each engine of a benchmark, and its accuracy if that was scored."""
     rows = _table(record, "benchmark", "engines")
     scored = "accuracy" in rows[0]
-    with figure(_finding(rows), caption(record, "Bars: median. Whiskers: quartiles"), 1.5 + 0.42 * len(rows)) as fig:
-        panels = fig.subplots(1, 1 + scored, sharey=True, squeeze=False, width_ratios=[3, 2][: 1 + scored])[0]
+    legend = "Bars: median. Whiskers: quartiles" + ", and the 95% interval" * scored
+    with figure(_finding(rows), caption(record, legend), 1.5 + 0.42 * len(rows)) as fig:
+        drawn = panels(fig, [3, 2][: 1 + scored], sharey=True)
         names = [ENGINES[row["engine"]] + " (outputs differ)" * (row["agrees"] is False) for row in rows]
         colours = [ENGINE_STYLES[row["engine"]][0] for row in rows]
-        bars(panels[0], spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, "{:.3g} ms")
-        panels[0].set(xlabel="Latency (ms)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
+        bars(drawn[0], spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, "{:.3g} ms")
+        drawn[0].set(xlabel="Latency (ms)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
         if scored:
-            bars(panels[1], 100 * spread_of(rows, "accuracy_low", "accuracy", "accuracy_high"), colours, "{:.1f}%")
-            panels[1].set(xlabel="Top-1 accuracy (%), 95% interval", xlim=(0, 125), xticks=range(0, 101, 25))
+            bars(drawn[1], 100 * spread_of(rows, "accuracy_low", "accuracy", "accuracy_high"), colours, "{:.1f}%")
+            drawn[1].set(xlabel="Top-1 accuracy (%)", xlim=(0, 125), xticks=range(0, 101, 25))
     return fig
 
 
@@ -44,8 +46,12 @@ def sweep(record: Record) -> Figure:
     if "accuracy" in last:
         title += f"; accuracy goes from {first['accuracy']:.0%} to {last['accuracy']:.0%}"
 
-    with figure(title, caption(record, "Pruned by magnitude. Lines: median. Bands: quartiles"), 4.2) as fig:
-        speed, cost = fig.subplots(1, 2, sharex=True, width_ratios=[3, 2])
+    with figure(
+        title,
+        caption(record, "Pruned by magnitude. Lines: median. Bands: quartiles, and the 95% interval"),
+        4.2,
+    ) as fig:
+        speed, cost = panels(fig, [3, 2], sharex=True)
         for engine in dict.fromkeys(row["engine"] for row in rows):
             own = [row for row in rows if row["engine"] == engine]
             _line(speed, own, spread_of(own, "q1_ms", "median_ms", "q3_ms"), *ENGINE_STYLES[engine], ENGINES[engine])
@@ -55,14 +61,14 @@ def sweep(record: Record) -> Figure:
             speed.set_ylabel("Latency (ms, log scale)")
         else:
             speed.set(ylabel="Latency (ms)", ylim=(0, None))
-        speed.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0.2)
+        legend_above(speed, speed.lines, 2)
 
         if "accuracy" in last:
             _line(cost, quality, 100 * spread_of(quality, "accuracy_low", "accuracy", "accuracy_high"), INK, "o")
-            cost.set(ylabel="Top-1 accuracy (%), 95% interval", ylim=(0, 100))
+            cost.set(ylabel="Top-1 accuracy (%)", ylim=(0, 100))
         else:
             _line(cost, quality, 100 * spread_of(quality, "drift", "drift", "drift"), INK, "o")
-            cost.set(ylabel="Drift from the dense outputs (%)", ylim=(0, None))
+            cost.set(ylabel="Drift of the outputs (%)", ylim=(0, None))
     return fig
 
 
@@ -74,7 +80,7 @@ def layers(record: Record) -> Figure:
     title = f"The slowest {len(rows)} of {len(everything)} steps take {share:.0%} of the time"
     legend = f"Bars: median. Whiskers: quartiles. The peak is {peaks(record.settings)}"
     with figure(title, caption(record, legend), 1.5 + 0.25 * len(rows)) as fig:
-        time, peak = fig.subplots(1, 2, sharey=True, width_ratios=[3, 2])
+        time, peak = panels(fig, [3, 2], sharey=True)
         bars(time, 1e3 * spread_of(rows, "q1_ms", "median_ms", "q3_ms"), BLUE, "{:.0f}")
         names = [f"{shortened(row['name'])} ({row['kernel']})" for row in rows]
         time.set(xlabel="Time (µs)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
@@ -94,15 +100,12 @@ def _table(record: Record, kind: str, name: str) -> Rows:
 
 
 def _finding(rows: Rows) -> str:
-    ours = next((row for row in rows if row["engine"] == OURS), {})
-    if "speedup" in ours:
-        helped = " (with fallback nodes)" if ours["fallback_nodes"] else ""
-        if any(row["engine"] in INT8 for row in rows):
-            best = max((row for row in rows if row["engine"] in PEERS), key=lambda row: row["speedup"])
-            ratio = ours["speedup"] / best["speedup"]
-            return f"Our kernels{helped} run at {ratio:.1f}x the speed of the fastest peer: {ENGINES[best['engine']]}"
-        return f"Our kernels{helped} run at {ours['speedup']:.1f}x the speed of ONNX Runtime"
-    return f"The fastest is {ENGINES[min(rows, key=lambda row: row['median_ms'])['engine']]}"
+    ours, peers = ([row for row in rows if row["engine"] in names] for names in ([OURS], PEERS))
+    if ours and peers:
+        helped, best = " (with fallback nodes)" if ours[0]["fallback_nodes"] else "", fastest(peers)
+        return f"Our kernels{helped} run {compared(ours[0], best, ENGINES[best['engine']])}"
+    best = fastest(named := [{**row, "name": ENGINES[row["engine"]]} for row in rows])
+    return f"The fastest is '{best['name']}'{level_with(best, named, 'name')}"
 
 
 def _line(axes: Axes, rows: Rows, spread: np.ndarray, colour: str, marker: str, label: str | None = None) -> None:

@@ -78,9 +78,10 @@ def styled() -> Iterator[None]:
 
 
 def image_of(drawn: Figure, kind: str) -> bytes:
-    """As "svg" or "png". That has twice the pixels that it is shown with, for dense screens."""
+    """As "svg" or "png". That is 1,536 pixels wide: twice a page's column, for dense screens."""
+    dpi, metadata = 1536 / drawn.get_figwidth(), {"Date": None} if kind == "svg" else None
     with styled():
-        drawn.savefig(image := io.BytesIO(), format=kind, dpi=192, metadata={"Date": None} if kind == "svg" else None)
+        drawn.savefig(image := io.BytesIO(), format=kind, dpi=dpi, metadata=metadata)
     return image.getvalue()
 
 

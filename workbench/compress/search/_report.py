@@ -24,7 +24,7 @@ class Form:
     def __str__(self) -> str:
         parts = [
             "int8" * self.int8,
-            "a {}x{} picture".format(*self.picture) if self.picture else "",
+            "a {}x{} image".format(*self.picture) if self.picture else "",
             f"{_percent(self.narrowed)} narrower" * bool(self.narrowed),
             f"{_percent(self.zeros)} zeros" * bool(self.zeros),
             f"distilled on {counted(self.views, 'view')}" * bool(self.views),
