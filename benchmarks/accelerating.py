@@ -3,17 +3,26 @@
 import os
 import random
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 
 import workbench as wb
-from benchmarks._table import print_targets, spread
+from benchmarks._results import Results
+from benchmarks._table import ENGINES, against, fastest, ms, ratio, size, target
+from workbench._timing import speedup
 from workbench.measure._jobs import high_water_mark
 
 MOBILENET, MINILM = "timm/mobilenetv2_100.ra_in1k", "Xenova/all-MiniLM-L6-v2"
-MODELS = [MOBILENET, "timm/mobilenetv3_small_100.lamb_in1k", "timm/resnet18.a1_in1k", MINILM]
+MODELS = {
+    "MobileNetV2": MOBILENET,
+    "MobileNetV3-small": "timm/mobilenetv3_small_100.lamb_in1k",
+    "ResNet-18": "timm/resnet18.a1_in1k",
+    "MiniLM": MINILM,
+}
 POINTS, COSINE, TOKENS, PEERS_SAMPLES = 2, 0.98, 32, 200
 
 
@@ -31,7 +40,8 @@ def paragraphs(model):
     return distinct[200:], distinct[:200]
 
 
-def rows_for(name, folder, minutes):
+def search(name, folder, minutes):
+    """In a process of its own. Gives the record of its frontier, and the peak of memory during the search."""
     model = wb.load(name)
     unlabelled, unseen = paragraphs(model) if name == MINILM else pictures(name, folder)
     budget = {"agreement": COSINE} if name == MINILM else {"accuracy_loss": POINTS / 100}
@@ -42,20 +52,44 @@ def rows_for(name, folder, minutes):
     record = wb.measure.frontier(result, unlabelled[:PEERS_SAMPLES], unseen, seconds=20)
     record.save(kept / "frontier.json")
     print(record, end="\n\n", flush=True)
+    return record, peak
 
-    points, label = record.tables["points"], f"{name.split('/')[1]}, {minutes:g} minutes"
+
+def described(point):
+    return ENGINES[point["engine"]] + ("" if point["role"] == "original" else f" on {point['what']}")
+
+
+def report(label, minutes, record, peak):
+    results, name, points = Results(f"accelerating-{label.lower()}"), MODELS[label], record.tables["points"]
     ours = next(row for row in points if row["role"] == "chosen")
-    peer = max(row["speedup"] for row in points if row["role"] == "original")
-    quartiles = [ours[f"speedup{key}"] / peer for key in ("_q1", "", "_q3")]
+    rival = fastest(row for row in points if row["role"] == "original")
     least = None if name != MOBILENET else 1.8 if minutes >= 120 else 1.5
-    yield f"{label}: speed-up", spread(quartiles), f"{least}x" if least else "-", quartiles[1] >= (least or 0)
+    row = {"Model": label, "Ours, ms": ms(ours), "Fastest baseline": described(rival), "Its ms": ms(rival)}
+    row |= against(found := speedup(ours, rival), least)
+    if others := [each for each in points if each["engine"] != "workbench" and each["keeps_budget"]]:
+        other = fastest(others)
+        row |= {"Fastest within the budget": described(other), "That one's ms": ms(other)}
+        row["Speed-up over that"] = ratio(speedup(ours, other))
+    results.add("Latency at 1 thread", row)
+
     if name == MINILM:
-        yield f"{label}: mean cosine", f"{ours['agreement']:.4f}", COSINE, ours["agreement"] >= COSINE
+        quality, goal = f"Mean cosine {ours['agreement']:.3f}", target(COSINE, ours["agreement"] >= COSINE)
     else:
         lost = round(100 * (points[0]["accuracy"] - ours["accuracy"]), 1)
-        yield f"{label}: points lost", lost, POINTS, lost <= POINTS
-    yield f"{label}: the process's peak so far", f"{peak / 1e9:.1f} GB", "4 GB", peak < 4e9
+        quality = f"Top-1 {ours['accuracy']:.1%}, from {points[0]['accuracy']:.1%}"
+        goal = target(f"{POINTS} points lost", lost <= POINTS)
+    row = {"Model": label, "Chosen": ours["what"], "Accuracy": quality, "Budget": goal}
+    row |= {"Peak memory": size(peak), "Memory target": target("4 GB", peak < 4e9)}
+    results.add(f"What a search of {minutes:g} minutes chose", row)
+    if name == MOBILENET:
+        quality = f"Top-1 {ours['accuracy']:.1%} against {rival['accuracy']:.1%} (float32: {points[0]['accuracy']:.1%})"
+        results.headline(f"{label} after {minutes:g} minutes of `wb.accelerate`", described(rival), [found], quality)
+    return results
 
 
 def main(folder, match, minutes):
-    return print_targets([row for name in MODELS if match in name for row in rows_for(name, folder, minutes)])
+    for label, name in MODELS.items():
+        if match in name or match in label:
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                record, peak = pool.submit(search, name, folder, minutes).result()
+            yield report(label, minutes, record, peak)

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import workbench as wb
-from benchmarks._table import print_targets
-from benchmarks.estimates import print_estimates
+from benchmarks._results import Results
+from benchmarks.estimates import add_estimates
 from benchmarks.library import forms
 from tests import emulation
 from tests.conformance import Trial, cases
@@ -90,14 +90,12 @@ def node_cases(core):
 
 
 def main(path):
-    print_estimates(forms(path)[0])
-    example, rows = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1], []
-    print("\nWhat follows is emulated, so its times say nothing of any processor.\n", flush=True)
+    add_estimates(results := Results("arm"), forms(path)[0])
+    example, rows = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1], {}
     for core in emulation.NAMES:
         right, wrong = node_cases(core)
-        rows.append(
-            (f"ONNX's cases on {core}", f"{len(right)} right; wrong: {wrong}", "none wrong", right and not wrong)
-        )
+        results.check(right and not wrong, f"{core}: ONNX's test cases run, and none is wrong (wrong: {wrong})")
+        rows[core] = {"Core": f"`{core}`", "ONNX's test cases that are right": len(right), "Wrong": len(wrong)}
     with tempfile.TemporaryDirectory() as folder:
         root, python = arm_python(Path(folder))
         own = {"PYTHONPATH": f"{root / 'site'}:{ROOT}", "WORKBENCH_CACHE": f"{folder}/kernels"}
@@ -105,5 +103,6 @@ def main(path):
             describe_core(root, core)
             command = ["qemu-aarch64", "-cpu", core, "-L", root, python, "-c", example + _CHECKS, isa, core]
             failed = subprocess.run(command, cwd=folder, env=os.environ | own).returncode
-            rows.append((f"The README's example on {core}", "fails" if failed else "right", "right", not failed))
-    return print_targets(rows)
+            results.check(not failed, f"{core}: the README's example is right")
+            results.add("Results in QEMU", rows[core] | {"The README's example": "Fails" if failed else "Right"})
+    yield results

@@ -2,13 +2,14 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 
 import workbench as wb
-from benchmarks._table import print_targets
+from benchmarks._results import Results
+from benchmarks._table import from_runs, seconds, size, target
 from tests.helpers import ROOT
+from workbench._timing import speedup
 from workbench.measure._launch import scratch_folder
 
 MOST_SHARE, MOST_WARM_SECONDS, MOST_ARENA, MOST_PEAK = 0.2, 0.3, 1.1, 400e6
@@ -37,49 +38,56 @@ def compile_and_swap(first, second, cache):
     return json.loads(subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def spread(values, unit):
-    return f"{statistics.median(values):.2f}{unit} ({min(values):.2f}-{max(values):.2f})"
-
-
-def mobilenet_rows(name, first, second, folder):
-    """Each is what was measured, the figure, the target, and whether it is met."""
+def mobilenet(results, name, first, second, folder):
     for model, path in zip((first, second), paths := [folder / "first.onnx", folder / "second.onnx"], strict=True):
         wb.save(model, path)
-    cold, warm = [], []
+    rounds = []
     for _ in range(ROUNDS):
         with scratch_folder(folder) as cache:
-            cold.append(compile_and_swap(*paths, cache))
-            warm.append(compile_and_swap(*paths, cache)[0])
-    shares = [collect / compile for compile, collect in cold]
-    times = "{1:.3f} s against {0:.2f} s".format(*map(statistics.median, zip(*cold, strict=True)))
-    met = statistics.median(shares) <= MOST_SHARE
-    yield f"New weights over a cold compile, {name}", f"{spread(shares, '')}: {times}", MOST_SHARE, met
-    met = statistics.median(warm) < MOST_WARM_SECONDS
-    yield f"Compile from a warm cache, {name}", spread(warm, " s"), f"{MOST_WARM_SECONDS} s", met
+            rounds.append([*compile_and_swap(*paths, cache), compile_and_swap(*paths, cache)[0]])
+    cold, swap, warm = from_runs(dict(enumerate(zip(*rounds, strict=True)))).values()
+    share = speedup(cold, swap)  # the time of new weights, over that of a cold compile
+    row = {"Model": name, "Cold compile, s": seconds(cold), "New weights, s": seconds(swap)}
+    row["Their ratio"] = f"{share.value:.3f} ({share.low:.3f}-{share.high:.3f})"
+    row |= {"Ratio target": target(MOST_SHARE, share.value <= MOST_SHARE), "Warm compile, s": seconds(warm)}
+    row["Warm target"] = target(f"{MOST_WARM_SECONDS} s", warm["median_ms"] < 1e3 * MOST_WARM_SECONDS)
+    results.add("Compiling, and loading new weights", row)
+
     bundle = wb.compile_without_constants(first).bundle
-    ratio = bundle.arena_bytes / bundle.peak_live_bytes
-    figure = f"{ratio:.3f}x: {bundle.arena_bytes / 1e6:.2f} MB"
-    yield f"Arena over the peak of live bytes, {name}", figure, f"{MOST_ARENA}x", ratio <= MOST_ARENA
-
-
-def rows(path, folder):
-    model, bundled = wb.load(path), wb.load("fashion-mobilenetv2")
-    pairs = {
-        "dense": (model, wb.prune(model, 0.1).model),
-        "80% to 90% zeros": (*(wb.prune(model, zeros, scope="layer").model for zeros in (0.8, 0.9)),),
-        "bundled": (bundled, wb.prune(bundled, 0.1).model),
+    excess = bundle.arena_bytes / bundle.peak_live_bytes
+    row = {
+        "Model": name,
+        "Arena": f"{bundle.arena_bytes / 1e6:.2f} MB",
+        "Over the peak of live bytes": f"{excess:.3f}x",
     }
-    for name, pair in pairs.items():
-        yield from mobilenet_rows(name, *pair, folder)
-
-    record = wb.measure.compare_compiling(wb.zoo.gpt2(), ways=["early", "late", "onnxruntime"], folder=folder)
-    print(record, file=sys.stderr)
-    (late,) = (row for row in record.tables["phases"] if (row["way"], row["phase"]) == ("late", "compile"))
-    figure = f"{late['peak_bytes'] / 1e6:.0f} MB, in {late['seconds']:.1f} s"
-    met = late["peak_bytes"] < MOST_PEAK and not any(row.get("agrees") is False for row in record.tables["checks"])
-    yield "Peak without constants, gpt2-large's shape", figure, f"{MOST_PEAK / 1e6:.0f} MB", met
+    results.add("Memory for activations", row | {"Target": target(f"{MOST_ARENA}x", excess <= MOST_ARENA)})
 
 
-def main(model, within):
+def large(results, folder):
+    ways = {"late": "Constants late", "early": "Constants early", "onnxruntime": "ONNX Runtime"}
+    record = wb.measure.compare_compiling(wb.zoo.gpt2(), ways=list(ways), folder=folder)
+    phases = {(row["way"], row["phase"]): row for row in record.tables["phases"]}
+    results.check(("late", "compile") in phases, "gpt2-large's shape compiles without constants")
+    for (way, phase), found in phases.items():
+        row = {"Way": ways[way], "Phase": phase.capitalize(), "Seconds": f"{found['seconds']:.1f}"}
+        row["Peak memory by its end"] = size(peak := found["peak_bytes"])
+        row["Target"] = target(size(MOST_PEAK), peak < MOST_PEAK) if (way, phase) == ("late", "compile") else "-"
+        results.add("A model of gpt2-large's shape, in one run of each way", row)
+    for row in record.tables["checks"]:
+        results.check(row.get("agrees") is not False, f"{ways[row['way']]}: the outputs agree with ONNX Runtime's")
+        if row["reason"]:
+            results.notes.append(f"{ways[row['way']]} did not finish: {row['reason']}")
+
+
+def main(path, within):
+    results, model, bundled = Results("compiling"), wb.load(path), wb.load("fashion-mobilenetv2")
+    pairs = {
+        "MobileNetV2": (model, wb.prune(model, 0.1).model),
+        "MobileNetV2, 80% then 90% sparse": (*(wb.prune(model, zeros, scope="layer").model for zeros in (0.8, 0.9)),),
+        "Bundled MobileNetV2": (bundled, wb.prune(bundled, 0.1).model),
+    }
     with scratch_folder(within) as folder:
-        return print_targets(rows(model, folder))
+        for name, pair in pairs.items():
+            mobilenet(results, name, *pair, folder)
+        large(results, folder)
+    yield results

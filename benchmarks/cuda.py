@@ -1,13 +1,12 @@
-"""ViT-B/16 on a GPU, beside PyTorch in float16 with fused attention in a CUDA graph. It also runs the CUDA tests, saves
-the measurement, and writes it into docs/benchmarks.md. Without a GPU it counts launches and bytes, and checks real
-models in Triton's interpreter."""
+"""ViT-B/16 on a GPU, beside PyTorch in float16 with fused attention in a CUDA graph. It also runs the CUDA tests, and
+saves the measurement for a notebook. Without a GPU it only counts launches and bytes, and checks real models in
+Triton's interpreter. The counts and checks are the results `cuda`, and the times are `gpu`."""
 
 import collections
 import contextlib
 import copy
 import dataclasses
 import functools
-import itertools
 import re
 import subprocess
 import sys
@@ -17,10 +16,11 @@ from pathlib import Path
 import numpy as np
 
 import workbench as wb
-from benchmarks._table import print_targets, spread
+from benchmarks._results import Results
+from benchmarks._table import against, ms, target
 from benchmarks.encoders import MINILM
 from tests.helpers import ROOT, noise, reference, shared_data
-from workbench._timing import interleave, latency
+from workbench._timing import beside, interleave, speedup
 from workbench.measure._machine import describe_machine
 from workbench.measure._quality import drift
 from workbench.plots._style import image_of
@@ -30,9 +30,7 @@ from workbench.runtime._compile import plan_code
 VIT, BATCHES, SAMPLES, MOST_LAUNCHES = "google/vit-base-patch16-224", (1, 32), 64, 100
 TARGETS = {("float16", 1): 1.0, ("float16", 32): 1.0, ("int8", 32): 1.2}
 PEER = "PyTorch, float16"
-SAVED, PAGE, FIGURE = ROOT / "notebooks/measurements/gpu.json", ROOT / "docs/benchmarks.md", "images/gpu.png"
-WRITTEN = re.compile(r"(?<=<!-- The command writes from here -->\n).*?(?=\n<!-- to here -->)", re.DOTALL)
-NOT_RUN = "**It has not been run on a GPU, so no speed is known.**"
+SAVED, DOCS, FIGURE = ROOT / "notebooks/measurements/gpu.json", ROOT / "docs", "images/gpu.png"
 
 
 @dataclasses.dataclass
@@ -83,18 +81,19 @@ def subject_for(folder, random_sizes=None):
     return Subject(network, original, models, pictures, labels, settings)
 
 
-def counts(subject, batches):
+def counts(results, subject, batches):
     for name, model in subject.models.items():
         for batch in batches:
             code = plan_code(model, {"image": (batch, *subject.pictures.shape[1:])}, Settings("cuda", 1, "sm_90", None))
             launches = [launch for stage in code.stages if stage.program for launch in stage.launches]
-            moved, fallbacks = sum(x.bytes_moved for x in launches), len(code.fallbacks)
-            figure = f"{len(launches)} launches, {moved / 1e6:,.0f} MB, {fallbacks} fallback nodes"
-            met = len(launches) <= MOST_LAUNCHES and not fallbacks
-            yield f"{name}, batch {batch}", figure, f"{MOST_LAUNCHES}; 0", met
+            results.check(not code.fallbacks, f"{name}, batch {batch}: no node falls back")
+            row = {"Weights": name, "Batch": batch, "Launches": len(launches)}
+            row["Target"] = target(f"At most {MOST_LAUNCHES}", len(launches) <= MOST_LAUNCHES)
+            row["MB moved"] = f"{sum(x.bytes_moved for x in launches) / 1e6:,.0f}"
+            results.add("ViT's launches and memory traffic, counted and not timed", row)
 
 
-def checks(subject, mobilenet):
+def checks(results, subject, mobilenet):
     """Against ONNX Runtime. A narrow type may stray half as far again from float32 as it does there."""
     picture = {"image": subject.pictures[:1]}
     exact = reference(subject.original, picture)
@@ -113,8 +112,10 @@ def checks(subject, mobilenet):
         theirs = reference(model, feeds)
         apart = drift(fn.run(feeds), in_float32 or theirs)
         most = 1.5 * drift(theirs, in_float32) if in_float32 else 1e-4
-        figure = f"drift {apart:.2g}, {len(fn.kernels)} launches, {len(fn.fallback_nodes)} fallback nodes"
-        yield f"{name} ({fn.report.target})", figure, f"{most:.2g}; 0", apart <= most and not fn.fallback_nodes
+        results.check(not fn.fallback_nodes, f"{name}: no node falls back")
+        row = {"Model": name, "Launches": len(fn.kernels), "Relative error": f"{apart:.2g}"}
+        row["Limit"] = target(f"{most:.2g}", apart <= most)
+        results.add(f"Error against ONNX Runtime in float32, on one input ({fn.report.target})", row)
 
 
 def in_a_graph(network, example):
@@ -175,10 +176,10 @@ def measure(subject, batches, seconds):
             for (kernel, schedule), times in alike.items():
                 fields = {"name": kernel, "schedule": schedule, "launches": len(times), "ms": sum(times)}
                 kernels.append({"engine": name, "batch": batch, **fields})
-        rounds = interleave({name: lambda call=call: (call(), wait()) for name, call in timed.items()}, seconds)
+        timings = interleave({name: lambda call=call: (call(), wait()) for name, call in timed.items()}, seconds)
         for name, row in rows.items():
             found = logits_of(functions[name], inputs[name], batch)
-            row |= latency(rounds[name], rounds[PEER]) | {"drift": drift(found, right)}
+            row |= beside(timings[name], timings[PEER]) | {"drift": drift(found, right)}
             if name == "int8":  # on one picture, about as near to float32 as ONNX Runtime is with this model
                 row["agrees"] = drift({"logits": found["logits"][:1]}, few) <= most_drift
             else:
@@ -192,51 +193,43 @@ def measure(subject, batches, seconds):
     return wb.measure.Record("gpu", machine, settings, {"calls": calls, "launches": kernels})
 
 
-def targets(record):
-    for row in record.tables["calls"]:
-        target = TARGETS.get((row["engine"], row["batch"]))
-        figure = f"{row['median_ms']:.3f} ms, {spread([row[x] for x in ('speedup_q1', 'speedup', 'speedup_q3')])}"
-        figure += f"; drift {row['drift']:.2%}" + (f", top-1 {row['accuracy']:.1%}" if "accuracy" in row else "")
-        met = row["agrees"] and not row.get("fallback_nodes") and row["speedup"] >= (target or 0)
-        yield f"{row['engine']}, batch {row['batch']}", figure, f"{target}x" if target else "-", met
+def results_of(record):
+    results, settings = Results("gpu", record.created[:10], record.machine), record.settings
+    peers = {row["batch"]: row for row in record.tables["calls"] if row["engine"] == PEER}
+    for call in record.tables["calls"]:
+        engine, batch = call["engine"], call["batch"]
+        results.check(call["agrees"], f"{engine}, batch {batch}: the outputs agree with float32's")
+        results.check(not call.get("fallback_nodes"), f"{engine}, batch {batch}: no node falls back")
+        row = {"Engine": engine if engine == PEER else f"Ours, {engine}", "Batch": batch, "ms": ms(call)}
+        row |= against(speedup(call, peers[batch]), TARGETS.get((engine, batch)))
+        row |= {"Speed-up": "-"} if engine == PEER else {}
+        row["Relative error"] = f"{call['drift']:.2%}"
+        row |= {"Top-1": f"{call['accuracy']:.1%}"} if "accuracy" in call else {}
+        results.add(f"Latency of {settings['model']}, on {settings['inputs']} ({settings['target']})", row)
+    results.notes.append(f"![Each engine's time at each batch]({FIGURE})")
+    return results
 
 
-def section(record):
-    """For the docs."""
-    if record is None:
-        return NOT_RUN
-    versions, settings = record.machine["versions"], record.settings
-    rows = (
-        f"| {what} | {figure} | {goal}{'' if met else ', **missed**'} |" for what, figure, goal, met in targets(record)
-    )
-    return "\n".join([
-        f"{settings['target']}, with PyTorch {versions['torch']} and Triton {versions['triton']}:",
-        f"{settings['model']}, on {settings['inputs']}.",
-        "",
-        "| What | Measured | Target |\n|---|---|---|",
-        *rows,
-        "",
-        f"![Each engine's time at each batch]({FIGURE})",
-    ])  # fmt: skip
-
-
-def publish(record, saved=SAVED, page=PAGE):
+def publish(record, saved=SAVED, docs=DOCS):
+    """Saves the record and its figure, and gives the results for the page."""
     record.save(saved)
-    (page.parent / FIGURE).write_bytes(image_of(wb.plots.gpu(record), "png"))
-    page.write_text(WRITTEN.sub(lambda _: section(record), page.read_text(encoding="utf-8")), encoding="utf-8")
+    (docs / FIGURE).write_bytes(image_of(wb.plots.gpu(record), "png"))
+    return results_of(record)
 
 
 def main(mobilenet, folder, random_weights):
     import torch
 
     command = [sys.executable, *"-m pytest tests/cuda -q -p no:benchmark -n auto --maxprocesses=8".split()]
-    has_gpu = torch.cuda.is_available()
+    results, has_gpu = Results("cuda"), torch.cuda.is_available()
     with tempfile.TemporaryDirectory(dir=folder) as temporary, torch.no_grad():
         with subprocess.Popen(command, cwd=ROOT) if has_gpu else contextlib.nullcontext() as tests:
             subject = subject_for(Path(temporary), {} if random_weights else None)
-            missed = print_targets(itertools.chain(counts(subject, BATCHES), checks(subject, mobilenet)))
+            counts(results, subject, BATCHES)
+            checks(results, subject, mobilenet)
+        results.check(not (has_gpu and tests.returncode), "the CUDA tests pass")
+        yield results
         if not has_gpu or tests.returncode:
             print("The CUDA tests failed," if has_gpu else "There is no GPU,", "so nothing was timed.")
-            return missed + has_gpu
-        publish(record := measure(subject, BATCHES, seconds=5))
-    return missed + print_targets(targets(record))
+        else:
+            yield publish(measure(subject, BATCHES, seconds=5))

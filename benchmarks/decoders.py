@@ -22,13 +22,16 @@ import numpy as np
 
 import workbench as wb
 from benchmarks import _llama
-from benchmarks._table import print_targets, spread
-from workbench._timing import interleave, latency
+from benchmarks._results import Results
+from benchmarks._table import against, on, size, target
+from workbench._timing import interleave, speedup
 from workbench.measure._decoding import step
 from workbench.measure._jobs import high_water_mark
 
 SMOLLM, PAST, STEPS = "hf://HuggingFaceTB/SmolLM2-135M-Instruct", 100, 100
 SCORED_TOPICS, WORDS, SCORED, CALIBRATED = ("execmodel", "objects", "import", "exceptions"), 128, 14, 36
+PEER, PEERS_FILE, SECONDS = "ONNX Runtime, int4", "Ours on ONNX Runtime's int4 file", 90
+FLOAT, INT4 = "Ours, float32", "Ours, int4"
 
 
 def passages():
@@ -100,61 +103,65 @@ def decode(cache, steps):
     return [cache.run(feeds)["logits"].argmax() for feeds in steps]
 
 
-def speed(models, peer, gguf, scored, threads):
+def speed(results, models, peer, gguf, scored, threads):
+    """Gives the speed-up of our int4."""
     functions = {name: wb.compile(model, threads=threads) for name, model in models.items()}
     caches = {name: function.cache() for name, function in functions.items()}
-    caches["peer"] = PeersCache(peer, threads, scored[0])
-    tokens, first = np.hstack([each["input_ids"] for each in scored]), functions["float32"]
+    caches[PEER] = PeersCache(peer, threads, scored[0])
+    tokens, first = np.hstack([each["input_ids"] for each in scored]), functions[FLOAT]
     steps = [step(first, tokens, at) for at in range(PAST, PAST + STEPS)]
     for cache in caches.values():
         cache.run(step(first, tokens, 0, PAST))
-    exact = decode(caches["float32"], steps)
+    exact = decode(caches[FLOAT], steps)
     same = {name: np.mean(np.equal(decode(cache, steps), exact)) for name, cache in caches.items()}
     calls = {name: functools.partial(decode, cache, steps) for name, cache in caches.items()}
-    turns = [(interleave(calls, 0.1), _llama.tokens_a_second(gguf, threads, PAST, STEPS)) for _ in range(3)]
-    rounds, on = (
-        {name: [x for own, _ in turns for x in own[name]] for name in calls},
-        f"{threads} thread{'s' * (threads > 1)}",
-    )
-    for name in calls:
-        row, target = latency(rounds[name], rounds["peer"]), 1.3 * (name == "int4")
-        fallbacks = len(functions[name].fallback_nodes) if name in functions else 0
-        figure = spread([row[key] for key in ("speedup_q1", "speedup", "speedup_q3")])
-        figure += (
-            f": {1e3 * STEPS / row['median_ms']:.0f} tokens a second; float32's choice {same[name]:.0%} of the time"
-        )
-        met = row["speedup"] >= target and not fallbacks
-        yield f"{name}, {on}", f"{figure}; {fallbacks} fallback nodes", f"{target}x" if target else "-", met
-    rates = [rate for _, rate in turns]
-    yield f"llama.cpp, {on}", f"{np.median(rates):.0f} tokens a second ({min(rates):.0f}-{max(rates):.0f})", "-", True
+    rates = [_llama.tokens_a_second(gguf, threads, PAST, STEPS)]
+    times = interleave(calls, SECONDS)
+    rates += [_llama.tokens_a_second(gguf, threads, PAST, STEPS) for _ in range(2)]
+    for name, function in functions.items():
+        results.check(not function.fallback_nodes, f"{name}, {on(threads)}: no node falls back")
+    caption = "Decoding, with the speed-up over ONNX Runtime"
+    for name, own in times.items():
+        row = {"Engine": name, "Threads": threads, "Tokens a second": f"{1e3 * STEPS / own['median_ms']:.1f}"}
+        row |= {} if name == PEER else against(speedup(own, times[PEER]), 1.3 if name == INT4 else None)
+        results.add(caption, row | {"Picks float32's token": f"{same[name]:.0%}"})
+    rate = f"{np.median(rates):.0f} ({min(rates):.0f}-{max(rates):.0f})"
+    results.add(caption, {"Engine": "llama.cpp, Q4_0", "Threads": threads, "Tokens a second": rate})
+    return speedup(times[INT4], times[PEER])
 
 
-def rows(folder):
-    if not all(map(importlib.util.find_spec, ("onnxruntime_genai", "gguf"))) or not shutil.which("llama-bench"):
-        yield "Decoding", "not run", "onnxruntime-genai, gguf and llama.cpp are installed", False
-        return
-    models = {"float32": (model := wb.load(SMOLLM))}
+def measure(results, folder):
+    models = {FLOAT: (model := wb.load(SMOLLM))}
     for weights in ("int8", "int4"):
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             seconds, peak = pool.submit(quantise, weights, path := folder / f"{weights}.onnx").result()
-        models[weights], figure = (
-            wb.load(path),
-            f"{seconds:.0f} s, {peak / 1e9:.1f} GB; {path.stat().st_size / 1e6:.0f} MB",
-        )
-        yield f"Quantising to {weights}", figure, "300 s, 3 GB", seconds < 300 and peak < 3e9
+        models[f"Ours, {weights}"] = wb.load(path)
+        row = {"Weights": weights, "File": size(path.stat().st_size), "Time": f"{seconds:.0f} s"}
+        row |= {"Peak memory": size(peak), "Target": target("300 s, 3 GB", seconds < 300 and peak < 3e9)}
+        results.add("Quantising with calibration", row)
 
     scored, peer = wb.zoo.texts(model, passages()[1]), built_by_the_peer(folder / "peer")
-    models["the peer's file"] = wb.load(peer)
-    theirs = [wb.measure.perplexity(each, scored) for each in (models["the peer's file"], with_float_head(model))]
-    yield "Perplexity, the peer's int4", "{:.2f}; with a float head, {:.2f}".format(*theirs), "-", True
-    for name, each in (models | {"int4, uncalibrated": wb.quantize(model, weights="int4").model}).items():
-        score, most = wb.measure.perplexity(wb.compile(each, threads=2), scored), min(theirs) * (name == "int4")
-        yield f"Perplexity, {name}", f"{score:.2f}", f"{most:.2f}" if most else "-", not most or score <= most
+    models[PEERS_FILE] = wb.load(peer)
+    theirs = {PEER: models[PEERS_FILE], f"{PEER} with a float32 head": with_float_head(model)}
+    scores = {name: wb.measure.perplexity(each, scored) for name, each in theirs.items()}
+    most = min(scores.values())
+    for name, each in (models | {f"{INT4} without calibration": wb.quantize(model, weights="int4").model}).items():
+        scores[name] = wb.measure.perplexity(wb.compile(each, threads=2), scored)
+    for name, score in scores.items():
+        goal = target(f"At most {most:.2f}", score <= most) if name == INT4 else "-"
+        results.add("Perplexity, where lower is better", {"Engine": name, "Perplexity": f"{score:.2f}", "Target": goal})
+
     gguf = _llama.write_gguf(SMOLLM, folder / "model.gguf")
-    for threads in (1, 2):
-        yield from speed(models, peer, gguf, scored, threads)
+    speedups = [speed(results, models, peer, gguf, scored, threads) for threads in (1, 2)]
+    quality = f"Perplexity {scores[INT4]:.1f} against {scores[PEER]:.1f} (float32: {scores[FLOAT]:.1f})"
+    results.headline("SmolLM2-135M decoding, int4", PEER, speedups, quality)
 
 
 def main(folder):
-    with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        return print_targets(rows(Path(temporary)))
+    results = Results("decoders")
+    is_ready = all(map(importlib.util.find_spec, ("onnxruntime_genai", "gguf"))) and shutil.which("llama-bench")
+    results.check(is_ready, "onnxruntime-genai, gguf and llama.cpp are installed")
+    if is_ready:
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            measure(results, Path(temporary))
+    yield results

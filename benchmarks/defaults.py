@@ -3,56 +3,61 @@
 from pydoc_data.topics import topics
 
 import workbench as wb
-from benchmarks._table import print_targets
+from benchmarks._results import Results
+from benchmarks._table import target
 from workbench.measure import perplexity
 from workbench.measure._quality import accuracy
 
 RESNET = "microsoft/resnet-50"
-LANGUAGE_MODELS = ("hf://HuggingFaceTB/SmolLM2-135M-Instruct", "hf://distilbert/distilgpt2")
-PASSAGES, WORDS = 6, 100
-SCOPES = {"default": {}, **{scope: {"scope": scope} for scope in ("size", "layer", "global")}}
-WIDTHS = {
-    "int8": {"default": {}, "the head too": {"layers": "all"}},
-    "int4": {
-        "default": {},
-        "the head too": {"layers": "all"},
-        "channels and int8 activations": {"scales": "channel", "activations": "int8"},
-    },
+LANGUAGE_MODELS = {
+    "SmolLM2-135M": "hf://HuggingFaceTB/SmolLM2-135M-Instruct",
+    "DistilGPT2": "hf://distilbert/distilgpt2",
 }
+PASSAGES, WORDS = 6, 100
+SCOPES = {"Default": {}, **{f'`scope="{scope}"`': {"scope": scope} for scope in ("size", "layer", "global")}}
+EVERY_LAYER = {"Default": {}, '`layers="all"`': {"layers": "all"}}
+BY_CHANNEL = {'`scales="channel", activations="int8"`': {"scales": "channel", "activations": "int8"}}
+WIDTHS = {"int8": EVERY_LAYER, "int4": EVERY_LAYER | BY_CHANNEL}
 
 
-def classifiers(mobilenet):
+def classifiers(results, mobilenet):
     def photographs(**options):
         return wb.zoo.pictures(mobilenet.with_name("labels.csv"), split="evaluation", **options)
 
     fashion = wb.zoo.dataset("fashion-mnist")
-    for source, data, share in [
-        ("fashion-mobilenetv2", fashion, 0.6),
-        ("fashion-vit", fashion, 0.6),
-        (mobilenet, photographs(size=224, resize=256, mean=0.5, std=0.5), 0.25),
-        (RESNET, photographs(**wb.zoo.preprocessing(RESNET)), 0.5),
+    for label, source, data, share in [
+        ("Bundled MobileNetV2", "fashion-mobilenetv2", fashion, 0.6),
+        ("Bundled ViT", "fashion-vit", fashion, 0.6),
+        ("ImageNet MobileNetV2", mobilenet, photographs(size=224, resize=256, mean=0.5, std=0.5), 0.25),
+        ("ResNet-50", RESNET, photographs(**wb.zoo.preprocessing(RESNET)), 0.5),
     ]:
         model = wb.optimize(wb.load(source)).model
-        models = {name: wb.prune(model, share, **options).model for name, options in SCOPES.items()} | {"dense": model}
+        models = {"Dense": model} | {name: wb.prune(model, share, **options).model for name, options in SCOPES.items()}
         right = {name: accuracy(wb.compile(each, threads=2), data)["accuracy"] for name, each in models.items()}
-        met = right["default"] >= max(map(right.get, SCOPES)) - 0.03
-        figure = "; ".join(f"{name} {each:.1%}" for name, each in right.items())
-        yield f"Accuracy, {getattr(source, 'name', source)}, {share:.0%} zeros", figure, "within 3 points", met
+        row = {"Model": label, "Images": f"{len(data):,}", "Sparsity": f"{share:.0%}"}
+        row |= {name: f"{each:.1%}" for name, each in right.items()}
+        row["Target"] = target("Within 3 points", right["Default"] >= max(map(right.get, SCOPES)) - 0.03)
+        results.add("Top-1 accuracy after pruning by magnitude", row)
 
 
-def language_models():
+def language_models(results):
     words = topics["execmodel"].split()
-    for name in LANGUAGE_MODELS:
+    for label, name in LANGUAGE_MODELS.items():
         model = wb.load(name)
         texts = list(wb.zoo.texts(model, [" ".join(words[at * WORDS :][:WORDS]) for at in range(PASSAGES)]))
-        yield f"Perplexity, {name}", f"{perplexity(model, texts):.1f}", "-", True
-        groups = [("30% zeros", wb.prune, {"sparsity": 0.3}, SCOPES)]
-        groups += [(width, wb.quantize, {"weights": width}, ways) for width, ways in WIDTHS.items()]
-        for what, call, given, ways in groups:
+        original = f"{perplexity(model, texts):.1f}"
+        groups = [("pruning by magnitude", {"Sparsity": "30%"}, wb.prune, {"sparsity": 0.3}, SCOPES)]
+        groups += [("quantising", {"Weights": x}, wb.quantize, {"weights": x}, ways) for x, ways in WIDTHS.items()]
+        for what, case, call, given, ways in groups:
             found = {way: perplexity(call(model, **given, **options).model, texts) for way, options in ways.items()}
-            figure = "; ".join(f"{way} {each:.1f}" for way, each in found.items())
-            yield what, figure, "within 10%", found["default"] <= 1.1 * min(found.values())
+            row = {"Model": label, **case, "Original": original}
+            headings = SCOPES if ways is SCOPES else WIDTHS["int4"]
+            row |= {way: f"{found[way]:.1f}" if way in found else "-" for way in headings}
+            row["Target"] = target("Within 10%", found["Default"] <= 1.1 * min(found.values()))
+            results.add(f"Perplexity after {what}", row)
 
 
 def main(mobilenet):
-    return print_targets(row for rows in (classifiers(mobilenet), language_models()) for row in rows)
+    classifiers(results := Results("defaults"), mobilenet)
+    language_models(results)
+    yield results

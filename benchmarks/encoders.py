@@ -10,9 +10,10 @@ from pydoc_data.topics import topics
 import numpy as np
 
 import workbench as wb
-from benchmarks._table import print_targets, spread
+from benchmarks._results import Results
+from benchmarks._table import against, from_runs, on, seconds
 from workbench._progress import progress
-from workbench._timing import latency, wait_for_quiet
+from workbench._timing import speedup, wait_for_quiet
 from workbench.measure._engines import open_engine
 
 MINILM, TEXTS, SHORTEST, LONGEST = "hf://Xenova/all-MiniLM-L6-v2", 200, 5, 256
@@ -54,22 +55,22 @@ def run_all(engine, feeds):
 
 
 def in_turns(engines, feeds):
-    """The seconds for all the texts, in each round. The engines take turns on a tenth of them."""
-    seconds = {name: np.zeros((ROUNDS, 1)) for name in engines}
+    """Each engine's latency for all the texts. In each round, the engines take turns on a tenth of them."""
+    spent = {name: np.zeros(ROUNDS) for name in engines}
     for turn, (name, engine) in progress("Timing", list(itertools.product(range(10 * ROUNDS), engines.items()))):
         wait_for_quiet()
         engine.run(feeds[0])  # wakes its threads
         start = time.perf_counter()
         run_all(engine, feeds[turn % 10 :: 10])
-        seconds[name][turn // 10] += time.perf_counter() - start
-    return {name: list(own) for name, own in seconds.items()}
+        spent[name][turn // 10] += time.perf_counter() - start
+    return from_runs(spent)
 
 
 def cosine(found, exact):
     return np.mean([a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in zip(found, exact, strict=True)])
 
 
-def rows(folder):
+def measure(results, folder):
     model, given = wb.load(MINILM), wb.load(f"{MINILM}/onnx/model_quantized.onnx")
     feeds, fused = texts(model, 0), fused_by_the_peer(model, folder)
     int8 = wb.quantize(model, calibration=texts(model, 1)[:32]).model
@@ -77,32 +78,41 @@ def rows(folder):
     ours = {
         "float32": (model, "float32", 1.2),
         "float16": (fused[16], "float16", None),
-        "80% zeros": (wb.prune(model, 0.8).model, "float32", None),
-        "the hub's int8": (given, "int8", 1.2),
-        "our int8": (int8, "int8", 1.2),
-        "our int8, 80% zeros": (wb.prune(int8, 0.8, pattern="int8").model, "int8", None),
+        "float32, 80% sparse": (wb.prune(model, 0.8).model, "float32", None),
+        "The hub's int8": (given, "int8", 1.2),
+        "int8": (int8, "int8", 1.2),
+        "int8, 80% sparse": (wb.prune(int8, 0.8, pattern="int8").model, "int8", None),
     }
     exact = run_all(open_engine("onnxruntime", model, {}, 2, None), feeds)
+    headlines, compiling = {"float32": [], "int8": []}, []
     for threads in THREADS:
         start, engines = time.perf_counter(), {"float32": wb.compile(model, threads=threads)}
-        yield "Compiling float32", f"{time.perf_counter() - start:.1f} s", "-", True
+        compiling.append(time.perf_counter() - start)
         engines |= {name: wb.compile(each, threads=threads) for name, (each, *_) in ours.items() if name not in engines}
         for kind, own in peers.items():
             engines |= {(kind, at): open_engine("onnxruntime", x, {}, threads, None) for at, x in enumerate(own)}
         cosines = {name: cosine(run_all(engine, feeds), exact) for name, engine in engines.items()}
-        rounds = in_turns(engines, feeds)
-        for name, (_, kind, target) in ours.items():
-            rival = min(((kind, at) for at in range(len(peers[kind]))), key=lambda key: np.median(rounds[key]))
-            row, fallbacks = latency(rounds[name], rounds[rival]), len(engines[name].fallback_nodes)
-            figure = spread([row[key] for key in ("speedup_q1", "speedup", "speedup_q3")])
-            figure += f": {row['median_ms']:.0f} ms against {1e3 * np.median(rounds[rival]):.0f} ms; "
-            figure += f"cosines {cosines[name]:.4f} and {cosines[rival]:.4f}; {fallbacks} fallback nodes"
+        times = in_turns(engines, feeds)
+        for name, (_, kind, least) in ours.items():
+            rival = min(((kind, at) for at in range(len(peers[kind]))), key=lambda key: times[key]["median_ms"])
+            found, case = speedup(times[name], times[rival]), f"{name}, {on(threads)}"
+            results.check(not engines[name].fallback_nodes, f"{case}: no node falls back")
+            results.check("sparse" in name or cosines[name] > 0.98, f"{case}: the cosine is above 0.98")
             form = ", fused" * any(peers[kind][rival[1]] is each for each in fused.values())
-            what = f"{name} over the peer's {kind}{form}, {threads} thread"
-            met = row["speedup"] >= (target or 0) and not fallbacks and ("zeros" in name or cosines[name] > 0.98)
-            yield what + "s" * (threads > 1), figure, f"{target}x" if target else "-", met
+            row = {"Ours": name, "Threads": threads, "Our seconds": seconds(times[name])}
+            row |= {"ONNX Runtime's model": kind + form, "Its seconds": seconds(times[rival])} | against(found, least)
+            row |= {"Our cosine": f"{cosines[name]:.3f}", "Its cosine": f"{cosines[rival]:.3f}"}
+            results.add(f"Time for all {len(feeds)} texts", row)
+            if name in headlines:
+                headlines[name].append((found, f"{cosines[name]:.3f}", f"{cosines[rival]:.3f}"))
+    results.notes.append(f"Compiling the float32 model took at most {max(compiling):.1f} s.")
+    for name, found in headlines.items():
+        speedups, own, theirs = zip(*found, strict=True)
+        quality = f"Cosine to float32 {own[0]} against {' / '.join(dict.fromkeys(theirs))}"
+        results.headline(f"MiniLM on texts of any length, {name}", f"ONNX Runtime, {name}", speedups, quality)
 
 
 def main(folder):
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        return print_targets(rows(Path(temporary)))
+        measure(results := Results("encoders"), Path(temporary))
+    yield results

@@ -62,20 +62,22 @@ def by_kind(function, core):
     return totals
 
 
-def print_estimates(models):
+def add_estimates(results, models):
     if MCA is None:
-        raise SystemExit("The estimates need llvm-mca from LLVM 17 or later. On Debian: apt install llvm-19")
-    print(f"By {MCA}. Estimates, and not measurements:\n")
-    print("| Model | Core | Kernel | Millions of multiply-adds | Instructions for each | Multiply-adds in a cycle |")
-    print("|---" * 6 + "|")
+        raise RuntimeError("The estimates need llvm-mca from LLVM 17 or later. On Debian: apt install llvm-19")
+
+    def add(core, model, kind, total, instructions, rate):
+        row = {"Model": model, "Kernel": kind, "Millions of multiply-adds": total}
+        row |= {"Instructions for each": f"{instructions:.2f}", "Multiply-adds in a cycle": f"{rate:.1f}"}
+        results.add(f"Estimates for `{core}`, by {MCA}", row)
+
     for core in emulation.NAMES:
         for kind, instruction in _BEST[core].items():
             loop = [instruction.format(register) for register in range(2, 26)]
             work = multiply_adds(loop, kind)
-            print(f"| | {core} | {kind} alone | | {len(loop) / work:.2f} | {work / cycles(loop, core):.1f} |")
+            add(core, "The core's limit", f"`{kind}` alone", "-", len(loop) / work, work / cycles(loop, core))
     for name, model in models.items():
         function = wb.compile(model)
         for core in emulation.NAMES:
             for kind, (work, instructions, spent) in by_kind(function, core).items():
-                costs = f"{work / 1e6:.0f} | {instructions / work:.2f} | {work / spent:.1f}"
-                print(f"| {name} | {core} | {kind} | {costs} |", flush=True)
+                add(core, name, kind, f"{work / 1e6:.0f}", instructions / work, work / spent)

@@ -2,15 +2,16 @@
 
 import itertools
 import re
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import onnx
 
-from benchmarks._table import print_targets
+from benchmarks._results import Results
+from benchmarks._table import from_runs, size, target
 from tests.helpers import irregular_graph
+from workbench._timing import QUARTILES
 from workbench.passes import available
 
 # From an action to the frame after the page shows what is waited for.
@@ -29,7 +30,7 @@ RESIDENT = "import gc, psutil; explorer.wait(); gc.collect(); print('resident', 
 SMOLLM = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
 # A model, a pass, the number of toggles, and the target.
 TOGGLED = [
-    ("The bundled MobileNetV2", "fashion-mobilenetv2", "fold-batch-norm", 24, 0.2),
+    ("Bundled MobileNetV2", "fashion-mobilenetv2", "fold-batch-norm", 24, 0.2),
     ("SmolLM2", SMOLLM, "simplify-shapes", 24, 1),
     ("SmolLM2", SMOLLM, "batched-matmul-flags", 24, 1),
 ]
@@ -39,12 +40,14 @@ def toggling(name):
     return [f"at('{name}').click()", DRAWN]
 
 
-def row(what, seconds, most):
-    median = statistics.median(seconds)
-    return what, f"{median:.2f} s ({min(seconds):.2f}-{max(seconds):.2f})", f"{most} s", median < most
+def add(results, what, model, seconds, most):
+    low, middle, high = (from_runs({"": seconds})[""][key] / 1e3 for key in QUARTILES)
+    row = {"Action": what, "Model": model, "Seconds (quartiles)": f"{middle:.2f} ({low:.2f}-{high:.2f})"}
+    row |= {"Slowest": f"{max(seconds):.2f}", "Target": target(f"{most} s", middle < most) if most else "-"}
+    results.add("Response times", row)
 
 
-def rows(mobilenet, page, lab, folder):
+def measure(results, mobilenet, page, lab, folder):
     from playwright.sync_api import expect
 
     from tests.widgets.browser import open_cells, run_cell
@@ -70,7 +73,7 @@ def rows(mobilenet, page, lab, folder):
     settle()
     shows_latency = "/ms|µs/.test(at('Latency').textContent)"
     seconds = [page.evaluate(TIMED, [SLIDE.format(share), shows_latency]) for share in (0.5, 0.6, 0.7, 0.8, 0.9)]
-    yield row("A new sparsity shows its latency", seconds, 2)
+    add(results, "A new sparsity shows its latency", "MobileNetV2", seconds, 2)
 
     page.evaluate(TIMED, [SLIDE.format(0), "true"])
     for _ in range(10):
@@ -79,9 +82,10 @@ def rows(mobilenet, page, lab, folder):
     for cell in (2, 3):
         seconds += [page.evaluate(TIMED, toggling("fold-batch-norm")) for _ in range(100)]
         sizes.append(resident(cell))
-    yield row("A toggle redraws, each time cancelling a measurement", seconds, 0.2)
-    figure = ", ".join(f"{size / 1e6:.0f} MB" for size in sizes)
-    yield "The kernel after 10, 110 and 210 toggles", figure, "the last two within 2%", sizes[2] < 1.02 * sizes[1]
+    add(results, "A toggle redraws, and cancels a measurement", "MobileNetV2", seconds, 0.2)
+    row = {f"After {count} toggles": size(each) for count, each in zip((10, 110, 210), sizes, strict=True)}
+    row["Target"] = target("The last two within 2%", sizes[2] < 1.02 * sizes[1])
+    results.add("The Jupyter kernel's memory, with MobileNetV2", row)
 
     times = {"Before: 5,000 nodes": [], "After: ": []}
     for cell in (4, 6, 8):
@@ -91,8 +95,8 @@ def rows(mobilenet, page, lab, folder):
         for text, seconds in times.items():
             page.locator(".jp-CodeCell").nth(cell + 1).get_by_text(text).wait_for()
             seconds.append(time.perf_counter() - start)
-    yield row("5,000 nodes load and open", times["Before: 5,000 nodes"], 3)
-    yield *row("The same, until the passes' result is beside them", times["After: "], 3)[:2], "-", True
+    add(results, "A file loads, and its graph shows", "5,000 nodes", times["Before: 5,000 nodes"], 3)
+    add(results, "The same, until the passes' result shows too", "5,000 nodes", times["After: "], None)
 
     def after_a_pause(turn, name):
         page.wait_for_timeout(100 * (turn // 2 % 6) ** 2)  # so that it meets each phase of the background work
@@ -104,11 +108,12 @@ def rows(mobilenet, page, lab, folder):
         page.locator(".jp-CodeCell").nth(cell + 1).get_by_text("After: ").wait_for(timeout=600_000)
         seconds = [after_a_pause(turn, name) for turn in range(count)]
         for first, way in enumerate(("off", "on") if name in available() else ("on", "off")):
-            yield row(f"{model}: turning `{name}` {way} redraws", seconds[first::2], most)
+            add(results, f"Turning `{name}` {way} redraws", model, seconds[first::2], most)
 
 
 def main(mobilenet):
     from tests.widgets.browser import browsing, serving
 
     with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as lab, browsing(height=1100) as page:
-        return print_targets(rows(mobilenet.absolute(), page, lab, Path(folder)))
+        measure(results := Results("explorer"), mobilenet.absolute(), page, lab, Path(folder))
+    yield results

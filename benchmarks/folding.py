@@ -1,19 +1,21 @@
-"""The targets for lazy constants, on models with random weights and the shape of gpt2-large."""
+"""The targets for lazy constants, on models with random weights and the shape of gpt2-large or Mistral-7B."""
 
-import statistics
 import sys
 
 import numpy as np
 
 import workbench as wb
-from benchmarks._table import print_targets
+from benchmarks._results import Results
+from benchmarks._table import against, from_runs, seconds, size, target
 from tests.helpers import reference
+from workbench._timing import speedup
 from workbench.measure._launch import command, scratch_folder
 from workbench.measure._pipelines import _describe, job_for
 from workbench.measure._process import free_memory, watch
 
 MOST_PEAK, MOST_GROWTH, SPEEDUP, MOST_MISPREDICTED = 300e6, 1.5, 3, 0.15
 ROUNDS = 7
+TOOLS = {name: f"Ours, {name}" for name in ("eager", "deferred", "lazy")} | {"onnxruntime": "ONNX Runtime"}
 TOKENS = {"tokens": np.arange(16).reshape(2, 8)}
 
 
@@ -39,59 +41,91 @@ class Folder:
         return np.abs(reference(self.output, TOKENS)["logits"] - expected).max() / np.abs(expected).max()
 
 
-def rows(folder):
-    """Each is what was measured, the figure, the target, and whether it is met."""
-    full = folder.source("full.onnx", wb.zoo.gpt2())
+def race(results, folder, full):
     expected = reference(full, TOKENS)["logits"]
     commands = {
-        "ours": lambda: folder.optimize(full),
-        "peer": lambda: folder.run(command(job_for("onnxruntime", full, folder.output), folder.path)),
+        "Ours": lambda: folder.optimize(full),
+        "ONNX Runtime": lambda: folder.run(command(job_for("onnxruntime", full, folder.output), folder.path)),
     }
+    rows = {}
     for name, run in commands.items():  # this warms the file cache too
         run()
         error, left = folder.error(expected), _describe(folder.output)["unfolded"]
-        met = error < 1e-4 and left <= 1  # the tied embedding's Transpose would grow the model
-        yield f"Error of {name}; nodes unfolded", f"{error:.0e}; {left}", "1e-4; 1", met
+        results.check(error < 1e-4, f"{name}: the error is below 1e-4")
+        results.check(left <= 1, f"{name}: all is folded but the tied embedding's Transpose")  # it would grow the model
+        rows[name] = {"Error": f"{error:.0e}", "Nodes unfolded": left}
 
     traces = {name: [] for name in commands}
     for turn in range(ROUNDS):
-        for name in sorted(commands, reverse=bool(turn % 2)):
+        for name in sorted(commands, reverse=not turn % 2):
             traces[name].append(commands[name]())
-    ratios = [peer.seconds / ours.seconds for ours, peer in zip(*traces.values(), strict=True)]
-    times = " against ".join(f"{statistics.median(t.seconds for t in own):.1f} s" for own in traces.values())
-    figure = f"{(ratio := statistics.median(ratios)):.2f}x ({min(ratios):.2f}-{max(ratios):.2f}): {times}"
-    yield "Speed-up over ONNX Runtime", figure, f"{SPEEDUP}x", ratio >= SPEEDUP
+    times = from_runs({name: [trace.seconds for trace in own] for name, own in traces.items()})
+    for name, own in traces.items():
+        row = {"Tool": name, "Seconds": seconds(times[name])}
+        row |= against(speedup(times[name], times["ONNX Runtime"]), SPEEDUP) if name == "Ours" else {}
+        row["Peak memory"] = size(max(trace.peak for trace in own))
+        results.add(f"Optimising the full model, over {ROUNDS} rounds", row | rows[name])
 
-    tenth = folder.source("tenth.onnx", wb.zoo.gpt2(12, 576))
-    single = folder.source("single.onnx", wb.zoo.gpt2(16), side_file=False)
+
+def peaks(results, folder, sources):
+    """`sources` run from the smallest to the full model."""
     for options in ([], ["--stickify"]):
-        how, runs = ", stickified" * bool(options), {}
-        for name, source in {"a tenth": tenth, "1.5 GB in one file": single, "3.1 GB": full}.items():
-            runs[name] = run = folder.optimize(source, *options)
-            yield (
-                f"Peak, {name}{how}",
-                f"{run.peak / 1e6:.0f} MB, in {run.seconds:.1f} s",
-                "300 MB",
-                run.peak <= MOST_PEAK,
-            )
-        growth = runs["3.1 GB"].peak / runs["a tenth"].peak
-        yield f"Growth of the peak{how}", f"{growth:.2f}x", f"{MOST_GROWTH}x", growth <= MOST_GROWTH
+        case, runs = {"Stickified": "Yes" if options else "No"}, []
+        for name, source in sources.items():
+            runs.append(run := folder.optimize(source, *options))
+            row = {"Model": name, **case, "Seconds": f"{run.seconds:.1f}", "Peak memory": size(run.peak)}
+            row["Target"] = target(size(MOST_PEAK), run.peak <= MOST_PEAK)
+            if len(runs) == len(sources):
+                growth = run.peak / runs[0].peak
+                row |= {
+                    "Over a tenth's": f"{growth:.2f}x",
+                    "Growth target": target(f"{MOST_GROWTH}x", growth <= MOST_GROWTH),
+                }
+            results.add("Our peak memory, by the size of the model", row)
         lazy = _describe(folder.output)["checksum"]
-        folder.optimize(full, *options, "--constants=eager")
-        eager = _describe(folder.output)["checksum"]
-        yield f"Checksums of lazy and eager{how}", f"{lazy}, {eager}", "equal", lazy == eager
+        folder.optimize(source, *options, "--constants=eager")
+        is_same = lazy == _describe(folder.output)["checksum"]
+        results.check(is_same, f"lazy and eager constants give the same file{' when stickified' * bool(options)}")
 
-    for name, source in {"a tenth": tenth, "1.5 GB": single, "3.1 GB": full}.items():
+
+def predictions(results, folder, sources):
+    for name, source in sources.items():
         measured = wb.measure.compare_pipelines(source, stickify=True, folder=folder.path).tables["runs"]
         predicted = wb.measure.predict_memory(wb.load(source), stickify=True).tables["runs"]
-        errors = [p["peak_bytes"] / m["peak_bytes"] - 1 for p, m in zip(predicted, measured, strict=True)]
-        figure = ", ".join(f"{run['tool']} {error:+.0%}" for run, error in zip(measured, errors, strict=True))
-        yield f"Predicted peak, {name}", figure, f"{MOST_MISPREDICTED:.0%}", max(map(abs, errors)) <= MOST_MISPREDICTED
+        errors = {m["tool"]: p["peak_bytes"] / m["peak_bytes"] - 1 for p, m in zip(predicted, measured, strict=True)}
+        row = {"Model": name} | {tool.capitalize(): f"{error:+z.0%}" for tool, error in errors.items()}
+        row["Target"] = target(f"Within {MOST_MISPREDICTED:.0%}", max(map(abs, errors.values())) <= MOST_MISPREDICTED)
+        results.add("The error of `predict_memory` for each pipeline's peak, stickified", row)
+
+
+def every_tool(full, folder):
+    results = Results("folding-peers")
+    for run in wb.measure.compare_pipelines(full, peers=None, folder=folder).tables["runs"]:
+        row = {"Tool": TOOLS.get(run["tool"], run["tool"]), "Peak memory": size(run["peak_bytes"])}
+        row |= {"Seconds": f"{run['seconds']:.1f}", "Nodes unfolded": "It failed" if run["reason"] else run["unfolded"]}
+        results.add("One run of each tool on the full model", row)
+    return results
 
 
 def main(within, peers):
     with scratch_folder(within) as path:
-        missed = print_targets(rows(Folder(path)))
+        results, folder = Results("folding"), Folder(path)
+        race(results, folder, full := folder.source("full.onnx", wb.zoo.gpt2()))
+        sources = {
+            "A tenth": folder.source("tenth.onnx", wb.zoo.gpt2(12, 576)),
+            "1.5 GB in one file": folder.source("single.onnx", wb.zoo.gpt2(16), side_file=False),
+            "The full 3.1 GB": full,
+        }
+        peaks(results, folder, sources)
+        predictions(results, folder, sources)
+        yield results
         if peers:
-            print(wb.measure.compare_pipelines(path / "full.onnx", peers=None, folder=path))
-    return missed
+            yield every_tool(full, path)
+
+
+def mistral():
+    results = Results("mistral")
+    for run in wb.measure.predict_memory(wb.zoo.mistral(), stickify=True).tables["runs"]:
+        row = {"Pipeline": run["tool"].capitalize(), "Peak memory": size(run["peak_bytes"])}
+        results.add("Predicted by `predict_memory`, with `stickify=True`", row)
+    yield results

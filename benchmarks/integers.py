@@ -8,27 +8,20 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 import workbench as wb
-from benchmarks._table import print_targets, spread
+from benchmarks._results import Results
+from benchmarks._table import ENGINES, against, engine_times, fastest, kernel_shares, on, size, target
+from workbench._timing import speedup
 from workbench.measure._jobs import high_water_mark
 from workbench.measure._summary import peaks
 
 MOBILENET = "timm/mobilenetv2_100.ra_in1k"
-# The model, its share of zeros, and at batch 1 the least speed-up over the fastest peer and the most points lost.
-TARGETS = [
-    (MOBILENET, 0, 1.3, 1),
-    ("timm/mobilenetv3_small_100.lamb_in1k", 0, 1.3, 2),
-    ("timm/resnet18.a1_in1k", 0, 1.0, 1),
-    (MOBILENET, 0.8, 1.8, None),
-]
-ENGINES = {
-    "workbench": "Ours",
-    "onnxruntime": "ONNX Runtime",
-    "openvino": "OpenVINO",
-    "onnxruntime-int8": "ONNX Runtime int8",
-    "openvino-int8": "OpenVINO int8",
+# The model, its sparsity, and at batch 1 the least speed-up over the fastest peer and the most points lost.
+TARGETS = {
+    "MobileNetV2": (MOBILENET, 0, 1.3, 1),
+    "MobileNetV3-small": ("timm/mobilenetv3_small_100.lamb_in1k", 0, 1.3, 2),
+    "ResNet-18": ("timm/resnet18.a1_in1k", 0, 1.0, 1),
+    "MobileNetV2, 80% sparse": (MOBILENET, 0.8, 1.8, None),
 }
 SAMPLES, SECONDS, BATCHES, THREADS = 200, 10, (1, 32), (1, 2)
 
@@ -49,52 +42,45 @@ def measured(original, name, zeros, folder):
         data = None
 
 
+def report(results, label, records, least, most):
+    """`records` are by batch and threads."""
+    speedups, rivals = [], {}
+    scores = {row["engine"]: row["accuracy"] for row in records[1, 1].tables["engines"]}
+    for (batch, threads), record in records.items():
+        ours, *peers = rows = record.tables["engines"]
+        found = speedup(ours, rival := fastest(peers))
+        results.check_engine(ours, f"{label}, batch {batch}, {on(threads)}")
+        row = {"Model": label, "Batch": batch, "Threads": threads} | engine_times(rows)
+        results.add("Latency of a batch", row | against(found, least if batch == 1 else None))
+        if batch == 1:
+            speedups.append(found)
+            rivals[ENGINES[rival["engine"]]] = f"{scores[rival['engine']]:.1%}"
+
+    settings, lost = records[1, 1].settings, round(100 * (scores["onnxruntime"] - scores["workbench"]), 1)
+    row = {"Model": label, "Original, float32": f"{scores['onnxruntime']:.1%}"}
+    row |= {ENGINES[name]: f"{scores[name]:.1%}" for name in ("workbench", "onnxruntime-int8", "openvino-int8")}
+    row |= {"Points we lose": f"{lost:z.1f}", "Target": "-" if most is None else target(most, lost <= most)}
+    results.add(f"Top-1 accuracy on {settings['pictures']} images", row)
+    for row in kernel_shares(records[1, 1]):
+        results.add("Where the time goes at batch 1 and 1 thread", {"Model": label} | row)
+    if most is not None:
+        quality = f"Top-1 {scores['workbench']:.1%} against {' / '.join(rivals.values())}"
+        results.headline(
+            f"{label}, int8", " / ".join(rivals), speedups, f"{quality} (float32: {scores['onnxruntime']:.1%})"
+        )
+
+
 def main(folder, match=""):
-    print("Milliseconds for a batch, and in brackets top-1 on all the labelled pictures.\n")
-    print(f"| Model | Batch | Threads | {' | '.join(ENGINES.values())} | Speed-up | Target | Points lost | Target |")
-    print("|---" * 12 + "|")
-    missed, profiles, originals = 0, {}, {}  # the peers quantise a model once
-    for name, zeros, least, most in TARGETS:
-        if match not in (label := name.removeprefix("timm/") + f", {zeros:.0%} zeros" * bool(zeros)):
-            continue
-        original, scores = originals.setdefault(name, wb.load(name)), None
-        for batch, threads, record in measured(original, name, zeros, folder):
-            rows = record.tables["engines"]
-            profiles.setdefault(label, record)
-            ours, scores = rows[0], scores or [100 * row["accuracy"] for row in rows]
-            peer = max(row["speedup"] for row in rows[1:])  # all are over ONNX Runtime, round by round
-            quartiles = [ours[f"speedup{key}"] / peer for key in ("_q1", "", "_q3")]
-            lost = round(scores[1] - scores[0], 1)
-            flaws = f"; {ours['fallback_nodes']} fallback nodes" * bool(ours["fallback_nodes"])
-            flaws += "; outputs differ" * (not ours["agrees"])
-            speed = verdict(batch == 1, f"{least}x", quartiles[1] >= least and not flaws)
-            quality = verdict(batch == 1 and most is not None, most, most is None or lost <= most)
-            missed += "MISSED" in speed + quality
-            times = [f"{row['median_ms']:.2f} ({score:.1f})" for row, score in zip(rows, scores, strict=True)]
-            cells = [label, batch, threads, *times, spread(quartiles) + flaws, speed, lost, quality]
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
-    print_layers(profiles)
-    return missed + (
-        print_cost(originals[MOBILENET], calibration_for(MOBILENET, folder)) if MOBILENET in originals else 0
-    )
-
-
-def print_layers(records):
-    """At batch 1 with one thread. `wb.plots.layers` draws each layer of such a record."""
-    print(
-        "\n| Model | Kernel | Layers | Share of the time | Share of its peak: together, worst, best | Slowest layer |"
-    )
-    print("|---" * 6 + "|")
-    for label, record in records.items():
-        by_kernel = {}
-        for row in record.tables["layers"]:
-            by_kernel.setdefault(row["kernel"] if row["multiply_adds"] else "others", []).append(row)
-        for kernel, rows in by_kernel.items():
-            times, shares = ([row[key] or 0 for row in rows] for key in ("share_of_time", "share_of_peak"))
-            of_peak = ", ".join(f"{x:.0%}" for x in (np.average(shares, weights=times), min(shares), max(shares)))
-            cells = label, kernel, len(rows), f"{sum(times):.0%}", of_peak if any(shares) else "-", f"{max(times):.1%}"
-            print(f"| {' | '.join(map(str, cells))} |")
-    print(f"\nThe peak is {peaks(record.settings)}.\n" if records else "")
+    results, originals = Results("integers"), {}  # the peers quantise a model once
+    for label, (name, zeros, least, most) in TARGETS.items():
+        if match in name or match in label:
+            original = originals.setdefault(name, wb.load(name))
+            records = {(batch, threads): record for batch, threads, record in measured(original, name, zeros, folder)}
+            report(results, label, records, least, most)
+            results.notes = [f"The measured peak at 1 thread is {peaks(records[1, 1].settings)}."]
+    if MOBILENET in originals:
+        add_cost(results, originals[MOBILENET], calibration_for(MOBILENET, folder))
+    yield results
 
 
 def cost_of_quantising(path, calibration):
@@ -104,21 +90,14 @@ def cost_of_quantising(path, calibration):
     return time.perf_counter() - start, high_water_mark(os.getpid())
 
 
-def print_cost(original, calibration):
+def add_cost(results, original, calibration):
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         wb.save(original, path := Path(folder, "model.onnx"))
         seconds, most = pool.submit(cost_of_quantising, path, calibration).result()
-    what = f"Quantising MobileNetV2 on {len(calibration)} pictures"
-    rows = (
-        (f"{what}, time", f"{seconds:.0f} s", "60 s", seconds < 60),
-        ("Its process's peak memory", f"{most / 1e9:.2f} GB", "2 GB", most < 2e9),
-    )
-    return print_targets(rows)
+    row = {"Model": "MobileNetV2", "Time": f"{seconds:.0f} s", "Time target": target("60 s", seconds < 60)}
+    row |= {"Peak memory": size(most), "Memory target": target("2 GB", most < 2e9)}
+    results.add(f"Quantising on {len(calibration)} images", row)
 
 
 def calibration_for(name, folder):
     return list(wb.zoo.pictures(folder / "unlabelled", **wb.zoo.preprocessing(name))[:SAMPLES])
-
-
-def verdict(applies, target, met):
-    return f"{target}{'' if met else ' MISSED'}" if applies else "-"

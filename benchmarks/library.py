@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 import workbench as wb
-from benchmarks._table import print_targets, spread
+from benchmarks._results import Results
+from benchmarks._table import against, ms, on, target
+from benchmarks.speed import SCALING
 from tests.helpers import assert_same, reference
 from tests.libraries import Library, address, built
-from workbench._timing import interleave, latency
+from workbench._timing import interleave, speedup
 
 SECONDS, STARTS = 10, 100
-SCALING = {"mean": 0.5, "std": 0.5, "size": 224, "resize": 256}
 
 
 def forms(path):
@@ -23,7 +24,7 @@ def forms(path):
     model, pictures = wb.load(path), wb.zoo.pictures(path.with_name("unlabelled"), input="image", **SCALING)
     sparse, quantised = wb.prune(model, 0.8, scope="layer"), wb.quantize(model, calibration=list(pictures[:64]))
     feeds = {name: np.ascontiguousarray(x) for name, x in next(iter(pictures)).items()}  # or `run` would copy it
-    return {"float32": model, "80% zeros": sparse.model, "int8": quantised.model}, feeds
+    return {"float32": model, "80% sparse": sparse.model, "int8": quantised.model}, feeds
 
 
 def caller(library, threads, x, y):
@@ -57,29 +58,28 @@ def seconds_to_answer(folder, x, expected):
     return np.array(times)
 
 
-def measured(model, feeds, threads, folder):
+def measure(results, name, model, feeds, threads, folder):
     function = wb.compile(model, threads=threads)
     function.export(folder)
     (x,), (expected,), library = feeds.values(), function.run(feeds).values(), Library(folder)
     assert library.init(library.weights) == "OK"
     call = caller(library, threads, x, y := np.zeros_like(expected))
-    rounds = interleave({"function": lambda: function.run(feeds), "library": call}, SECONDS)
-    timing, size = latency(rounds["library"], rounds["function"]), (folder / "model.o").stat().st_size
-    quartiles = [timing[f"speedup{key}"] for key in ("_q1", "", "_q3")]
-    yield "speed over fn.run", f"{spread(quartiles)}, {timing['median_ms']:.2f} ms", "0.97x", quartiles[1] >= 0.97
-    is_same = y.tobytes() == expected.tobytes()
-    yield "bits", "the same" if is_same else "others", "the same", is_same
-    yield "object file", f"{size / 1e3:.0f} kB", "1 MB", size < 1e6
+    times = interleave({"function": lambda: function.run(feeds), "library": call}, SECONDS)
+    results.check(y.tobytes() == expected.tobytes(), f"{name}, {on(threads)}: the library gives the bits of `fn.run`")
+    case, size = {"Model": name, "Threads": threads}, (folder / "model.o").stat().st_size
+    row = case | {"Library, ms": ms(times["library"]), "`fn.run`, ms": ms(times["function"])}
+    row |= against(speedup(times["library"], times["function"]), 0.97)
+    results.add("One call", row | {"`model.o`": f"{size / 1e3:.0f} kB", "Size target": target("1 MB", size < 1e6)})
     middle, late = 1e3 * np.percentile(seconds_to_answer(folder, x, expected), [50, 95])
-    yield "a whole process", f"{middle:.1f} ms, and {late:.1f} at the 95th percentile", "20 ms", middle <= 20
+    row = case | {"Median, ms": f"{middle:.1f}", "Target": target("20 ms", middle <= 20)}
+    results.add("A whole process", row | {"95th percentile, ms": f"{late:.1f}"})
 
 
 def main(path):
-    (models, feeds), rows = forms(path), []
+    (models, feeds), results = forms(path), Results("library")
     for name, model in models.items():
         assert_same(wb.compile(model).run(feeds), reference(model, feeds), 0.1 if name == "int8" else 1e-4)
         for threads in (1, 2):
             with tempfile.TemporaryDirectory() as folder:
-                found = list(measured(model, feeds, threads, Path(folder)))
-            rows += [(f"{name}, {threads} thread{'s' * (threads > 1)}: {what}", *rest) for what, *rest in found]
-    return print_targets(rows)
+                measure(results, name, model, feeds, threads, Path(folder))
+    yield results

@@ -9,21 +9,20 @@ import onnx
 import scipy.sparse as sp
 
 import workbench as wb
-from benchmarks._table import print_targets, spread
+from benchmarks._results import Results
+from benchmarks._table import against, ms, target
 from tests.helpers import dims, noise, parse, weights_of
-from workbench._timing import interleave
+from workbench._timing import interleave, speedup
 from workbench.measure._engines import open_engine
 
 
-def race(what, ours, theirs, target, seconds=2):
-    rounds = interleave({"ours": ours, "theirs": theirs}, seconds)
-    own, peer = (np.array([np.median(each) for each in rounds[name]]) for name in ("ours", "theirs"))
-    quartiles = np.percentile(peer / own, [25, 50, 75])
-    figure = f"{spread(quartiles)}: {1e3 * np.median(own):.3g} ms against {1e3 * np.median(peer):.3g} ms"
-    return what, figure, f"{target}x", quartiles[1] >= target
+def race(ours, theirs, peer, least, seconds=2):
+    times = interleave({"ours": ours, "theirs": theirs}, seconds)
+    cells = {"Ours, ms": ms(times["ours"]), f"{peer}, ms": ms(times["theirs"])}
+    return cells | against(speedup(times["ours"], times["theirs"]), least)
 
 
-def products(mobilenet):
+def products(results, mobilenet):
     """Its 34 pointwise layers in turn, each on a map of its own size."""
     proto = onnx.load(mobilenet)
     proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
@@ -44,10 +43,11 @@ def products(mobilenet):
             for _, a, x in layers:
                 a @ x
 
-        yield race(f"csrmm on {len(layers)} layers, {zeros:.0%} zeros", ours, theirs, 4)
+        row = {"Sparsity": f"{zeros:.0%}"} | race(ours, theirs, "SciPy", 4)
+        results.add(f"`csrmm`, summed over MobileNetV2's {len(layers)} pointwise layers", row)
 
 
-def sparse_results():
+def sparse_results(results):
     peers = {"add": lambda a, b: a + b, "multiply": lambda a, b: a.multiply(b), "matmul": lambda a, b: a @ b}
     for side, density in ((500, 0.1), (5000, 0.005), (100_000, 0.00005)):
         theirs = [sp.random_array((side, side), density=density, dtype="f", rng=seed).tocsr() for seed in (0, 1)]
@@ -57,11 +57,13 @@ def sparse_results():
             again = functools.partial(wb.sparse.assemble(name, *ours).compute, *ours)
             for call in (calls[0], again):
                 assert abs(call().scipy() - calls[1]()).max() < 1e-4
-            yield race(f"{name}, {side:,} square, {side * density:.0f} a row", *calls, 1, 1)
-            yield race("The same, with its pattern known", again, calls[1], 1, 1)
+            case = {"Operator": f"`{name}`", "Rows": f"{side:,}", "Entries in a row": f"{side * density:.0f}"}
+            for pattern, call in (("Computed", calls[0]), ("Known", again)):
+                row = case | {"Result's pattern": pattern} | race(call, calls[1], "SciPy", 1, 1)
+                results.add("Two random square matrices", row)
 
 
-def clouds(channels=32):
+def clouds(results, channels=32):
     """Sites at random, with the rulebook made in each call. A cloud on surfaces has more pairs, so it is here too."""
     for shape in ((512, 512), (96, 96, 96)):
         count, weight = math.prod(shape) // 100, noise(channels, channels, *[3] * len(shape))
@@ -81,7 +83,8 @@ def clouds(channels=32):
             ours = functools.partial(wb.sparse.convolve, cloud, weight, **options)
             theirs, result = functools.partial(dense.run, {"x": cloud.numpy()[None]}), ours()
             np.testing.assert_allclose(result.features, theirs()["y"][0][:, *result.coordinates.T].T, atol=1e-3)
-            yield race(f"{kind}, {'x'.join(map(str, shape))}, {cloud.occupancy:.1%} full", ours, theirs, 10, 1)
+            row = {"Convolution": kind, "Grid": "x".join(map(str, shape)), "Occupied": f"{cloud.occupancy:.1%}"}
+            results.add("Point clouds", row | race(ours, theirs, "ONNX Runtime's dense Conv", 10, 1))
 
     peaks = []
     for side in (96, 96_000):
@@ -89,9 +92,13 @@ def clouds(channels=32):
         wb.sparse.convolve(wb.sparse.cloud(scattered.coordinates, scattered.features, [side] * 3), weight)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    figure = f"{peaks[1] / 1e6:.1f} MB against {peaks[0] / 1e6:.1f} MB"
-    yield "Peak memory for those sites on 10⁹ times the cells", figure, "1.1x", peaks[1] <= 1.1 * peaks[0]
+    row = {"On 96x96x96": f"{peaks[0] / 1e6:.1f} MB", "On 10⁹ times the cells": f"{peaks[1] / 1e6:.1f} MB"}
+    row["Target"] = target("At most 1.1x", peaks[1] <= 1.1 * peaks[0])
+    results.add("Peak memory of convolving the same points", row)
 
 
 def main(mobilenet):
-    return print_targets(row for rows in (products(mobilenet), sparse_results(), clouds()) for row in rows)
+    products(results := Results("sparse"), mobilenet)
+    sparse_results(results)
+    clouds(results)
+    yield results

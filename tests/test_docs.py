@@ -5,7 +5,7 @@ from urllib.parse import unquote
 import pytest
 
 import workbench as wb
-from benchmarks import cuda
+from benchmarks import _results, cuda
 from tests import passes_page
 from tests.helpers import DATA, ROOT, assert_same, reference
 from tests.libraries import STRICT, needs_cc
@@ -73,9 +73,10 @@ def test_every_target_and_status_is_described():
 
 def test_the_gpus_pages_show_its_saved_measurement_or_say_that_there_is_none():
     record = wb.measure.Record.load(cuda.SAVED) if cuda.SAVED.exists() else None
-    assert cuda.WRITTEN.search(cuda.PAGE.read_text(encoding="utf-8"))[0] == cuda.section(record)
+    saved = [each for each in _results.load(_results.FOLDER) if each.name == "gpu"]
+    assert saved == ([] if record is None else [cuda.results_of(record)])
     assert record is None or "simulated" not in record.settings["target"]
-    for page in ("README.md", "docs/cuda.md"):
+    for page in ("README.md", "docs/cuda.md", "docs/benchmarks.md"):
         assert ("has not been run on a GPU" in (ROOT / page).read_text(encoding="utf-8")) == (record is None), page
 
 
@@ -92,3 +93,5 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], link
+            if page.suffix == ".ipynb":  # JupyterLab gives a heading another id than GitHub does
+                assert f'<a id="{anchor}">' in target.read_text(encoding="utf-8"), link

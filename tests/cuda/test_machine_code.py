@@ -12,6 +12,7 @@ import pytest
 
 import workbench as wb
 from benchmarks import cuda
+from benchmarks._results import Results
 from tests.backends.test_halves import narrowed
 from tests.backends.test_integers import INT4, numbers
 from tests.cuda.helpers import IS_SIMULATED
@@ -85,11 +86,12 @@ def test_a_transformers_block_is_seven_launches(small_vit):
     fn = wb.compile_without_constants(small_vit.models["float16"], backend="cuda")
     block = ["reduction", "product", "attention", "product", "reduction", "product", "product"]
     assert [kernel.kind.removesuffix(", tensor cores") for kernel in fn.kernels][2:-3] == 2 * block
-    assert [met for *_, met in cuda.counts(small_vit, (1,))] == [True, True]
+    cuda.counts(results := Results("cuda"), small_vit, (1,))
+    assert ([len(rows) for rows in results.tables.values()], results.faults) == ([2], 0)
 
 
 @pytest.mark.slow
-def test_the_benchmark_checks_its_results_and_writes_its_page(small_vit, tmp_path):
+def test_the_benchmark_checks_its_results_and_saves_them(small_vit, tmp_path):
     import torch
 
     with torch.no_grad():
@@ -97,9 +99,8 @@ def test_the_benchmark_checks_its_results_and_writes_its_page(small_vit, tmp_pat
     assert [(row["engine"], row["agrees"]) for row in record.tables["calls"]][1:] == [("float16", True), ("int8", True)]
     assert ("simulated" in str(record)) == IS_SIMULATED
     (tmp_path / "images").mkdir()
-    (page := tmp_path / "page.md").write_bytes(cuda.PAGE.read_bytes())
-    cuda.publish(record, tmp_path / "gpu.json", page)
-    assert cuda.WRITTEN.search(page.read_text(encoding="utf-8"))[0] == cuda.section(record)
+    results = cuda.publish(record, tmp_path / "gpu.json", tmp_path)
+    assert (results.failures, "| Ours, int8 | 2 |" in str(results)) == ([], True)
     assert (tmp_path / cuda.FIGURE).exists()
     assert wb.measure.Record.load(tmp_path / "gpu.json") == record
 
