@@ -4,6 +4,7 @@ python start.py [lab] [OPTIONS]   opens JupyterLab on the notebooks
 python start.py quick [OPTIONS]   runs the linters and the fast tests, with a tenth of the random cases
 python start.py test [OPTIONS]    runs the linters and all the tests; options go to pytest
 python start.py bench [OPTIONS]   measures the targets, and checks large models and all of ONNX's test cases
+python start.py notebooks [N ...] runs the notebooks, checks their outputs, and saves them with those
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 EVERYTHING = ".[cuda,dask,dev,hub,openvino,peers,timm,train,transformers]"
-NEEDS = {"lab": ".", "quick": EVERYTHING, "test": EVERYTHING, "bench": EVERYTHING}
+NEEDS = {"lab": ".", "quick": EVERYTHING, "test": EVERYTHING, "bench": EVERYTHING, "notebooks": EVERYTHING}
 
 
 def python(*arguments: str) -> None:
@@ -90,6 +91,8 @@ def main(arguments: list[str]) -> None:
         python("-m", "workbench", "lab", *options)
     elif command == "bench":
         python("-m", "benchmarks", *options)
+    elif command == "notebooks":
+        python("-m", "tests.notebooks", *options)
     elif command == "quick":
         test("-m", "not slow", "--hypothesis-profile=quick", *options)
     else:

@@ -1,4 +1,4 @@
-"""The figures, the blog post and the notebooks at full size, which is too slow for the tests."""
+"""The figures and the notebooks at full size, which is too slow for the tests."""
 
 import subprocess
 import sys
@@ -20,11 +20,10 @@ def timed(results, what, *arguments):
 def figures(labels, within):
     results, pictures = Results("figures"), ("--pictures", labels.absolute())
     with scratch_folder(within) as folder:
-        drawn, post = folder.absolute() / "figures", folder.absolute() / "post"
+        drawn = folder.absolute() / "figures"
         timed(results, "workbench figures --full", "workbench", "figures", "--full", "-o", drawn, *pictures)
         for name in FIGURES:  # with --full, the command itself forgives a figure that it leaves out
             results.check((drawn / f"{name}.svg").exists(), f"the figure `{name}` is drawn")
-        timed(results, "workbench post", "workbench", "post", "-o", post, "--figures", drawn)
     yield results
 
 

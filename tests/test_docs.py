@@ -1,5 +1,4 @@
 import re
-import subprocess
 from urllib.parse import unquote
 
 import pytest
@@ -7,8 +6,7 @@ import pytest
 import workbench as wb
 from benchmarks import _results, cuda
 from tests import passes_page
-from tests.helpers import DATA, ROOT, assert_same, reference
-from tests.libraries import STRICT, needs_cc
+from tests.helpers import DATA, ROOT
 from workbench.backends.cpu._target import NAMED
 from workbench.cli._parser import build_parser
 from workbench.publish._figures import FIGURES
@@ -40,30 +38,6 @@ def test_every_figure_and_kind_of_record_is_described():
     assert [name for name in FIGURES if f"`{name}`" not in text_of("figures.md")] == []
     kinds = {path.stem.rpartition("-")[0] for path in DATA.glob("records/*.json")}
     assert kinds == set(re.findall(r'`"(\w+)"`', re.search(r"\| `kind` \|.*", text_of("formats.md"))[0]))
-
-
-@pytest.mark.slow
-def test_the_page_on_kernels_runs():
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text_of("kernels.md"), re.DOTALL)), scope := {})
-    assert scope["mine"].kernels["classifier"].kind == "my_gemm"
-    feeds = wb.measure.example_feeds(scope["model"])
-    assert_same(scope["mine"].run(feeds), reference(scope["model"], feeds), 1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.posix
-@needs_cc
-def test_the_page_on_exporting_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = {
-        kind: re.findall(rf"```{kind}\n(.*?)```", text_of("exporting.md"), re.DOTALL) for kind in ("python", "sh", "c")
-    }
-    exec("\n".join(blocks["python"]), {})
-    said = subprocess.run(["sh", "-ec", *blocks["sh"]], check=True, capture_output=True, text=True).stdout
-    assert said.endswith("(the largest is number 9)\n")  # an ankle boot
-    body = f"int f(const void *weights, size_t weights_bytes) {{ {blocks['c'][0]} return status; }}"
-    (tmp_path / "f.c").write_text(f'#include <stdio.h>\n#include "library/model.h"\n{body}\n')
-    subprocess.run(["cc", *STRICT, "-c", "f.c"], check=True)
 
 
 def test_every_target_and_status_is_described():

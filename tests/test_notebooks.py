@@ -1,27 +1,40 @@
 import os
-import re
-import shutil
+import socket
 from pydoc_data.topics import topics
 
 import nbformat
+import numpy as np
 import onnx
 import pytest
-from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell, new_notebook, new_output
+from PIL import Image
 
+from tests import notebooks
 from tests.helpers import ROOT, noise, parse
+from tests.illustrations import MEASUREMENTS
+from tests.notebooks import NOTEBOOKS, code_cells, faults
+from workbench.publish._post import ABOUT
 
-pytestmark = pytest.mark.slow
+# What is timed does not matter here.
+BRIEFLY = """import workbench, functools
+workbench.measure._benchmark.check_positive = workbench.measure._schedules.check_positive = lambda *_: 0.01
+workbench._timing._FEWEST_ROUNDS = 1
+accelerate = workbench.accelerate
+workbench.accelerate = lambda *given, **options: accelerate(*given, **options | {"minutes": 0.1})"""
 
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+def number(path):
+    return path.name[:2]
 
 
-def execute(notebook, folder):
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": folder}}).execute()
-    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+def execute(notebook, folder, *first):
+    notebook.cells[:0] = map(new_code_cell, first)
+    notebooks.execute(notebook, folder)
     state = notebook.metadata.get("widgets", {}).get("application/vnd.jupyter.widget-state+json", {}).get("state", {})
     texts = [widget["state"].get("value", "") for widget in state.values() if widget["model_name"] == "HTMLModel"]
     assert not any("Error:" in text for text in texts)
-    return shown
+    assert not list(faults(notebooks.tidy(notebook)))
+    return [output.get("data", {}) for cell in code_cells(notebook) for output in cell.outputs]
 
 
 def in_place_of_the_hub(folder):
@@ -42,27 +55,71 @@ def in_place_of_the_hub(folder):
     )
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_runs_from_a_fresh_kernel(path, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=number)
+def test_runs_offline_from_a_fresh_kernel(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    assert any("image/png" in data for data in execute(nbformat.read(path, 4), tmp_path, BRIEFLY))
+
+
+@pytest.mark.slow
+def test_the_decoders_notebook_with_a_hub(tmp_path):
+    (path,) = (each for each in NOTEBOOKS if number(each) == "12")
+    execute(notebook := nbformat.read(path, 4), tmp_path, in_place_of_the_hub(tmp_path / "hub"))
+    assert any(x.get("text", "").startswith("int8: A compiler") for cell in code_cells(notebook) for x in cell.outputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [*filter(notebooks.takes_a_file, NOTEBOOKS)], ids=number)
+def test_runs_on_the_readers_own_model(path, tmp_path):
+    """Its names, its size and its classes are not the bundled ones'."""
+    text = """mine (float[batch,3,224,224] pixels) => (float[batch,4] scores) {
+        a = Conv<strides=[8,8]>(pixels, t)  b = Conv(a, u)  c = Relu(b)  d = Conv(c, v)  e = Erf(d)
+        f = GlobalAveragePool(e)  g = Flatten(f)  scores = MatMul(g, w) }"""
+    shapes = {"t": (16, 3, 3, 3), "u": (32, 16, 1, 1), "v": (16, 32, 1, 1), "w": (16, 4)}
+    onnx.save(parse(text, **{name: noise(*shape) / 4 for name, shape in shapes.items()}), tmp_path / "mine.onnx")
+    images, rng = "None", np.random.default_rng(0)
+    if notebooks.needs_labels(path):
+        images = 'wb.zoo.pictures("photos", size=224, mean=0.5, std=0.5, input="pixels")'
+        for index in range(40):
+            (label := tmp_path / "photos" / f"{index % 4}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(rng.integers(256, size=(3, 3, 3), dtype=np.uint8)).save(label / f"{index}.png")
+    notebook = notebooks.with_model(path, "mine.onnx", images)
+    # These take long, and are about generated models whatever the reader's is.
+    notebook.cells = [cell for cell in notebook.cells if "generated-model" not in cell.metadata.get("tags", ())]
+    notebook.cells.append(new_code_cell("model"))
+    assert "mine.onnx: " in execute(notebook, tmp_path, BRIEFLY)[-1]["text/html"]
+
+
+def test_all_that_load_a_model_take_the_readers():
+    assert [number(each) for each in NOTEBOOKS if not notebooks.takes_a_file(each)] == ["05", "07", "11", "12"]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=number)
+def test_it_is_saved_with_the_outputs_of_its_code(path):
     notebook = nbformat.read(path, 4)
-    shutil.copytree(path.parent / "measurements", tmp_path / "measurements")
+    assert notebook.metadata.get("outputs_of") == notebooks.digest(notebook), "Run `python start.py notebooks`."
     if os.environ.get("CI"):  # in a working copy, the reader may well have run it
-        assert not any(cell.get("outputs") for cell in notebook.cells), "Commit it without outputs."
-    if any("hf_hub_download" in cell.source for cell in notebook.cells):
-        notebook.cells.insert(0, nbformat.v4.new_code_cell(in_place_of_the_hub(tmp_path / "hub")))
-    widgets = sum(
-        bool(re.search(r"wb\.(widgets\.|explore\()", c.source)) for c in notebook.cells if c.cell_type == "code"
-    )
-    pictures = re.findall(r"\]\((images/.+?)\)", "".join(cell.source for cell in notebook.cells))
-    assert sum((path.parent / picture).is_file() for picture in pictures) == widgets  # for readers without a kernel
-    assert any("image/png" in data for data in execute(notebook, tmp_path))
+        assert any("image/png" in x.get("data", {}) for cell in code_cells(notebook) for x in cell.outputs)
+        assert not list(faults(notebook))
 
 
-def test_the_first_runs_on_the_readers_own_file(tmp_path):
-    text = """mine (float[batch,3,height,width] pixels) => (float[batch,4,height,width] masks) {
-        a = Conv<pads=[1,1,1,1]>(pixels, u)  b = Conv(a, v)  c = Erf(b)  masks = Conv(c, w) }"""
-    onnx.save(parse(text, u=noise(8, 3, 3, 3), v=noise(8, 8, 1, 1), w=noise(4, 8, 1, 1)), tmp_path / "mine.onnx")
-    notebook = nbformat.read(NOTEBOOKS[0], 4)
-    (cell,) = (cell for cell in notebook.cells if cell.source.count('MODEL = "fashion-mobilenetv2"'))
-    cell.source = cell.source.replace('MODEL = "fashion-mobilenetv2"', 'MODEL = "mine.onnx"')
-    assert any("mine.onnx: 4 nodes" in data.get("text/html", "") for data in execute(notebook, tmp_path))
+@pytest.mark.parametrize(
+    ("text", "is_fault"),
+    [
+        ("Saved in /home/ada/model.onnx", True),
+        (r"C:\Users\ada\model.onnx", True),
+        (f"<td>{ROOT}</td>", True),
+        (f"worker on {socket.gethostname()}", True),
+        ("Looking in https://mirror.example/simple", True),
+        ("/model/layers.0/mlp/Div: 3 GB/s", False),
+    ],
+)
+def test_paths_and_hosts_are_found(text, is_fault):
+    for output in (new_output("stream", text=text), new_output("display_data", {"text/html": text})):
+        assert any(faults(new_notebook(cells=[new_code_cell(outputs=[output])]))) == is_fault
+
+
+def test_the_saved_measurements_are_those_that_the_post_reads():
+    assert {path.stem for path in MEASUREMENTS.glob("*.json")} - {"gpu"} == set(ABOUT)

@@ -96,6 +96,14 @@ def test_broken_models_leave_the_axis_to_the_good_ones():
     assert bottom < 8 < 90 < ceiling == floor < 92 < 94 < top < 96
 
 
+def test_labels_of_close_points_stay_apart():
+    record = stored("tradeoff")
+    record.tables["models"] += [record.tables["models"][-1] | {"zeros": share} for share in (0.3, 0.4, 0.5)]
+    (figure := wb.plots.tradeoff(record)).draw_without_rendering()
+    boxes = [text.get_window_extent() for text in figure.axes[0].texts if text.get_text()]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 4
+
+
 DRAWN = {
     "benchmark": "latency layers",
     "roofline": "roofline",

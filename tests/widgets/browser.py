@@ -74,6 +74,7 @@ def menu(page, *path):
 def visit(page, address):
     page.goto(f"{address}?token={TOKEN}")
     expect(page.get_by_text("| Idle")).to_be_visible()
+    menu(page, "Edit", "Clear Outputs of All Cells")  # or the saved ones would pass for new
 
 
 def run_all(page, address):

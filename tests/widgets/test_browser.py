@@ -1,5 +1,6 @@
 """The notebooks' controls, in JupyterLab as `workbench lab` starts it."""
 
+import re
 import urllib.error
 import urllib.request
 
@@ -28,6 +29,7 @@ def add_link(folder, name):
     return "Our own page"
 
 
+@pytest.mark.photographs
 def test_checkboxes_and_slider(page, lab):
     with pytest.raises(urllib.error.HTTPError, match="403"):
         urllib.request.urlopen(f"{lab}/api/contents")
@@ -46,10 +48,11 @@ def test_checkboxes_and_slider(page, lab):
         expect(page.get_by_text("Type a share")).to_have_count(int(typed != "30%"))
         expect(page.get_by_label("Zeros, typed")).to_have_value("30%" if typed == "30%" else "80%")
     expect(page.get_by_alt_text("30% of the")).to_be_attached()
-    expect(page.get_by_alt_text("the speed of ONNX Runtime")).to_be_attached()
+    expect(page.get_by_alt_text(re.compile("Our kernels run .* ONNX Runtime"))).to_be_attached()
     keep_pictures(page, "pass-switches", "pruning-slider")
 
 
+@pytest.mark.photographs
 def test_permutations_layout_steps_and_a_link_to_the_docs(page, lab, tmp_path):
     link = add_link(tmp_path, "04-where-do-the-transposes-go.ipynb")
     run_all(page, f"{lab}/lab/tree/notebooks/04-where-do-the-transposes-go.ipynb")

@@ -71,6 +71,7 @@ def assert_it_fits(page):
     page.set_viewport_size(was)
 
 
+@pytest.mark.photographs
 def test_the_notebook(page, lab, tmp_path):
     visit(page, f"{lab}/lab/tree/notebooks/09-what-did-that-pass-do.ipynb")
     run_cell(page, 0)
@@ -152,6 +153,7 @@ def test_the_notebook(page, lab, tmp_path):
     expect(before.get_by_role("option", selected=True)).to_have_accessible_name(re.compile("Dropout.*removed"))
 
 
+@pytest.mark.photographs
 def test_a_pass_of_ones_own_in_the_dark_and_by_keyboard(page, lab):
     visit(page, f"{lab}/lab/tree/notebooks/10-can-i-write-my-own-pass.ipynb")
     menu(page, "Settings", "Theme", "JupyterLab Dark")

@@ -141,5 +141,6 @@ def figures(arguments: argparse.Namespace) -> None:
 
 
 def post(arguments: argparse.Namespace) -> None:
-    text, page, *images = write_post(as_path(arguments.folder), arguments.figures and as_path(arguments.figures))
+    figures = arguments.figures and as_path(arguments.figures)
+    text, page, *images = write_post(as_path(arguments.folder), figures, arguments.url)
     print(f"Wrote '{page}', and '{text}' with {len(images)} pictures beside it.")

@@ -70,7 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     summary = "open JupyterLab on the notebooks; other options go to JupyterLab"
     lab = commands.add_parser("lab", help=summary, description=summary, allow_abbrev=False)
-    lab.add_argument("--dir", type=Path, help="copy the notebooks to this folder, and work there")
+    lab.add_argument("--dir", type=Path, help="copy the notebooks and the docs to this folder, and work there")
 
     optimize = command("optimize", _commands.optimize, "run graph passes", writes_model=True)
     add_pass_options(optimize, "to run")
@@ -171,4 +171,5 @@ def build_parser() -> argparse.ArgumentParser:
 
     post = publishing("post", _commands.post, "write the blog post, as Markdown and as one HTML page")
     post.add_argument("--figures", metavar="FOLDER", help="take the numbers from this run of `workbench figures`")
+    post.add_argument("--url", help="the address of the project's repository, for the post to link to")
     return parser

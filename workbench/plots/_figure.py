@@ -61,10 +61,9 @@ def panels(fig: Figure, widths: Sequence[float], **shared: Any) -> list[Axes]:
 
 def legend_above(axes: Axes, handles: Sequence[Any], columns: int) -> None:
     """In so many columns, or in as many as fit."""
+    spacing: dict[str, Any] = {"borderaxespad": 0.2, "columnspacing": 1, "handlelength": 1.6, "handletextpad": 0.4}
     for count in range(columns, 0, -1):
-        legend = axes.legend(
-            handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=count, borderaxespad=0.2, columnspacing=1.2
-        )
+        legend = axes.legend(handles=handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=count, **spacing)
         if legend.get_window_extent().width / axes.figure.dpi < _width.get() - 0.7:  # less the axis' own labels
             return
 

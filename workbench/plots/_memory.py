@@ -15,7 +15,7 @@ from workbench.measure._record import Record
 from workbench.measure._verdicts import compared
 from workbench.plots._figure import figure
 from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of
-from workbench.plots._style import GREY, PALE, TOOL_STYLES, shortened
+from workbench.plots._style import GREY, PALE, TOOL_STYLES, halo, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,7 +67,7 @@ def compile_time(record: Record) -> Figure:
     """How long each tool takes from file to file, and how many constant nodes it leaves unfolded."""
     runs = _runs(record, "pipelines")
     done = sorted((run for run in runs if run["status"] == "done"), key=lambda run: run["seconds"])
-    title = f"The fastest is {_name(done[0])}, in {done[0]['seconds']:.3g} s" if done else "No run finished"
+    title = f"The least time is {_name(done[0])}'s {done[0]['seconds']:.3g} s" if done else "No run finished"
     title += "".join(f". It runs {compared(done[0], run, _name(run), _RANGE)}" for run in done[1:2])
     repeats = record.settings["repeats"]
     legend = f"Bars: median of {repeats} runs. Whiskers: range" if repeats > 1 else "One run each"
@@ -95,8 +95,8 @@ def peak_against_size(records: Iterable[Record]) -> Figure:
     (kind, tool), (sizes, peaks) = min(lines.items(), key=lambda item: (item[0][0], item[1][1, -1]))
     title = f"With {sizes[-1] / sizes[0]:.0f}x the weights, {ENGINES.get(tool, tool)} takes "
     title += f"{peaks[-1] / peaks[0]:.1f}x the memory{' (predicted)' * (kind == 'prediction')}"
-    legend = "Markers: measured. Dashed: predicted from shapes. The last model"
-    with figure(title, caption(given[-1], legend).replace("model. ", "model: ", 1), 4.4) as fig:
+    legend = "Markers: measured. Dashed: predicted from shapes"
+    with figure(title, caption(given[-1], legend).replace("Model: ", "The last model: ", 1), 4.4) as fig:
         axes, labelled = fig.subplots(), set()
         for (kind, tool), line in lines.items():
             colour, marker = TOOL_STYLES[tool]
@@ -142,14 +142,12 @@ def _memory_finding(record: Record) -> str:
 
 
 def _mark_steps(axes: Axes, ends: list[tuple[str, float]], width: float) -> None:
-    from matplotlib.patheffects import withStroke
-
     start, row = 0.0, 0
     for step, end in ends:
         axes.axvline(end, color=PALE, linewidth=0.8, zorder=0)
         if end - start >= _NAMED_SHARE * width:  # on three rows in turn, so that neighbours do not collide
             name = axes.text(start, 0.97 - 0.22 * (row % 3), f" {shortened(step)}", va="top", size=8, in_layout=False)
-            name.set(transform=axes.get_xaxis_transform(), path_effects=[withStroke(linewidth=2, foreground="white")])
+            name.set(transform=axes.get_xaxis_transform(), path_effects=halo())
             axes.axvline(start, color=GREY, linewidth=0.8, zorder=1)
             row += 1
         start = end

@@ -11,7 +11,7 @@ from workbench._errors import WorkbenchError, check_choice
 from workbench.measure._engines import ENGINES
 from workbench.measure._record import Record
 from workbench.measure._summary import conditions, pictures_of
-from workbench.plots._style import INK
+from workbench.plots._style import INK, halo
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,7 +48,7 @@ def caption(record: Record, legend: str, scored: bool = True) -> str:
     counts = next((x for x in (record.settings, *record.tables.get("configurations", ())) if x.get("pictures")), None)
     pictures = f" Accuracy on {pictures_of(counts)} images." if scored and counts else ""
     where = conditions(record.kind, record.machine, record.settings)
-    return f"{legend}. {record.settings['model']}; {where}.{pictures}"
+    return f"{legend}. Model: {record.settings['model']}; {where}.{pictures}"
 
 
 def scored_peers(record: Record) -> Rows:
@@ -67,7 +67,13 @@ def bars(axes: Axes, spread: np.ndarray, colours: str | list[str], label: str | 
     low, middle, high = spread
     whiskers = np.maximum([middle - low, high - middle], 0)
     drawn = axes.barh(range(len(middle)), middle, xerr=whiskers, color=colours, ecolor=INK, height=0.7)
-    axes.bar_label(drawn, list(map(label.format if isinstance(label, str) else label, middle)), padding=4, fontsize=9)
+    axes.bar_label(
+        drawn,
+        list(map(label.format if isinstance(label, str) else label, middle)),
+        padding=4,
+        fontsize=9,
+        path_effects=halo(),
+    )
     axes.set_xlim(0, 1.2 * np.nan_to_num(high).max() or 1)
     axes.grid(axis="x")
 

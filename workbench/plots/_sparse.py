@@ -37,7 +37,8 @@ def sparse_format(array: CSR | BSR) -> Figure:
     title = f"{type(array).__name__} stores {array.nnz} of {dense.size} numbers, in {in_bytes(array.nbytes)}"
     unit = f"block of {r}x{c}" if isinstance(array, BSR) else "entry"
     legend = (
-        f"indices has each {unit}'s column, and indptr where each row's start. Dense takes {in_bytes(dense.nbytes)}."
+        f"'indices' has the column of each {unit}, and 'indptr' says where each row starts. "
+        f"The dense matrix takes {in_bytes(dense.nbytes)}."
     )
     width = max(array.shape[1] + 4 + max(array.nnz, len(array.indptr)), 18)
     with figure(title, legend, 1 + (4.2 if is_narrow() else 7.6) / width * max(len(dense), 5)) as fig:

@@ -25,7 +25,10 @@ def latency(record: Record) -> Figure:
     rows = _table(record, "benchmark", "engines")
     scored = "accuracy" in rows[0]
     legend = "Bars: median. Whiskers: quartiles" + ", and the 95% interval" * scored
-    with figure(_finding(rows), caption(record, legend), 1.5 + 0.42 * len(rows)) as fig:
+    title = _finding(rows) + "".join(
+        f", with {x['accuracy']:.1%} accuracy" for x in rows if scored and x["engine"] == OURS
+    )
+    with figure(title, caption(record, legend), 1.5 + 0.42 * len(rows)) as fig:
         drawn = panels(fig, [3, 2][: 1 + scored], sharey=True)
         names = [ENGINES[row["engine"]] + " (outputs differ)" * (row["agrees"] is False) for row in rows]
         colours = [ENGINE_STYLES[row["engine"]][0] for row in rows]

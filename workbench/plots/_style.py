@@ -85,6 +85,13 @@ def image_of(drawn: Figure, kind: str) -> bytes:
     return image.getvalue()
 
 
+def halo() -> list[Any]:
+    """The path effects that keep a label legible over lines."""
+    from matplotlib.patheffects import withStroke
+
+    return [withStroke(linewidth=2.5, foreground="white")]
+
+
 def tint(colour: str) -> str:
     """Pale enough to write on."""
     return "#" + "".join(f"{round(255 - 0.4 * (255 - part)):02X}" for part in bytes.fromhex(colour[1:]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from workbench.measure._record import Record
 from workbench.measure._summary import quality_of, winner
 from workbench.measure._verdicts import compared, fastest, level_with
 from workbench.plots._figure import figure, legend_above
+from workbench.plots._labels import label_points
 from workbench.plots._parts import Rows, caption, check_kind, scored_peers, spread_of
 from workbench.plots._style import BLUE, ENGINE_STYLES, GREEN, GREY, INK, ORANGE, PALE, RED, SKY, shortened
 
@@ -36,11 +37,12 @@ def tradeoff(record: Record) -> Figure:
     rows, peers = record.tables["models"], scored_peers(record)
     good = [row for row in rows if row["accuracy"] >= rows[0]["accuracy"] - 0.01 - 1e-9]
     best, rival = fastest(good), fastest(peers or record.tables["engines"][:1])
+    name = "the fastest rival, " * (len(peers) > 1) + ENGINES.get(rival["engine"], "the peer")
     title = (
         f"Within a point of the original accuracy, our fastest is '{shortened(best['series'])}'"
-        f"{level_with(best, good, 'series')}. It runs {compared(best, rival, ENGINES.get(rival['engine'], 'the peer'))}"
+        f"{level_with(best, good, 'series')}. It runs {compared(best, rival, name)}"
     )
-    labels = "Labels: zeros among all weights. " * any(row["zeros"] >= 0.1 for row in rows)
+    labels = "Zeros are counted among all the weights. " * any(map(_zeros, rows))
     legend = f"{labels}Whiskers: quartiles of the time, and the 95% interval of the accuracy"
     with figure(title, caption(record, legend), 5.2) as fig:
         panels, handles = _panels(fig, [*rows, *peers], "accuracy"), list[Any]()
@@ -51,16 +53,16 @@ def tradeoff(record: Record) -> Figure:
             label = "Ours: " * bool(peers) + shortened(name, 32)
             label += "" if all(row["agrees"] for row in own) else " (outputs differ)"
             handles.append(_draw(panels, own, "accuracy", *style, label=label))
-            for row, axes in itertools.product((row for row in own if row["zeros"] >= 0.1), panels):
-                place, shift = (row["median_ms"], 100 * row["accuracy"]), (5, -11 if len(handles) % 2 else 4)
-                axes.annotate(f"{row['zeros']:.0%}", place, shift, textcoords="offset points", size=9)
         for row in peers:
             style, name = ENGINE_STYLES[row["engine"]], ENGINES[row["engine"]]
             handles.append(_draw(panels, [row], "accuracy", *style, label=name))
         if not peers:
-            label = "ONNX Runtime, on the first"
+            label = f"ONNX Runtime on '{shortened(rows[0]['series'])}'"
             handles += [each.axvline(rival["median_ms"], color=RED, ls="--", label=label) for each in panels][:1]
         _finish(panels, handles, "Top-1 accuracy (%)")
+        fig.draw_without_rendering()  # which settles where the points are
+        for axes in panels:
+            label_points(axes, [((x["median_ms"], 100 * x["accuracy"]), _zeros(x)) for x in (*rows, *peers)])
     return fig
 
 
@@ -91,6 +93,10 @@ def frontier(record: Record) -> Figure:
     return fig
 
 
+def _zeros(row: Mapping[str, Any]) -> str:
+    return f"{row['zeros']:.0%} zeros" if row.get("zeros", 0) >= 0.1 else ""
+
+
 def _panels(fig: Figure, rows: Rows, quality: str) -> list[Axes]:
     """One axis of quality, in two scales if some points are far worse. They would crowd the others into a corner."""
     low, middle, high = 100 * spread_of(rows, f"{quality}_low", quality, f"{quality}_high")
@@ -102,7 +108,8 @@ def _panels(fig: Figure, rows: Rows, quality: str) -> list[Axes]:
     upper.set(ylim=(floor, top))
     upper.spines.bottom.set_visible(False)
     upper.tick_params(bottom=False)
-    lower.set(ylim=(low.min() - 0.15 * (floor - low.min()), floor), ylabel="Coarser scale", facecolor=PALE + "60")
+    lower.set(ylim=(low.min() - 0.25 * (floor - low.min()), floor), ylabel="Coarser scale", facecolor=PALE + "60")
+    lower.locator_params(axis="y", nbins=5)
     return [upper, lower]
 
 

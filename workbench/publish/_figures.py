@@ -18,12 +18,16 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FIGURES: dict[str, tuple[Callable[[Subjects], Record], Callable[[Record], Figure]]] = {
+    "rivals": (_studies.rivals, plots.tradeoff),
+    "within-a-budget": (_studies.budget, plots.frontier),
     "sparsity-patterns": (_studies.zeros, plots.sparsity_patterns),
     "latency": (_studies.layers, plots.latency),
     "roofline": (_studies.layers, plots.roofline),
     "speed-against-sparsity": (_studies.sweep, plots.sweep),
     "accuracy-against-latency": (_studies.tradeoff, plots.tradeoff),
     "int8-and-int4": (_studies.bits, plots.side_by_side),
+    "decoding": (_studies.decoding, plots.decoding),
+    "schedules": (_studies.schedules, plots.schedules),
     "transposes": (_studies.layouts, plots.transposes),
     "memory-plan": (_studies.plan, plots.memory_plan),
     "compiling": (_studies.compiling, plots.compiling),
@@ -37,7 +41,8 @@ Outcome = tuple[str, str | None]  # a figure's name, and why it was not made
 
 def measure_figures(folder: Path, subjects: Subjects, only: Iterable[str] | None = None) -> Iterator[Outcome]:
     """Each is written as soon as it is ready. One that does not suit the model does not stop the others."""
-    names, measured = check_choices("figure", only or FIGURES, FIGURES), dict[object, Record]()
+    usual = [name for name in FIGURES if subjects.full or name != "decoding"]  # no language model is bundled
+    names, measured = check_choices("figure", only or usual, FIGURES), dict[object, Record]()
     if subjects.source:
         _ = subjects.convolutional  # a fault in the user's own files should show at once, and once
     make_folder(folder)

@@ -6,23 +6,25 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from workbench import measure
+from workbench import measure, zoo
 from workbench._dataset import Dataset
 from workbench._errors import WorkbenchError
 from workbench._load import load
 from workbench.compress._prune import prune
 from workbench.compress.quantize._quantize import quantize
+from workbench.compress.search._accelerate import accelerate
 from workbench.constants._sticks import PAGE_BYTES, Geometry
 from workbench.graph._model import Model
 from workbench.measure._record import Record
 from workbench.measure._snapshots import plan_of, sticks_of, zeros_of
 from workbench.passes._pipeline import optimize
-from workbench.publish._subjects import Subject, Subjects
-from workbench.runtime._compile import compile_without_constants
-from workbench.runtime._examples import usual_shapes
+from workbench.publish._subjects import DECODER, Subject, Subjects
+from workbench.runtime._compile import compile, compile_without_constants
+from workbench.runtime._examples import shapes_of, usual_shapes
+from workbench.runtime._feeds import Feeds
 from workbench.zoo._models import NARROW_MODEL
 
-_PAGES = 6
+_PAGES, _WORDS = 6, 128
 
 
 def pipelines(subjects: Subjects) -> Record:
@@ -91,6 +93,55 @@ def tradeoff(subjects: Subjects) -> Record:
     if subject.is_bundled:
         models |= {"Retraining": subject.sparse, "Dense, but narrower": load(NARROW_MODEL)}
     return _of_all(subject, measure.compare_models(models, pictures, seconds=8))
+
+
+def rivals(subjects: Subjects) -> Record:
+    """All that we can do without training, beside what the peers do."""
+    subject = subjects.convolutional
+    pictures, model, calibration = _labelled(subject), subject.model, subject.calibration
+    models: dict[str, Model | list[Model]] = {
+        "float32": model,
+        "int8": quantize(model, calibration=calibration).model,
+        "pruned": [prune(model, share).model for share in (0.3, 0.5, 0.8)],
+        "pruned and refitted": [prune(model, share, calibration=calibration).model for share in (0.5, 0.7)],
+    }
+    return _of_all(subject, measure.compare_models(models, pictures, calibration=calibration, seconds=15))
+
+
+def budget(subjects: Subjects) -> Record:
+    """A short search, without distilling. It sees half of the pictures, and the others score what it found."""
+    subject = subjects.convolutional
+    pictures, calibration = _labelled(subject), list(subject.calibration or ())
+    seen, unseen = pictures[::2], pictures[1::2]
+    minutes, ways = 0.5 if subject.is_bundled else 3, ["int8", "channels"]
+    result = accelerate(subject.model, [*calibration, *seen], accuracy_loss=0.02, minutes=minutes, ways=ways)
+    return measure.frontier(result, calibration, unseen, seconds=5)
+
+
+def schedules(subjects: Subjects) -> Record:
+    """Of the slowest kernel that has a tile."""
+    subject = subjects.convolutional
+    feeds = measure.example_feeds(subject.model, subject.shapes)
+    function = compile(subject.model, shapes_of(feeds))
+    if not (tiled := [kernel for kernel in function.kernels.measure(feeds) if kernel.schedule.tile]):
+        raise WorkbenchError("The model has no convolution or matrix product on our kernels.")
+    return measure.compare_schedules(function, max(tiled, key=lambda kernel: kernel.ms or 0).name, feeds)
+
+
+def decoding(_: Subjects) -> Record:
+    """Some passages of Python's language reference calibrate, and others are scored."""
+    from pydoc_data.topics import topics
+
+    def passages(*names: str) -> list[Feeds]:
+        words = " ".join(topics[name] for name in names).split()
+        texts = [" ".join(words[at : at + _WORDS]) for at in range(0, len(words) - _WORDS, _WORDS)]
+        return list(zoo.texts(model, texts))
+
+    model = load(DECODER)
+    calibration, functions = passages("types", "calls")[:16], {"float32": compile(model)}
+    for width in ("int8", "int4"):
+        functions[width] = compile(quantize(model, weights=width, calibration=calibration).model)
+    return measure.decoding(functions, passages("execmodel", "objects")[:8])
 
 
 def bits(subjects: Subjects) -> Record:
