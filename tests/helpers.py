@@ -1,6 +1,7 @@
 """Building small models, and the reference that results are held to."""
 
 import contextlib
+import io
 import os
 import tracemalloc
 from pathlib import Path
@@ -173,3 +174,14 @@ def irregular_graph(count):
         other = f", v{max(at - rng.integers(2, 12), 0)}" if op in ("Add", "Mul", "Sub") else ""
         lines.append(f"v{at} = {op}(v{at - 1}{other})")
     return parse(f"irregular (float[1,8] v0) => (float[1,8] v{count}) {{ {' '.join(lines)} }}")
+
+
+def small_png(png):
+    """In 256 colours. The default way to choose them would lose one that only a few markers have."""
+    from PIL import Image
+
+    image = (
+        Image.open(io.BytesIO(png)).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    )
+    image.save(file := io.BytesIO(), "png", optimize=True)
+    return file.getvalue()

@@ -3,7 +3,6 @@
 import argparse
 import base64
 import hashlib
-import io
 import re
 import shutil
 import socket
@@ -13,14 +12,15 @@ from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
-from PIL import Image
+from nbformat.v4 import new_output
 
-from tests.helpers import ROOT, shared_data
+from tests.helpers import ROOT, shared_data, small_png
 from workbench._files import write_bytes
 
 FOLDER = ROOT / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
 WIDGET = "application/vnd.jupyter.widget-view+json"
+_NOT_LIVE = "*This is a picture of the widget in use. Run the notebook to work it yourself.*"
 MODEL_LINE = re.compile(r"^MODEL(, images)? = .*", re.MULTILINE)
 # Not every path, since exporters name nodes like paths.
 _PRIVATE = re.compile(
@@ -71,18 +71,18 @@ def tidy(notebook):
         cell.outputs = [output for output in cell.outputs if output.get("data") != {}]  # where progress was shown
         for output in (each for each in cell.outputs if "data" in each):
             if WIDGET in output.data:
-                output.data = {"image/png": _small(FOLDER / "images" / f"{cell.metadata.picture}.png")}
-                output.metadata = {"image/png": {"alt": "A picture of the widget. Run the cell to use it."}}
+                output.data = {
+                    "image/png": base64.b64encode(
+                        (FOLDER / "images" / f"{cell.metadata.picture}.png").read_bytes()
+                    ).decode()
+                }
+                output.metadata = {"image/png": {"alt": "The widget in use"}}
+                cell.outputs = [*cell.outputs, new_output("display_data", {"text/markdown": _NOT_LIVE})]
             elif "image/png" in output.data:
-                output.data = {"image/png": _small(io.BytesIO(base64.b64decode(output.data["image/png"])))}
+                output.data = {
+                    "image/png": base64.b64encode(small_png(base64.b64decode(output.data["image/png"]))).decode()
+                }
     return notebook
-
-
-def _small(png):
-    Image.open(png).convert("RGB").quantize(255, dither=Image.Dither.NONE).save(
-        file := io.BytesIO(), "png", optimize=True
-    )
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def faults(notebook):

@@ -96,6 +96,11 @@ def test_broken_models_leave_the_axis_to_the_good_ones():
     assert bottom < 8 < 90 < ceiling == floor < 92 < 94 < top < 96
 
 
+def test_a_long_time_has_no_exponent():
+    timed((record := stored("benchmark")).tables["engines"][0], 1200, 1234, 1300)
+    assert wb.plots.latency(record).axes[0].texts[0].get_text() == "1,234 ms"
+
+
 def test_labels_of_close_points_stay_apart():
     record = stored("tradeoff")
     record.tables["models"] += [record.tables["models"][-1] | {"zeros": share} for share in (0.3, 0.4, 0.5)]

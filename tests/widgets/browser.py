@@ -13,6 +13,8 @@ from pathlib import Path
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
+from tests.helpers import small_png
+
 TOKEN = "for-this-test"
 NOTEBOOKS = Path("my lab", "notebooks")
 PATIENCE = 120_000  # milliseconds
@@ -97,7 +99,4 @@ def run_cell(page, index):
 def keep_picture(locator, name):
     """With WORKBENCH_SCREENSHOTS naming a folder, the tests take the pictures that the notebooks show."""
     if folder := os.environ.get("WORKBENCH_SCREENSHOTS"):
-        from PIL import Image
-
-        locator.screenshot(path=(path := Path(folder, f"{name}.png")))
-        Image.open(path).convert("RGB").quantize(128, dither=Image.Dither.NONE).save(path, optimize=True)
+        Path(folder, f"{name}.png").write_bytes(small_png(locator.screenshot()))

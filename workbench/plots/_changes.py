@@ -16,7 +16,7 @@ from workbench.measure._diff import named
 from workbench.measure._record import Record
 from workbench.measure._verdicts import fastest, level_with
 from workbench.plots._figure import figure, panels
-from workbench.plots._parts import bars, caption, check_kind
+from workbench.plots._parts import bars, caption, check_kind, three_digits
 from workbench.plots._style import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, shortened, tint
 
 if TYPE_CHECKING:
@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 _ROWS, _MOST_BARS = 20, 40
 _MARKS = {"added": ("+ ", GREEN), "removed": ("\N{MINUS SIGN} ", RED), "changed": ("~ ", BLUE)}
 _PANELS = [  # the fields of the low end, the middle and the high end; their factor; and how it is drawn
-    (("q1_ms", "median_ms", "q3_ms"), 1, "Latency (ms)", BLUE, "{:.3g}"),
+    (("q1_ms", "median_ms", "q3_ms"), 1, "Latency (ms)", BLUE, three_digits),
     (("accuracy_low", "accuracy", "accuracy_high"), 100, "Accuracy (%)", GREEN, "{:.1f}"),
     (("drift",) * 3, 100, "Drift (%)", ORANGE, "{:.2g}"),
-    (("bytes",) * 3, 1e-6, "Weights (MB)", GREY, "{:.3g}"),
+    (("bytes",) * 3, 1e-6, "Weights (MB)", GREY, three_digits),
     (("peak_bytes",) * 3, 1e-6, "Peak (MB)", PURPLE, "{:.0f}"),
 ]
 
@@ -87,7 +87,8 @@ def configurations(record: Record) -> Figure:
     if timed := [row for row in rows if row.get("median_ms")]:
         best = fastest(timed)
         title = f"The fastest is '{shortened(best['label'], 50)}'{level_with(best, timed, 'label')}"
-        title += f", at {best['median_ms']:.3g} ms"
+        title += f", at {three_digits(best['median_ms'])} ms"
+        title += f" and {best['accuracy']:.1%} accuracy" if "accuracy" in best else ""
     legend = "Whiskers: quartiles, and the 95% interval. No bar: not measured"
     with figure(title, caption(record, legend), 1.7 + 0.32 * len(rows)) as fig:
         grid = panels(fig, [1] * len(quantities), sharey=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _WIDE, _NARROW = 8.0, 4.5  # inches
+_TIE = "\N{NO-BREAK SPACE}"
 _width = ContextVar("width", default=_WIDE)
 
 
@@ -69,4 +71,7 @@ def legend_above(axes: Axes, handles: Sequence[Any], columns: int) -> None:
 
 
 def _lines(text: str, per_inch: float) -> list[str]:
-    return textwrap.wrap(printable(text), round(per_inch * _width.get()), max_lines=8, break_on_hyphens=False)
+    """A number stays on one line with its unit."""
+    tied = re.sub(r"(?<=\d) (?=(?:[kMG]?B|m?s)\b)", _TIE, printable(text))
+    lines = textwrap.wrap(tied, round(per_inch * _width.get()), max_lines=8, break_on_hyphens=False)
+    return [line.replace(_TIE, " ") for line in lines]

@@ -16,7 +16,7 @@ from workbench.graph._permutations import CHANNELS_FIRST, CHANNELS_LAST
 from workbench.graph._portable import PREFIXES
 from workbench.measure._record import Record
 from workbench.plots._figure import figure, legend_above, panels
-from workbench.plots._parts import Rows, bars, caption, check_kind, spread_of
+from workbench.plots._parts import Rows, bars, caption, check_kind, spread_of, three_digits
 from workbench.plots._style import BLUE, GREY, INK, ORANGE, PALE, RED, shortened, tint
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def transposes(record: Record) -> Figure:
         count, size = panels(fig, [1, 1], sharey=True)
         bars(count, spread_of(steps, *["transposes"] * 3), RED, "{:,.0f}")
         unit, scale = ("MB", 1e-6) if max(row["bytes"] for row in steps) >= 10**6 else ("kB", 1e-3)
-        bars(size, scale * spread_of(steps, *["bytes"] * 3), GREY, "{:.3g}")
+        bars(size, scale * spread_of(steps, *["bytes"] * 3), GREY, three_digits)
         names = [f"{row['step']}: {shortened(row['pass'])}{'*' * bool(row['unsized'])}" for row in steps]
         count.set(xlabel="Transposes", yticks=range(len(steps)), yticklabels=names, ylim=(len(steps) - 0.4, -0.6))
         count.locator_params(axis="x", integer=True, nbins=5)

@@ -14,7 +14,7 @@ from workbench.measure._engines import ENGINES
 from workbench.measure._record import Record
 from workbench.measure._verdicts import compared
 from workbench.plots._figure import figure
-from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of
+from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of, three_digits
 from workbench.plots._style import GREY, PALE, TOOL_STYLES, halo, shortened
 
 if TYPE_CHECKING:
@@ -67,13 +67,20 @@ def compile_time(record: Record) -> Figure:
     """How long each tool takes from file to file, and how many constant nodes it leaves unfolded."""
     runs = _runs(record, "pipelines")
     done = sorted((run for run in runs if run["status"] == "done"), key=lambda run: run["seconds"])
-    title = f"The least time is {_name(done[0])}'s {done[0]['seconds']:.3g} s" if done else "No run finished"
-    title += "".join(f". It runs {compared(done[0], run, _name(run), _RANGE)}" for run in done[1:2])
-    repeats = record.settings["repeats"]
+    title = f"The least time is {_name(done[0])}'s {three_digits(done[0]['seconds'])} s" if done else "No run finished"
+    if (repeats := record.settings["repeats"]) > 1:
+        title += "".join(f". It runs {compared(done[0], run, _name(run), _RANGE)}" for run in done[1:2])
+    else:
+        title += ", in one run each, so the noise is not known"
     legend = f"Bars: median of {repeats} runs. Whiskers: range" if repeats > 1 else "One run each"
     with figure(title, caption(record, legend), 1.5 + 0.42 * len(runs)) as fig:
         spread = spread_of(runs, *_RANGE)
-        bars(axes := fig.subplots(), spread, [TOOL_STYLES[run["tool"]][0] for run in runs], "{:.3g} s")
+        bars(
+            axes := fig.subplots(),
+            spread,
+            [TOOL_STYLES[run["tool"]][0] for run in runs],
+            lambda time: f"{three_digits(time)} s",
+        )
         names = [_name(run) + (f" ({run['unfolded']:,} unfolded)" if run.get("unfolded") else "") for run in runs]
         _label_bars(axes, names, "Time of the whole process (s)")
     return fig

@@ -63,6 +63,11 @@ def spread_of(rows: Rows, *low_middle_high: str) -> np.ndarray:
     return np.array([[row[key] for row in rows] for key in low_middle_high], float)
 
 
+def three_digits(value: float) -> str:
+    """Significant ones, with no exponent."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def bars(axes: Axes, spread: np.ndarray, colours: str | list[str], label: str | Callable[[float], str]) -> None:
     low, middle, high = spread
     whiskers = np.maximum([middle - low, high - middle], 0)

@@ -17,7 +17,7 @@ from workbench.measure._record import Record
 from workbench.measure._verdicts import compared, fastest, level_with
 from workbench.passes.rules._tiles import TileChoice
 from workbench.plots._figure import figure, legend_above, panels
-from workbench.plots._parts import bars, caption, check_kind, scored_peers, spread_of
+from workbench.plots._parts import bars, caption, check_kind, scored_peers, spread_of, three_digits
 from workbench.plots._style import (
     BLUE,
     ENGINE_STYLES,
@@ -167,10 +167,10 @@ def side_by_side(record: Record) -> Figure:
     legend += "Whiskers: the 95% interval, and quartiles"
     with figure(title, caption(record, legend), 1.7 + 0.4 * len(rows)) as fig:
         size, right, time = panels(fig, [1, 1, 1], sharey=True)
-        bars(size, 1e-6 * spread_of(rows[:ours], *["bytes"] * 3), GREY, "{:.3g}")
+        bars(size, 1e-6 * spread_of(rows[:ours], *["bytes"] * 3), GREY, three_digits)
         bars(right, 100 * spread_of(rows, "accuracy_low", "accuracy", "accuracy_high"), GREEN, "{:.1f}")
         colours = [BLUE] * ours + [ENGINE_STYLES[row["engine"]][0] for row in peers]
-        bars(time, spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, "{:.3g}")
+        bars(time, spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, three_digits)
         time.axvline(peer, color=RED, linestyle="--")
         names = [shortened(row["series"]) + " (outputs differ)" * (row["agrees"] is False) for row in rows]
         size.set(xlabel="Weights (MB)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))

@@ -8,7 +8,7 @@ from workbench._timing import speedup
 from workbench.measure._record import Record
 from workbench.measure._verdicts import compared, fastest
 from workbench.plots._figure import figure
-from workbench.plots._parts import bars, caption, check_kind, spread_of
+from workbench.plots._parts import bars, caption, check_kind, spread_of, three_digits
 from workbench.plots._style import BLUE, ORANGE, shortened
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def schedules(record: Record) -> Figure:
     legend = "Timed within calls of the whole function. Bars: median. Whiskers: quartiles"
     with figure(title, caption(record, legend), 1.5 + 0.28 * len(rows)) as fig:
         axes, colours = fig.subplots(), [ORANGE if row is own else BLUE for row in rows]
-        bars(axes, 1e3 * spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, "{:.3g}")
+        bars(axes, 1e3 * spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, three_digits)
         names = [
             "Its own: " * (row is own) + shortened(row["schedule"], 60) + " (outputs differ)" * (not row["agrees"])
             for row in rows

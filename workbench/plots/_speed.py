@@ -12,7 +12,7 @@ from workbench.measure._record import Record
 from workbench.measure._summary import peaks
 from workbench.measure._verdicts import compared, fastest, level_with
 from workbench.plots._figure import figure, legend_above, panels
-from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of
+from workbench.plots._parts import Rows, bars, caption, check_kind, log_scale, spread_of, three_digits
 from workbench.plots._style import BLUE, ENGINE_STYLES, GREY, INK, shortened
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def latency(record: Record) -> Figure:
         drawn = panels(fig, [3, 2][: 1 + scored], sharey=True)
         names = [ENGINES[row["engine"]] + " (outputs differ)" * (row["agrees"] is False) for row in rows]
         colours = [ENGINE_STYLES[row["engine"]][0] for row in rows]
-        bars(drawn[0], spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, "{:.3g} ms")
+        bars(drawn[0], spread_of(rows, "q1_ms", "median_ms", "q3_ms"), colours, lambda time: f"{three_digits(time)} ms")
         drawn[0].set(xlabel="Latency (ms)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
         if scored:
             bars(drawn[1], 100 * spread_of(rows, "accuracy_low", "accuracy", "accuracy_high"), colours, "{:.1f}%")
@@ -84,7 +84,7 @@ def layers(record: Record) -> Figure:
     legend = f"Bars: median. Whiskers: quartiles. The peak is {peaks(record.settings)}"
     with figure(title, caption(record, legend), 1.5 + 0.25 * len(rows)) as fig:
         time, peak = panels(fig, [3, 2], sharey=True)
-        bars(time, 1e3 * spread_of(rows, "q1_ms", "median_ms", "q3_ms"), BLUE, "{:.0f}")
+        bars(time, 1e3 * spread_of(rows, "q1_ms", "median_ms", "q3_ms"), BLUE, three_digits)
         names = [f"{shortened(row['name'])} ({row['kernel']})" for row in rows]
         time.set(xlabel="Time (µs)", yticks=range(len(rows)), yticklabels=names, ylim=(len(rows) - 0.4, -0.6))
         peak.barh(range(len(rows)), [100 * (row["share_of_peak"] or 0) for row in rows], color=GREY, height=0.7)

@@ -36,7 +36,7 @@ class Form:
 @dataclass(frozen=True)
 class Trial:
     form: Form
-    median_ms: float
+    median_ms: float  # the original's over the speed-up, since the machine's own speed drifts during a search
     speedup: float  # over the original on our kernels, by way of the best before it, with which it is timed in turns
     agreement: Interval
     accuracy_loss: Interval | None  # estimated without labels

@@ -74,7 +74,8 @@ class Trials:
         seconds = time.monotonic() - self.began
         scores = verdict.agreement, verdict.loss, verdict.accuracy, verdict.within
         self._harms[len(self.all) :] = [verdict.harm]
-        self.all.append(Trial(form, race["median_ms"], speedup, *scores, seconds, model))
+        ms = self.all[0].median_ms / speedup if self.all else race["median_ms"]
+        self.all.append(Trial(form, ms, speedup, *scores, seconds, model))
         return Tried(len(self.all) - 1, form, verdict, speedup)
 
     def _runner(self, model: Model, function: Function) -> Run:
