@@ -52,8 +52,9 @@ ON_MOBILENET = (
     "accelerating",
     "distilling",
     "figures",
+    "notebooks",
 )
-OTHERS = ("encoders", "decoders", "cuda", "folding", "mistral", "exports", "conformance", "notebooks")
+OTHERS = ("encoders", "decoders", "cuda", "folding", "mistral", "exports", "conformance")
 
 
 def build_parser():
@@ -106,7 +107,7 @@ def parts(arguments, options):
         "exports": lambda: exports.main(arguments.match, arguments.folder),
         "conformance": lambda: conforming(arguments.match),
         "figures": lambda: publishing.figures(model.with_name("labels.csv"), arguments.folder),
-        "notebooks": publishing.notebooks,
+        "notebooks": lambda: publishing.notebooks(model),
     }
 
 

@@ -35,7 +35,9 @@ def race(proto, threads, folder):
 
 def add_saved(results, times, threads):
     """ONNX Runtime may turn all three models into one graph, and then only noise tells them apart."""
-    least = min(1, speedup(times["again"], times["original"]).low)
+    noise = speedup(times["again"], times["original"])
+    # That interval adds the two spreads. They are independent, so the ratio's own quartile is nearer.
+    least = min(1, noise.value - (noise.value - noise.low) / 2**0.5)
     ways = {
         "standard": "With standard operators",
         "last": "With channels-last operators",

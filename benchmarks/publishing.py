@@ -27,6 +27,8 @@ def figures(labels, within):
     yield results
 
 
-def notebooks():
-    timed(results := Results("notebooks"), "python -m tests.notebooks --hub", "tests.notebooks", "--hub")
+def notebooks(model):
+    timed(
+        results := Results("notebooks"), "python -m tests.notebooks --hub", "tests.notebooks", "--hub", model.absolute()
+    )
     yield results

@@ -3,6 +3,7 @@
 import argparse
 import base64
 import hashlib
+import os
 import re
 import shutil
 import socket
@@ -14,7 +15,7 @@ import nbformat
 from nbclient import NotebookClient
 from nbformat.v4 import new_output
 
-from tests.helpers import ROOT, shared_data, small_png
+from tests.helpers import ROOT, small_png
 from workbench._files import write_bytes
 
 FOLDER = ROOT / "notebooks"
@@ -70,7 +71,7 @@ def tidy(notebook):
     for cell in code_cells(notebook):
         cell.outputs = [output for output in cell.outputs if output.get("data") != {}]  # where progress was shown
         for output in (each for each in cell.outputs if "data" in each):
-            if WIDGET in output.data:
+            if WIDGET in output.data and "picture" in cell.metadata:
                 output.data = {
                     "image/png": base64.b64encode(
                         (FOLDER / "images" / f"{cell.metadata.picture}.png").read_bytes()
@@ -107,20 +108,16 @@ def save(path):
     write_bytes(path, f"{nbformat.writes(nbformat.from_dict(notebook))}\n".encode())
 
 
-def run_on_large_models(path):
-    """On those of the hub that it names, and on an ImageNet MobileNetV2 as a reader's own. Nothing is saved."""
-    notebooks, imagenet = (
-        [],
-        shared_data("imagenet") or sys.exit("WORKBENCH_TEST_DATA must name a folder with imagenet/."),
-    )
-    labels, text = str(imagenet / "labels.csv"), path.read_text(encoding="utf-8")
+def run_on_large_models(path, mobilenet):
+    """On those of the hub that it names, or else on an ImageNet MobileNetV2 as a reader's own. Nothing is saved."""
+    notebooks, labels, text = [], str(mobilenet.with_name("labels.csv")), path.read_text(encoding="utf-8")
     if "hf://" in text:
         notebooks.append(nbformat.read(path, 4))
     for name in re.findall(r'name := \\"([\w./-]+)', text):
         notebooks.append(with_model(path, name, f"wb.zoo.pictures({labels!r}, **wb.zoo.preprocessing({name!r}))[:64]"))
     if takes_a_file(path) and not notebooks:
         images = f"wb.zoo.pictures({labels!r}, size=224, resize=256, mean=0.5, std=0.5, classes=1000)[:64]"
-        notebooks.append(with_model(path, str(imagenet / "mobilenetv2.onnx"), images))
+        notebooks.append(with_model(path, str(mobilenet), images))
     for notebook in notebooks:
         with tempfile.TemporaryDirectory() as folder:
             execute(notebook, folder)
@@ -134,15 +131,19 @@ def main():
     parser.add_argument("numbers", nargs="*", type=int, help="by default all")
     parser.add_argument("--measure", action="store_true", help="first measure notebooks/measurements again")
     parser.add_argument("--widgets", action="store_true", help="first take the widgets' pictures again")
-    parser.add_argument("--hub", action="store_true", help="only check that they run on large models")
+    parser.add_argument("--hub", type=Path, metavar="MOBILENET", help="only check that they run on large models")
     arguments = parser.parse_args()
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # a first download would leave its own
     if arguments.measure:
         illustrations.measure()
     if arguments.widgets:
         illustrations.photograph_widgets()
     for path in (x for x in NOTEBOOKS if not arguments.numbers or int(x.name[:2]) in arguments.numbers):
         print(path.name, flush=True)
-        (run_on_large_models if arguments.hub else save)(path)
+        if arguments.hub:
+            run_on_large_models(path, arguments.hub.absolute())
+        else:
+            save(path)
     if not arguments.hub:
         illustrations.draw_for_the_readme()
 

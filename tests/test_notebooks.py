@@ -15,12 +15,7 @@ from tests.illustrations import MEASUREMENTS
 from tests.notebooks import NOTEBOOKS, code_cells, faults
 from workbench.publish._post import ABOUT
 
-# What is timed does not matter here.
-BRIEFLY = """import workbench, functools
-workbench.measure._benchmark.check_positive = workbench.measure._schedules.check_positive = lambda *_: 0.01
-workbench._timing._FEWEST_ROUNDS = 1
-accelerate = workbench.accelerate
-workbench.accelerate = lambda *given, **options: accelerate(*given, **options | {"minutes": 0.1})"""
+BRIEFLY = (ROOT / "tests" / "briefly.py").read_text(encoding="utf-8")
 
 
 def number(path):
@@ -73,8 +68,8 @@ def test_the_decoders_notebook_with_a_hub(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [*filter(notebooks.takes_a_file, NOTEBOOKS)], ids=number)
 def test_runs_on_the_readers_own_model(path, tmp_path):
-    """Its names, its size and its classes are not the bundled ones'."""
-    text = """mine (float[batch,3,224,224] pixels) => (float[batch,4] scores) {
+    """Its names, its size and its classes are not the bundled ones'. A symbolic side is taken as 224."""
+    text = """mine (float[batch,3,height,width] pixels) => (float[batch,4] scores) {
         a = Conv<strides=[8,8]>(pixels, t)  b = Conv(a, u)  c = Relu(b)  d = Conv(c, v)  e = Erf(d)
         f = GlobalAveragePool(e)  g = Flatten(f)  scores = MatMul(g, w) }"""
     shapes = {"t": (16, 3, 3, 3), "u": (32, 16, 1, 1), "v": (16, 32, 1, 1), "w": (16, 4)}

@@ -27,13 +27,15 @@ from workbench.compress.search._picture import shrunk, smaller_sizes, with_pictu
 
 @pytest.fixture(autouse=True)
 def counted_time(monkeypatch):
+    slowness = itertools.cycle([1, 3, 2])  # of the machine, from race to race
+
     def by_node(self, functions):
         runs = (function._profile(self.feeds) for function in functions)
         return [{t.name: 1e-9 * t.multiply_adds / (1 + t.in_integers) for t in run if t.multiply_adds} for run in runs]
 
     def race(self, function, against, seconds=0):
         own, other = (1e-9 + sum(each.values()) for each in by_node(self, [function, against]))
-        return {"median_ms": 1e3 * own, "speedup": other / own}
+        return {"median_ms": 1e3 * own * next(slowness), "speedup": other / own}
 
     monkeypatch.setattr(_timer.Timer, "by_node", by_node)
     monkeypatch.setattr(_timer.Timer, "race", race)
@@ -66,6 +68,7 @@ def test_the_fastest_within_the_budget_wins_and_holds_on_other_pictures():
     assert best.speedup == max(each.speedup for each in report.candidates if each.within) > 4
     assert all(each.within == (each.agreement.low >= 0.85) for each in report.candidates)
     assert not all(each.within for each in report.candidates)
+    assert best.speedup == pytest.approx(report.candidates[0].median_ms / best.median_ms)
     assert (best.form.int8, best.form.picture, report.samples) == (True, (8, 8), 160)
     assert str(best.form) in report.summary
     assert np.mean(tops(result.model, others) == tops(classifier(), others)) >= 0.85

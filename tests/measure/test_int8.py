@@ -74,7 +74,7 @@ def test_a_quantised_model_against_all_four_peers_on_its_original(home, reporter
         (row["engine"], row["accuracy"]) for row in rows[1:]
     ]
     latency, bars = wb.plots.latency(record), wb.plots.side_by_side(both).axes
-    assert "the fastest peer" in latency.get_suptitle()
+    assert "the fastest rival" in latency.get_suptitle().replace("\n", " ")
     assert not any("differ" in label.get_text() for label in latency.axes[0].get_yticklabels())
     assert [bar.get_width() for bar in bars[2].patches[2:]] == [row["median_ms"] for row in both.tables["engines"]]
     assert "OpenVINO int8" in [text.get_text() for text in wb.plots.tradeoff(both).axes[0].get_legend().texts]

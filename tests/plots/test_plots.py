@@ -52,6 +52,11 @@ def test_the_frontier_marks_what_was_chosen_and_says_when_a_peer_wins():
     assert title_of(wb.plots.frontier(record)).startswith("A peer wins: ONNX Runtime int8 on a 60x60")
 
 
+def test_a_wide_budgets_line_is_in_view():
+    (record := stored("frontier")).settings["accuracy_loss"] = 0.5
+    assert wb.plots.frontier(record).axes[-1].get_ylim()[0] < 100 * (record.tables["points"][0]["accuracy"] - 0.5)
+
+
 def title_of(figure):
     return " ".join(figure.get_suptitle().split())
 

@@ -83,6 +83,7 @@ def test_a_model_of_ones_own_with_its_pictures(own, tmp_path):
         mock.patch("workbench.measure._benchmark.check_positive", return_value=0.01),
         mock.patch("workbench.measure._frontier.check_positive", return_value=0.01),
         mock.patch("workbench.publish._studies.accelerate", lambda *x, **y: wb.accelerate(*x, **y | {"minutes": 0.1})),
+        mock.patch("workbench.measure._frontier._SIZES", 0),  # each takes two processes, to quantise
         mock.patch.multiple(
             wb.measure,
             **{name: briefly(getattr(wb.measure, name)) for name in ("compare_pipelines", "compare_compiling")},
@@ -161,7 +162,7 @@ def test_the_post_has_the_saved_numbers_and_needs_nothing_else(tmp_path):
     text, page = ((tmp_path / "post" / name).read_text(encoding="utf-8") for name in ("post.md", "post.html"))
     for each in (text, page):
         assert "77.7x as fast as the fastest rival" in each
-        assert "at 77.7x the speed of ONNX Runtime" in each  # the figure's title
+        assert "at 77.7x the speed of the fastest rival" in each  # the figure's title
         assert "https://example.org/w" in each
         assert "Where we lose" in each
         assert "wb.plots" not in each
@@ -176,9 +177,10 @@ def test_the_post_has_the_saved_numbers_and_needs_nothing_else(tmp_path):
 
 def test_a_default_runs_post_takes_the_hub_models_figures_from_ours(tmp_path):
     shutil.copytree(SAVED, folder := tmp_path / "figures")
-    (folder / "decoding.json").unlink()
-    shutil.copy(SAVED / "int8-and-int4.json", folder / "rivals.json")
     move_to("Mine", folder.iterdir())
+    assert {record.machine["cpu"] for record in _records(folder).values()} == {"Mine"}
+    (folder / "decoding.json").unlink()
+    shutil.copy(folder / "int8-and-int4.json", folder / "rivals.json")
     cpus = {name: record.machine["cpu"] for name, record in _records(folder).items()}
     assert [name for name, cpu in cpus.items() if cpu != "Mine"] == ["rivals", "decoding"]
 

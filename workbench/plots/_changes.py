@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 
 _ROWS, _MOST_BARS = 20, 40
 _MARKS = {"added": ("+ ", GREEN), "removed": ("\N{MINUS SIGN} ", RED), "changed": ("~ ", BLUE)}
-_PANELS = [  # the fields of the low end, the middle and the high end; their factor; and how it is drawn
+_PANELS: Sequence[
+    tuple[tuple[str, ...], float, str, str, str | Callable[[float], str]]
+] = [  # the fields of the low end, the middle and the high end; their factor; and how it is drawn
     (("q1_ms", "median_ms", "q3_ms"), 1, "Latency (ms)", BLUE, three_digits),
     (("accuracy_low", "accuracy", "accuracy_high"), 100, "Accuracy (%)", GREEN, "{:.1f}"),
     (("drift",) * 3, 100, "Drift (%)", ORANGE, "{:.2g}"),
@@ -86,10 +88,10 @@ def configurations(record: Record) -> Figure:
     title = "No configuration has been timed"
     if timed := [row for row in rows if row.get("median_ms")]:
         best = fastest(timed)
-        title = f"The fastest is '{shortened(best['label'], 50)}'{level_with(best, timed, 'label')}"
+        title = f"The shortest time is for '{shortened(best['label'], 50)}'{level_with(best, timed, 'label')}"
         title += f", at {three_digits(best['median_ms'])} ms"
         title += f" and {best['accuracy']:.1%} accuracy" if "accuracy" in best else ""
-    legend = "Whiskers: quartiles, and the 95% interval. No bar: not measured"
+    legend = "Each row was timed on its own. Whiskers: quartiles, and the 95% interval. No bar: not measured"
     with figure(title, caption(record, legend), 1.7 + 0.32 * len(rows)) as fig:
         grid = panels(fig, [1] * len(quantities), sharey=True)
         for axes, (fields, factor, name, colour, form) in zip(grid, quantities, strict=True):

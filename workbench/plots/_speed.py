@@ -106,7 +106,8 @@ def _finding(rows: Rows) -> str:
     ours, peers = ([row for row in rows if row["engine"] in names] for names in ([OURS], PEERS))
     if ours and peers:
         helped, best = " (with fallback nodes)" if ours[0]["fallback_nodes"] else "", fastest(peers)
-        return f"Our kernels{helped} run {compared(ours[0], best, ENGINES[best['engine']])}"
+        name = "the fastest rival, " * (len(peers) > 1) + ENGINES[best["engine"]]
+        return f"Our kernels{helped} run {compared(ours[0], best, name)}"
     best = fastest(named := [{**row, "name": ENGINES[row["engine"]]} for row in rows])
     return f"The fastest is '{best['name']}'{level_with(best, named, 'name')}"
 

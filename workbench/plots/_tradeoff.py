@@ -38,8 +38,10 @@ def tradeoff(record: Record) -> Figure:
     good = [row for row in rows if row["accuracy"] >= rows[0]["accuracy"] - 0.01 - 1e-9]
     best, rival = fastest(good), fastest(peers or record.tables["engines"][:1])
     name = "the fastest rival, " * (len(peers) > 1) + ENGINES.get(rival["engine"], "the peer")
+    is_alone = sum(row["series"] == best["series"] for row in rows) == 1
+    which = "" if is_alone else f" at {best['zeros']:.0%} zeros"
     title = (
-        f"Within a point of the original accuracy, our fastest is '{shortened(best['series'])}'"
+        f"Within a point of the original accuracy, our fastest is '{shortened(best['series'])}'{which}"
         f"{level_with(best, good, 'series')}. It runs {compared(best, rival, name)}"
     )
     labels = "Zeros are counted among all the weights. " * any(map(_zeros, rows))
@@ -48,7 +50,7 @@ def tradeoff(record: Record) -> Figure:
         panels, handles = _panels(fig, [*rows, *peers], "accuracy"), list[Any]()
         styles = itertools.cycle(_OUR_SERIES)
         for name in dict.fromkeys(row["series"] for row in rows):
-            style = (BLUE, "*") if name == best["series"] else next(styles)
+            style = (BLUE, "*") if name == best["series"] and is_alone else next(styles)
             own = sorted((row for row in rows if row["series"] == name), key=lambda row: row["zeros"])
             label = "Ours: " * bool(peers) + shortened(name, 32)
             label += "" if all(row["agrees"] for row in own) else " (outputs differ)"
@@ -71,12 +73,15 @@ def frontier(record: Record) -> Figure:
     check_kind(record, "frontier")
     points, quality = record.tables["points"], quality_of(record.tables["points"])
     chosen = next(row for row in points if row["role"] == "chosen")
+    loss, top = record.settings["accuracy_loss"], points[0][quality]
+    least = record.settings["agreement"] if quality == "agreement" else None if loss is None else top - loss
+    budget = [] if least is None else [{quality + end: least for end in ("_low", "", "_high")}]  # to be kept in view
     legend = (
         f"The star is {shortened(chosen['what'], 90)}. Whiskers: quartiles, and the 90% interval. "
         "The peers' smaller images are shrunk at no cost in time"
     )
     with figure(winner(points), caption(record, legend), 5.4) as fig:
-        panels, ours = _panels(fig, points, quality), [row for row in points if row["engine"] == OURS]
+        panels, ours = _panels(fig, [*points, *budget], quality), [row for row in points if row["engine"] == OURS]
         handles = [_draw(panels, ours, quality, *ENGINE_STYLES[OURS], label="Our candidates", linestyle="none")]
         for engine, role in dict.fromkeys((row["engine"], row["role"]) for row in points if row["engine"] != OURS):
             check_choice("engine", engine, ENGINES)
@@ -85,8 +90,6 @@ def frontier(record: Record) -> Figure:
             style = {"label": label.format(ENGINES[engine]), "fillstyle": fill}
             handles.append(_draw(panels, own, quality, *ENGINE_STYLES[engine], **style))
         _draw(panels, [chosen], quality, BLUE, "*", markeredgecolor=INK, markersize=17, zorder=4)
-        loss, top = record.settings["accuracy_loss"], points[0][quality]
-        least = record.settings["agreement"] if quality == "agreement" else None if loss is None else top - loss
         if least is not None:
             handles += [each.axhline(100 * least, color=GREY, ls="--", label="The budget") for each in panels][:1]
         _finish(panels, handles, "Top-1 accuracy (%)" if quality == "accuracy" else "Agreement (%)")

@@ -137,7 +137,7 @@ def decoding(_: Subjects) -> Record:
         texts = [" ".join(words[at : at + _WORDS]) for at in range(0, len(words) - _WORDS, _WORDS)]
         return list(zoo.texts(model, texts))
 
-    model = load(DECODER)
+    model = load(f"hf://{DECODER}")
     calibration, functions = passages("types", "calls")[:16], {"float32": compile(model)}
     for width in ("int8", "int4"):
         functions[width] = compile(quantize(model, weights=width, calibration=calibration).model)

@@ -18,7 +18,7 @@ from workbench.runtime._feeds import Shapes
 from workbench.zoo._hub import VIT
 from workbench.zoo._models import FASHION_MODEL, SMALL_VIT, SPARSE_MODEL
 
-MOBILENET, DECODER = "timm/mobilenetv2_100.ra_in1k", "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+MOBILENET, DECODER = "timm/mobilenetv2_100.ra_in1k", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MOST_CALIBRATING, _MOST_SCORED = 60, 1000  # pictures
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,13 +86,27 @@ def pretrained(folder: Path, size: Size | None = None) -> tuple[torch.nn.Module,
     options = {"config": config, "use_safetensors": True, "attn_implementation": "eager", "dtype": torch.float32}
     if getattr(config, "use_pretrained_backbone", False):  # its weights are among these, and need no download
         config.use_pretrained_backbone = False
-    network, found = getattr(transformers, task.loader).from_pretrained(
-        folder, output_loading_info=True, **options, **safely
-    )
+    with _without_its_bar():
+        network, found = getattr(transformers, task.loader).from_pretrained(
+            folder, output_loading_info=True, **options, **safely
+        )
     # It would make them up at random. No export reads a bare encoder's pooler, or a count of batches.
     if missing := sorted(key for key in found["missing_keys"] if not re.search(r"^pooler\.|batches_tracked$", key)):
         raise WorkbenchError(f"Its files lack the weights {listed(missing, 3)}.")
     return network, task
+
+
+@contextlib.contextmanager
+def _without_its_bar() -> Iterator[None]:
+    """transformers would leave one behind for loading the weights, which takes a moment."""
+    was_on = transformers.logging.is_progress_bar_enabled()
+    if was_on:
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            transformers.logging.enable_progress_bar()
 
 
 def export(model: torch.nn.Module, task: Task, path: Path, dynamo: bool = False, fold: bool = True) -> None:

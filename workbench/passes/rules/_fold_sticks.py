@@ -33,7 +33,8 @@ def fold_sticks(node: ir.Node, editor: Editor) -> Outcome:
 
     Element-wise operators on stickified constants are folded too.
 
-    Declines matrix products and convolutions of constants. Folds past [the limits on growth](#growth). Operators on
+    Declines matrix products and convolutions of constants.
+    Folds past [the limits on growth](#limits-on-constant-folding). Operators on
     stickified constants in the `"deferred"` pipeline. A constant whose pages would take more than 1 MiB plus 32 times
     its own size.
     """
