@@ -41,7 +41,8 @@ def test_every_number_converts_as_in_numpy(name, isa):
     np.testing.assert_array_equal(exact := wide.run({"x": every})["y"], every.astype(np.float32))
 
     # Halfway between two of them, and the floats on either side of that.
-    ties = (exact[:-1].astype(float) + np.nan_to_num(exact[1:].astype(float), posinf=0, neginf=0)) / 2
+    with np.errstate(invalid="ignore"):  # some of them are signalling NaNs
+        ties = (exact[:-1].astype(float) + np.nan_to_num(exact[1:].astype(float), posinf=0, neginf=0)) / 2
     x = np.concatenate(
         [exact, *(ties.astype(np.float32).view(np.int32).__add__(step).view(np.float32) for step in (-1, 0, 1))]
     )

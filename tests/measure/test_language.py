@@ -1,7 +1,5 @@
 """Perplexity, and feeds and drift for a model with a cache, on a graph that looks up the next token's scores."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
@@ -38,13 +36,10 @@ def test_each_token_counts_once_and_padding_not_at_all():
 
 
 def test_memory_does_not_grow_with_the_texts():
-    model, feeds, peaks = bigrams(), feeds_of([range(50)]), []
-    for count in (3, 3, 100):
-        tracemalloc.start()
-        wb.measure.perplexity(model, (feeds for _ in range(count)))
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < peaks[1] + 50_000
+    model, feeds = bigrams(), feeds_of([range(50)])
+    wb.measure.perplexity(model, [feeds])  # its imports
+    with allocating_less_than(1e6):  # the losses alone would take 1.6 MB, and Python's free lists keep up to 0.4
+        wb.measure.perplexity(model, (feeds for _ in range(1000)))
 
 
 @pytest.mark.parametrize(
