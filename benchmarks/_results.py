@@ -105,7 +105,10 @@ def _body(name, saved):
     if name == "headlines":
         return _headlines([each for part in _HEADLINE_ORDER for each in _named(part, saved) if each.headlines])
     own = _named(name, saved)
-    return "\n\n".join(filter(None, [*(_difference(each, usual) for each in own), _shown(own)]))
+    elsewhere = {each.name: where for each in own if (where := _difference(each, usual))}
+    if len(elsewhere) == len(own) and len(set(elsewhere.values())) == 1:
+        elsewhere = {name: elsewhere[own[0].name]}
+    return "\n\n".join([*(f"`{part}` was measured {where}." for part, where in elsewhere.items()), _shown(own)])
 
 
 def _named(name, saved):
@@ -140,7 +143,7 @@ def _difference(results, usual):
     versions = {name: version for name, version in own["versions"].items() if usual["versions"].get(name) != version}
     parts = [f"on {_hardware(own)}"] * (_hardware(own) != _hardware(usual))
     parts += [f"with {_versions(versions)}"] * bool(versions)
-    return f"`{results.name}` was measured {', '.join(parts)}, on {results.date}." if parts else ""
+    return f"{', '.join(parts)}, on {results.date}" if parts else ""
 
 
 def _hardware(machine):

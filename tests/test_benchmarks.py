@@ -109,6 +109,13 @@ def test_the_machine_is_stated_once_and_a_part_from_another_says_so():
     assert (first.count("| Case |"), first.count("| a-"), "Acme" in second) == (1, 2, False)
 
 
+def test_a_section_that_is_all_from_another_machine_says_so_once():
+    moved = [results_for(name, machine=MACHINE | {"cpu": "Acme 2"}) for name in ("a-x", "a-y")]
+    text = rewritten(region("a"), [*moved, *map(results_for, "bcd")])
+    assert "`a` was measured on Acme 2, 2 cores, Linux x86_64, on 2030-01-02.\n" in text
+    assert text.count("was measured") == 1
+
+
 def test_headlines_are_gathered_with_their_machine():
     saved = [results_for("accelerating-x"), results_for("speed")]
     assert rewritten(region("headlines"), saved) == region("headlines")
