@@ -1,4 +1,4 @@
-"""The figures and the notebooks at full size, which is too slow for the tests."""
+"""The figures and the notebooks at full size, which is too slow for the tests. With no table, nothing is saved."""
 
 import subprocess
 import sys
@@ -13,7 +13,7 @@ from workbench.publish._figures import FIGURES
 def timed(results, what, *arguments):
     start = time.perf_counter()
     status = subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT).returncode
-    results.add("Time taken", {"Command": f"`{what}`", "Minutes": f"{(time.perf_counter() - start) / 60:.1f}"})
+    results.notes.append(f"`{what}` took {(time.perf_counter() - start) / 60:.1f} minutes.")
     results.check(not status, f"`{what}` succeeds")
 
 
